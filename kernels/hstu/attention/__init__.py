@@ -1,0 +1,1 @@
+"""HSTU attention. `launchers` is the way in to the Triton kernels, and `blocks` the CPU route."""

@@ -1,0 +1,243 @@
+"""Layer norm with HSTU's optional gate, concatenation and dropout, in one pass each way.
+
+    y = dropout([u, x or LN(x), act(u) · LN(x)])        without u, y = LN(x)
+
+The backward recomputes the statistics and y, so neither is kept between the passes.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import block_range, program_range, sigmoid
+from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride
+
+WIDEST = 8192
+_BACKWARD_PROGRAMS = 1024
+
+
+@triton.jit
+def _normalize(x, mask, eps, WIDTH: tl.constexpr):
+    centered = tl.where(mask, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    variance = tl.sum(centered * centered, 1)[:, None] / WIDTH
+    inverse_deviation = 1.0 / tl.sqrt_rn(variance + tl.cast(eps, tl.float32))
+    return tl.where(mask, centered * inverse_deviation, 0.0), inverse_deviation
+
+
+@triton.jit
+def _load_affine(pointer, column, in_row, ABSENT: tl.constexpr, PER_GROUP: tl.constexpr):
+    if pointer is None:
+        values = tl.full(column.shape, ABSENT, tl.float32)
+    elif PER_GROUP:
+        values = tl.where(in_row, tl.load(pointer + tl.program_id(1)).to(tl.float32), 0.0)
+    else:
+        values = tl.load(pointer + column, in_row, other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _activate(u, ACTIVATION: tl.constexpr):
+    """The gate and its derivative."""
+    if ACTIVATION == 0:
+        gate, slope = u, tl.full(u.shape, 1.0, tl.float32)
+    elif ACTIVATION == 1:
+        s = sigmoid(u)
+        gate, slope = u * s, s + u * s * (1.0 - s)
+    else:
+        gate = sigmoid(u)
+        slope = gate * (1.0 - gate)
+    return gate, slope
+
+
+@triton.jit
+def _dropout_factors(seed, rate, element):
+    """What each of the three parts of y is multiplied by."""
+    if seed is None:
+        one = tl.full(element.shape, 1.0, tl.float32)
+        a, b, c = one, one, one
+    else:
+        p = tl.cast(rate, tl.float32)
+        kept = 1.0 / tl.where(p < 1.0, 1.0 - p, 1.0)
+        a, b, c, _ = tl.rand4x(tl.load(seed), element)
+        a, b, c = tl.where(a < p, 0.0, kept), tl.where(b < p, 0.0, kept), tl.where(c < p, 0.0, kept)
+    return a, b, c
+
+
+# fmt: off
+@triton.jit
+def _store_y(
+    y, mask, x, u, normed, product, keep_u, keep_x, keep_product,
+    COLUMNS: tl.constexpr, CONCAT_U: tl.constexpr, CONCAT_X: tl.constexpr,
+):
+    # fmt: on
+    if CONCAT_U:
+        tl.store(y, u * keep_u, mask)
+    if CONCAT_X == 1:
+        tl.store(y + CONCAT_U * COLUMNS, x * keep_x, mask)
+    if CONCAT_X == 2:
+        tl.store(y + CONCAT_U * COLUMNS, normed * keep_x, mask)
+    tl.store(y + (CONCAT_U + (CONCAT_X + 1) // 2) * COLUMNS, product * keep_product, mask)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["rows"])
+def _norm_forward_kernel(
+    x_ptr, u_ptr, weight_ptr, bias_ptr, seed, y, x_stride, u_stride, rows, eps, rate,
+    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, PER_GROUP: tl.constexpr, PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, CONCAT_U: tl.constexpr, CONCAT_X: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_W: tl.constexpr,
+):
+    # fmt: on
+    row = program_range(0, BLOCK_R)[:, None]
+    in_row = (tl.arange(0, BLOCK_W) < WIDTH)[None, :]
+    column = (tl.program_id(1) * WIDTH + tl.arange(0, BLOCK_W))[None, :]
+    mask = (row < rows) & in_row
+    x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
+    weight = _load_affine(weight_ptr, column, in_row, 1.0, PER_GROUP)
+    bias = _load_affine(bias_ptr, column, in_row, 0.0, PER_GROUP)
+    standard, _ = _normalize(x, mask, eps, WIDTH)
+    normed = standard * weight + bias
+    if u_ptr is None:
+        tl.store(y + row * COLUMNS + column, normed, mask)
+    else:
+        u = tl.load(u_ptr + row * u_stride + column, mask, other=0.0).to(tl.float32)
+        gate, _slope = _activate(u, ACTIVATION)
+        keep_u, keep_x, keep_product = _dropout_factors(seed, rate, row * COLUMNS + column)
+        _store_y(
+            y + row * (PARTS * COLUMNS) + column, mask, x, u, normed, gate * normed,
+            keep_u, keep_x, keep_product, COLUMNS, CONCAT_U, CONCAT_X,
+        )  # fmt: skip
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["rows"])
+def _norm_backward_kernel(
+    x_ptr, u_ptr, weight_ptr, bias_ptr, seed, grad_y, y, grad_x, grad_u, partial_sums,
+    x_stride, u_stride, rows, eps, rate,
+    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, PER_GROUP: tl.constexpr, PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, CONCAT_U: tl.constexpr, CONCAT_X: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_W: tl.constexpr,
+):
+    # fmt: on
+    in_row = (tl.arange(0, BLOCK_W) < WIDTH)[None, :]
+    column = (tl.program_id(1) * WIDTH + tl.arange(0, BLOCK_W))[None, :]
+    weight = _load_affine(weight_ptr, column, in_row, 1.0, PER_GROUP)
+    bias = _load_affine(bias_ptr, column, in_row, 0.0, PER_GROUP)
+    grad_weight = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
+    grad_bias = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
+
+    for tile in range(tl.program_id(0), (rows + BLOCK_R - 1) // BLOCK_R, tl.num_programs(0)):
+        row = block_range(tl.cast(tile, tl.int64) * BLOCK_R, BLOCK_R)[:, None]
+        mask = (row < rows) & in_row
+        element, in_y = row * COLUMNS + column, row * (PARTS * COLUMNS) + column
+        x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
+        d_normed = tl.load(grad_y + in_y + (PARTS - 1) * COLUMNS, mask, other=0.0).to(tl.float32)
+        standard, inverse_deviation = _normalize(x, mask, eps, WIDTH)
+        normed = standard * weight + bias
+        d_x = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
+        if u_ptr is None:
+            tl.store(y + in_y, normed, mask)
+        else:
+            u = tl.load(u_ptr + row * u_stride + column, mask, other=0.0).to(tl.float32)
+            gate, slope = _activate(u, ACTIVATION)
+            keep_u, keep_x, keep_product = _dropout_factors(seed, rate, element)
+            _store_y(
+                y + in_y, mask, x, u, normed, gate * normed,
+                keep_u, keep_x, keep_product, COLUMNS, CONCAT_U, CONCAT_X,
+            )  # fmt: skip
+            d_u = d_normed * keep_product * normed * slope
+            d_normed *= keep_product * gate
+            if CONCAT_U:
+                d_u += tl.load(grad_y + in_y, mask, other=0.0) * keep_u
+            tl.store(grad_u + element, d_u, mask)
+            if CONCAT_X == 1:
+                d_x = tl.load(grad_y + in_y + CONCAT_U * COLUMNS, mask, other=0.0) * keep_x
+            if CONCAT_X == 2:
+                d_normed += tl.load(grad_y + in_y + CONCAT_U * COLUMNS, mask, other=0.0) * keep_x
+
+        grad_weight += d_normed * standard
+        grad_bias += d_normed
+        d = d_normed * weight
+        centering = (tl.sum(d, 1)[:, None] + standard * tl.sum(d * standard, 1)[:, None]) / WIDTH
+        tl.store(grad_x + element, d_x + (d - centering) * inverse_deviation, mask)
+
+    if partial_sums is not None:
+        sums = partial_sums + tl.program_id(0).to(tl.int64) * (2 * COLUMNS) + column
+        tl.store(sums, tl.sum(grad_weight, 0)[None, :], in_row)
+        tl.store(sums + COLUMNS, tl.sum(grad_bias, 0)[None, :], in_row)
+
+
+class Gradients(NamedTuple):
+    x: Tensor
+    u: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Norm:
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    groups: int | None = None
+    """Normalises this many runs of columns apart, with one weight and bias for each."""
+    u: Tensor | None = None
+    activation: str = "none"
+    concat_u: bool = False
+    concat_x: str | None = None
+    dropout: float = 0.0
+    seed: Tensor | None = None
+
+    def forward(self) -> Tensor:
+        inputs, scalars, c = self._arguments()
+        y = self.x.new_empty(self.x.shape[0], c["PARTS"] * c["COLUMNS"])
+        grid = (ceil_div(self.x.shape[0], c["BLOCK_R"]), c["COLUMNS"] // c["WIDTH"])
+        launch(_norm_forward_kernel, grid, *inputs, y, *scalars, **c)
+        return y
+
+    def backward(self, grad_y: Tensor) -> tuple[Tensor, Gradients]:
+        """y again, and the gradients."""
+        inputs, scalars, c = self._arguments()
+        x, rows, programs = self.x, self.x.shape[0], _BACKWARD_PROGRAMS
+        if isinstance(rows, int):
+            programs = min(programs, ceil_div(rows, c["BLOCK_R"]))
+        y, grad_x = x.new_empty(grad_y.shape), x.new_empty(x.shape)
+        grad_u = None if self.u is None else x.new_empty(x.shape)
+        affine = self.weight is not None or self.bias is not None
+        partial = x.new_empty(programs, 2, c["COLUMNS"], dtype=torch.float32) if affine else None
+        launch(
+            _norm_backward_kernel, (programs, c["COLUMNS"] // c["WIDTH"]),
+            *inputs, grad_y.contiguous(), y, grad_x, grad_u, partial, *scalars, **c,
+        )  # fmt: skip
+        if partial is None:
+            return y, Gradients(grad_x, grad_u, None, None)
+        sums = partial.sum(0)
+        if self.groups is not None:
+            sums = sums.unflatten(1, (self.groups, c["WIDTH"])).sum(2)
+        return y, Gradients(grad_x, grad_u, sums[0], sums[1])
+
+    def _arguments(self) -> tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
+        x, u = unit_stride(self.x), None if self.u is None else unit_stride(self.u)
+        columns = int(x.shape[1])
+        width = columns // int(self.groups or 1)
+        block_w = power_of_two(width)
+        constants = {
+            "COLUMNS": columns,
+            "WIDTH": width,
+            "PER_GROUP": self.groups is not None,
+            "PARTS": 1 + self.concat_u + (self.concat_x is not None),
+            "ACTIVATION": ("none", "silu", "sigmoid").index(self.activation),
+            "CONCAT_U": int(self.concat_u),
+            "CONCAT_X": (None, "raw", "normalized").index(self.concat_x),
+            "BLOCK_R": min(max(1024 // block_w, 1), 64),
+            "BLOCK_W": block_w,
+            "num_warps": min(max(block_w // 256, 4), 16),
+        }
+        inputs = x, u, packed(self.weight), packed(self.bias), self.seed
+        u_stride = 0 if u is None else u.stride(0)
+        scalars = x.stride(0), u_stride, x.shape[0], float(self.eps), float(self.dropout)
+        return inputs, scalars, constants

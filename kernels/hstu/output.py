@@ -1,0 +1,64 @@
+"""The output stage: our gated norm, then torch's matrix product onto the residual."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg.kernels.hstu.norm import Norm
+
+
+def _norm(
+    attention: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    norm_groups: int | None,
+    concat_attention: str | None,
+    **same_names: Any,
+) -> Norm:
+    return Norm(
+        attention, norm_weight, norm_bias, groups=norm_groups, concat_x=concat_attention,
+        **same_names,
+    )  # fmt: skip
+
+
+def forward(
+    residual: Tensor, weight: Tensor, bias: Tensor | None, dropout: float, **norm: Any
+) -> tuple[Tensor, Tensor | None]:
+    seed = torch.randint(2**62, (1,), device=residual.device) if dropout > 0 else None
+    y = _norm(dropout=dropout, seed=seed, **norm).forward()
+    if bias is None:
+        return torch.addmm(residual, y, weight), seed
+    return torch.addmm(bias, y, weight).add_(residual), seed
+
+
+def backward(
+    grad: Tensor,
+    attention: Tensor,
+    u: Tensor,
+    weight: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    eps: float,
+    norm_groups: int | None,
+    activation: str,
+    concat_u: bool,
+    concat_attention: str | None,
+    dropout: float,
+    seed: Tensor | None,
+    needs_grad: tuple[str, ...],
+) -> dict[str, Any]:
+    norm = _norm(
+        attention, norm_weight, norm_bias, norm_groups, concat_attention,
+        u=u, eps=eps, activation=activation, concat_u=concat_u, dropout=dropout, seed=seed,
+    )  # fmt: skip
+    y, grads = norm.backward(grad @ weight.T)
+    return {
+        "attention": grads.x,
+        "u": grads.u,
+        "residual": grad,
+        "weight": y.T @ grad if "weight" in needs_grad else None,
+        "bias": grad.sum(0) if "bias" in needs_grad else None,
+        "norm_weight": grads.weight,
+        "norm_bias": grads.bias,
+    }

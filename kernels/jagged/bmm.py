@@ -1,0 +1,111 @@
+"""Each sequence's rows times that sequence's own matrix."""
+
+from typing import Any
+
+from torch import Tensor
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import block_range, dot, program_range
+from opsreg.kernels.jagged.search import locate_rows, span
+from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride, uses_tf32
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["rows", "batch"])
+def _bmm_kernel(
+    values, offsets, weight, bias, out,
+    values_stride, weight_stride_b, weight_stride_k, weight_stride_m, rows, batch,
+    K: tl.constexpr, M: tl.constexpr, TF32: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
+):
+    # fmt: on
+    row, m = program_range(0, BLOCK_R), program_range(1, BLOCK_M)
+    owner, _, owned = locate_rows(offsets, None, batch, row)
+    owned &= row < rows
+    out += row[:, None] * M + m[None, :]
+    unowned = ((row < rows) & ~owned)[:, None] & (m < M)[None, :]
+    tl.store(out, tl.zeros((BLOCK_R, BLOCK_M), out.dtype.element_ty), unowned)
+
+    first, last = tl.min(tl.where(owned, owner, batch)), tl.max(tl.where(owned, owner, -1))
+    for sequence in range(first, last + 1):
+        b = tl.cast(sequence, tl.int64)
+        mine = (owned & (owner == b))[:, None]
+        acc = tl.zeros((BLOCK_R, BLOCK_M), tl.float32)
+        for start in range(0, K, BLOCK_K):
+            k = block_range(start, BLOCK_K)
+            x_at = values + row[:, None] * values_stride + k[None, :]
+            w_at = b * weight_stride_b + k[:, None] * weight_stride_k + m[None, :] * weight_stride_m
+            x = tl.load(x_at, mine & (k < K)[None, :], other=0.0)
+            w = tl.load(weight + w_at, (k < K)[:, None] & (m < M)[None, :], other=0.0)
+            acc = dot(x, w, acc, TF32)
+        if bias is not None:
+            acc += tl.load(bias + b * M + m, m < M)[None, :]
+        tl.store(out, acc, mine & (m < M)[None, :])
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["rows", "batch"])
+def _weight_gradient_kernel(
+    values, offsets, grad, grad_weight, grad_bias, values_stride, grad_stride, rows, batch,
+    K: tl.constexpr, M: tl.constexpr, TF32: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
+):
+    # fmt: on
+    b = tl.program_id(0).to(tl.int64)
+    k, m = program_range(1, BLOCK_K), program_range(2, BLOCK_M)
+    start, length = span(offsets, b, batch, rows)
+    acc = tl.zeros((BLOCK_K, BLOCK_M), tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
+    for first in range(0, length, BLOCK_R):
+        position = block_range(first, BLOCK_R)[:, None]
+        row, mine = start + position, position < length
+        x = tl.load(values + row * values_stride + k[None, :], mine & (k < K)[None, :], other=0.0)
+        g = tl.load(grad + row * grad_stride + m[None, :], mine & (m < M)[None, :], other=0.0)
+        acc = dot(tl.trans(x), g, acc, TF32)
+        if grad_bias is not None:
+            total += tl.sum(g.to(tl.float32), 0)
+    mask = (k < K)[:, None] & (m < M)[None, :]
+    tl.store(grad_weight + (b * K + k[:, None]) * M + m[None, :], acc, mask)
+    if grad_bias is not None:
+        tl.store(grad_bias + b * M + m, total, (m < M) & (tl.program_id(1) == 0))
+
+
+def _constants(values: Tensor, weight: Tensor) -> dict[str, Any]:
+    k, m = int(weight.shape[1]), int(weight.shape[2])
+    most = 64 if values.element_size() == 2 else 32
+    return {
+        "K": k,
+        "M": m,
+        "TF32": uses_tf32(values),
+        "BLOCK_R": most,
+        "BLOCK_K": min(power_of_two(k, 16), most),
+        "BLOCK_M": min(power_of_two(m, 16), 2 * most),
+    }
+
+
+def forward(values: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, **_: int) -> Tensor:
+    values, rows, c = unit_stride(values), values.shape[0], _constants(values, weight)
+    out = values.new_empty(rows, c["M"])
+    launch(
+        _bmm_kernel, (ceil_div(rows, c["BLOCK_R"]), ceil_div(c["M"], c["BLOCK_M"])),
+        values, packed(offsets), weight, packed(bias), out,
+        values.stride(0), *weight.stride(), rows, weight.shape[0], **c,
+    )  # fmt: skip
+    return out
+
+
+def backward(
+    grad: Tensor, values: Tensor, offsets: Tensor, weight: Tensor, needs_grad: tuple[str, ...]
+) -> dict[str, Tensor | None]:
+    grad, values, c = unit_stride(grad), unit_stride(values), _constants(values, weight)
+    batch = weight.shape[0]
+    grad_weight = weight.new_empty(weight.shape)
+    grad_bias = weight.new_empty(batch, c["M"]) if "bias" in needs_grad else None
+    launch(
+        _weight_gradient_kernel,
+        (batch, max(ceil_div(c["K"], c["BLOCK_K"]), 1), ceil_div(c["M"], c["BLOCK_M"])),
+        values, packed(offsets), grad, grad_weight, grad_bias,
+        values.stride(0), grad.stride(0), values.shape[0], batch, **c,
+    )  # fmt: skip
+    grad_values = forward(grad, offsets, weight.mT, None) if "values" in needs_grad else None
+    return {"values": grad_values, "weight": grad_weight, "bias": grad_bias}

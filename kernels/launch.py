@@ -1,0 +1,58 @@
+"""What every launcher needs. Under tracing a row count is symbolic, and nothing branches on it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg import _torch, targets
+
+
+def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> None:
+    """`wrap_triton(kernel)[grid](...)`, which on torch 2.11 would reject an interpreted kernel."""
+    if _torch.is_wrap_triton_enabled():
+        torch.library.wrap_triton(kernel)[grid](*args, **kwargs)
+    elif 0 not in grid:
+        kernel[grid](*args, **kwargs)
+
+
+def ceil_div(size: Any, block: int) -> Any:
+    return (size + block - 1) // block
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << max(int(size) - 1, 0).bit_length())
+
+
+def row_tile(width: int, elements: int = 2048) -> tuple[int, int]:
+    """The rows and columns of a tile for a memory-bound pass over a matrix this wide."""
+    columns = min(power_of_two(width), 512)
+    return min(elements // columns, 128), columns
+
+
+def unit_stride(x: Tensor) -> Tensor:
+    """`x`, or a copy if the elements along its last axis are not adjacent."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def packed(x: Tensor | None) -> Any:
+    return None if x is None else x.contiguous()
+
+
+def as_matrix(x: Tensor, leading: int = 1) -> Tensor:
+    """`x` as rows of adjacent elements, with its `leading` axes as the rows."""
+    rows, width = 1, 1
+    for size in x.shape[:leading]:
+        rows *= size
+    for size in x.shape[leading:]:
+        width *= int(size)
+    return unit_stride(x.reshape(rows, width))
+
+
+def uses_tf32(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and _torch.tf32_enabled() and targets.of(x.device).arch > 0
+
+
+def uses_fast_tanh(x: Tensor) -> bool:
+    """The instruction is good to about 5e-4, which only 16-bit types can bear."""
+    return x.element_size() == 2 and targets.of(x.device).arch > 0

@@ -1,0 +1,1 @@
+"""From a registry entry to the dispatcher, autograd and Inductor."""

@@ -1,0 +1,102 @@
+"""Runs a kernel, under autograd if gradients are needed.
+
+Eager and traced calls take the same path. They differ only in whether `wrap_triton` makes a
+launch or records it for Inductor.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opsreg import _torch
+from opsreg.errors import DeclarationError, RouteError
+from opsreg.lowering.validation import as_tuple
+from opsreg.registry.call import Arguments
+from opsreg.registry.entry import Entry, Function, Kernel
+
+NEEDS_GRAD = "needs_grad"
+SHAPE_SUFFIX = "_shape"
+
+
+@dataclass(frozen=True, slots=True)
+class KernelCall:
+    """A kernel, ready for any arguments with the facts that it was chosen on."""
+
+    entry: Entry
+    kernel: Kernel
+    needs_grad: tuple[str, ...]
+    traced: bool
+
+    def __str__(self) -> str:
+        return f"{self.entry.name}'s kernel {self.kernel.name!r}"
+
+    def __call__(self, arguments: Arguments) -> Any:
+        if self.needs_grad and self.kernel.backward != "autograd":
+            inputs = [arguments[name] for name in self.needs_grad]
+            outputs = _KernelFunction.apply(self, arguments, *inputs)
+        else:
+            outputs = self.forward(arguments)[: self.entry.outputs]
+            if self.entry.mutates and not self.traced:
+                written = [arguments[name] for name in self.entry.mutates]
+                torch.autograd.graph.increment_version([x for x in written if x is not None])
+        return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def forward(self, arguments: Arguments) -> tuple[Any, ...]:
+        """The op's outputs, then the tensors that the kernel saves."""
+        kernel = self.kernel
+        if len(kernel.forward_takes) < len(arguments):
+            arguments = {name: arguments[name] for name in kernel.forward_takes}
+        results = as_tuple(self.launching(kernel.forward, (), arguments))
+        if len(results) != self.entry.outputs + len(kernel.saves):
+            raise DeclarationError(
+                f"{self} returned {len(results)} values, but the op has {self.entry.outputs} "
+                f"outputs and the kernel saves {len(kernel.saves)} more"
+            )
+        return results
+
+    def launching(self, function: Function, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        before = _torch.trace_launches(self.traced)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _torch.trace_launches(before)
+
+
+class _KernelFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: KernelCall, arguments: Arguments, *_: torch.Tensor) -> Any:
+        results = call.forward(arguments)
+        count = call.entry.outputs
+        saved = dict(zip(call.kernel.saves, results[count:], strict=True))
+        known = {**arguments, **saved, NEEDS_GRAD: call.needs_grad}
+        tensors, ctx.call, ctx.constants = {}, call, {}
+        for name in call.kernel.backward_takes:
+            if name not in known:
+                owner = known[name.removesuffix(SHAPE_SUFFIX)]
+                ctx.constants[name] = None if owner is None else owner.shape
+            elif isinstance(known[name], torch.Tensor):
+                tensors[name] = known[name]
+            else:
+                ctx.constants[name] = known[name]
+        ctx.names = tuple(tensors)
+        ctx.save_for_backward(*tensors.values())
+        return results[:count]
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> Any:
+        call = ctx.call
+        if torch.is_grad_enabled():
+            raise RouteError(
+                f"{call} has no second derivative, which create_graph=True asks for; "
+                "run the forward under opsreg.pin('reference')"
+            )
+        kept = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.constants)
+        with _torch.autocast_disabled():
+            grads = call.launching(call.kernel.backward, grad_outputs, kept)
+        if not isinstance(grads, dict):
+            grads = dict(zip(call.entry.tensors, as_tuple(grads), strict=False))
+        for name in call.needs_grad:
+            if grads.get(name) is None:
+                raise DeclarationError(f"the backward of {call} gave no gradient for {name}")
+        return None, None, *(grads[name] for name in call.needs_grad)

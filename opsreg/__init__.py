@@ -1,0 +1,57 @@
+"""A compiler-integrated op registry for PyTorch."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+
+# `export`, `kernels` and `lowering` are links to top-level folders. A checkout may lack links.
+if not Path(__file__).with_name("kernels").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+from opsreg import export, nn, ops
+from opsreg.declare import Op, op, pin
+from opsreg.errors import ArgumentError, DeclarationError, OpsregError, PackageError, RouteError
+from opsreg.lowering.validation import checked
+from opsreg.registry.requirements import (
+    Requirement,
+    at_most,
+    atomic_gradients,
+    contiguous,
+    dtypes,
+    eager_cpu,
+    equals,
+    gpu,
+    multiple_of,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "DeclarationError",
+    "Op",
+    "OpsregError",
+    "PackageError",
+    "Requirement",
+    "RouteError",
+    "at_most",
+    "atomic_gradients",
+    "checked",
+    "contiguous",
+    "dtypes",
+    "eager_cpu",
+    "equals",
+    "export",
+    "gpu",
+    "multiple_of",
+    "nn",
+    "op",
+    "ops",
+    "pin",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("compat", "coverage", "testing"):
+        return importlib.import_module(f"opsreg.{name}")
+    raise AttributeError(f"module 'opsreg' has no attribute {name!r}")

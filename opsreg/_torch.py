@@ -1,0 +1,201 @@
+"""Every private torch API that opsreg uses. `tests/test_torch.py` fails when one changes.
+
+Imports of the compiler stay inside functions: they take seconds, and eager users need none.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._library.triton import is_wrap_triton_enabled, wrap_triton_enabled
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = ["is_wrap_triton_enabled", "pytree"]
+
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+autocast_disabled = torch._C._DisableAutocast
+assume = torch._check
+
+
+def tf32_enabled() -> bool:
+    """Whichever of torch's two APIs set it. The public getter raises once they were mixed."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def transform_active() -> bool:
+    """Whether `torch.func`, forward-mode AD or `jit.trace` is watching. None sees a kernel."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def tracer_active() -> bool:
+    key = torch._C._TorchDispatchModeKey
+    return torch._C._len_torch_dispatch_stack() > 0 and (
+        torch._C._get_dispatch_mode(key.PROXY) is not None
+        or torch._C._get_dispatch_mode(key.FAKE) is not None
+    )
+
+
+def exporting() -> bool:
+    """Whether `torch.export` or AOTInductor is tracing, where a guard would narrow a range."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return torch.compiler.is_exporting() or (
+        virtualized is not None and virtualized.V.aot_compilation is True
+    )
+
+
+def trace_launches(enabled: bool) -> bool:
+    """Sets whether `wrap_triton` records a launch or just makes it. Returns the old setting."""
+    before = is_wrap_triton_enabled()
+    wrap_triton_enabled.value = enabled
+    return before
+
+
+def unrecorded() -> AbstractContextManager[Any]:
+    """Keeps the calls in the block out of the graph being traced."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
+
+
+def on_real_tensors() -> AbstractContextManager[Any]:
+    """Lifts every dispatch mode, the tracer's included."""
+    return _disable_current_modes()
+
+
+def add_to_cache_keys(name: str, value: str) -> None:
+    """Makes `value` part of AOTAutograd's and Inductor's cache keys from here on."""
+    from torch._inductor import config
+
+    marked = config.unsafe_marked_cacheable_functions
+    if marked.get(name) != value:
+        # A change in place would not reach the key on 2.14, which memoises the config.
+        config.unsafe_marked_cacheable_functions = dict(sorted({**marked, name: value}.items()))
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def parse_schema(schema: str) -> Any:
+    return torch._C.parse_schema(schema)
+
+
+def size_ranges(symbolic: Any) -> dict[Any, Any]:
+    """The range of each sympy symbol in a `SymInt` or `SymBool`."""
+    from torch.fx.experimental import _config
+    from torch.utils._sympy.value_ranges import ValueRanges
+
+    known = symbolic.node.shape_env.var_to_range
+    ranges = {symbol: known[symbol] for symbol in symbolic.node.expr.free_symbols}
+    if _config.backed_size_oblivious:
+        return ranges
+    # Torch records a lower bound of 2 for a size that an exported program accepts from 0.
+    return {s: ValueRanges(0, r.upper) if r.lower == 2 else r for s, r in ranges.items()}
+
+
+def bounds(symbolic: Any) -> tuple[Any, Any]:
+    """The least and greatest value of a `SymInt` or `SymBool`, found without a guard."""
+    from torch.utils._sympy.value_ranges import bound_sympy
+
+    found = bound_sympy(symbolic.node.expr, size_ranges(symbolic))
+    return found.lower, found.upper
+
+
+def example_value(symbolic: Any) -> Any:
+    """What a symbolic value was in the traced example, or None if it depends on data."""
+    return symbolic.node.hint
+
+
+def expression(symbolic: Any) -> Any:
+    return symbolic.node.expr
+
+
+def sizes_from_zero() -> AbstractContextManager[Any]:
+    """Stops the tracer from assuming that a dynamic size is at least 2."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def inspecting_lowered_graphs(inspect: Callable[[torch.fx.Graph], None]) -> Iterator[None]:
+    """Shows `inspect` each graph that Inductor is about to lower, after the user's own pass."""
+    from torch._inductor import config
+
+    users: Any = config.post_grad_custom_pre_pass
+
+    def run(graph: torch.fx.Graph) -> None:
+        for custom in users if isinstance(users, Sequence) else [users] if users else []:
+            custom(graph)
+        inspect(graph)
+
+    with config.patch(post_grad_custom_pre_pass=run, fx_graph_cache=False):
+        yield
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(program, package_path=str(path))
+
+
+def package_loader(path: Path, device_index: int) -> Any:
+    """The C++ loader. `aoti_load_package` would also unpickle entries and probe for a compiler."""
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, device_index)
+
+
+def mark_dynamic(x: torch.Tensor, dim: int) -> None:
+    torch._dynamo.mark_dynamic(x, dim)
+
+
+def maybe_mark_dynamic(x: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dim)
+
+
+def graph_collecting_backend(graphs: list[torch.fx.Graph]) -> Any:
+    """A `torch.compile` backend that lists the graphs Inductor would get, and runs them as is."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def collect(module: torch.fx.GraphModule, _: Any) -> Any:
+        graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(
+        fw_compiler=collect,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+
+
+def triton_launches(
+    graph: torch.fx.Graph,
+) -> Iterator[tuple[str, list[Any], dict[str, torch.fx.Node]]]:
+    """Each launch's kernel name and grid, and the tensors that Inductor takes it to write."""
+    from torch._higher_order_ops import triton_kernel_wrap as wrap
+
+    for node in graph.find_nodes(op="call_function", target=wrap.triton_kernel_wrapper_functional):
+        given: Any = node.kwargs
+        kernel: Any = wrap.kernel_side_table.get_kernel(given["kernel_idx"])
+        grid = [size.meta["val"] if hasattr(size, "meta") else size for size in given["grid"][0]]
+        written = {name: given["kwargs"][name] for name in given["tensors_to_clone"]}
+        yield kernel.fn.__name__, grid, written

@@ -1,0 +1,27 @@
+"""Triton, or a stand-in that lets the kernel files be imported without it."""
+
+from typing import Any
+
+__all__ = ["INSTALLED", "INTERPRETING", "tl", "triton"]
+
+
+class _Absent:
+    """Absorbs `@triton.jit` and `tl.constexpr`. Routing never lets such a kernel launch."""
+
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Absent":
+        return self
+
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError:
+    triton = tl = _Absent()
+
+INSTALLED: bool = not isinstance(triton, _Absent)
+INTERPRETING: bool = INSTALLED and bool(triton.knobs.runtime.interpret)

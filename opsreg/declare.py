@@ -1,0 +1,233 @@
+"""`op` makes a registry entry from a plain PyTorch function and has it lowered."""
+
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
+
+import torch
+
+from opsreg.errors import ArgumentError, DeclarationError
+from opsreg.lowering import dispatch, library, validation
+from opsreg.lowering.autograd import NEEDS_GRAD, SHAPE_SUFFIX
+from opsreg.registry import pins
+from opsreg.registry.call import tensors_among
+from opsreg.registry.entry import ENTRIES, REFERENCE, Autocast, Entry, Function, Kernel, find
+from opsreg.registry.requirements import Requirement
+from opsreg.registry.routing import Decision
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Function)
+
+_revisions = itertools.count()
+
+
+def op(
+    name: str,
+    *,
+    autocast: Autocast = "promote",
+    keep_dtype: Iterable[str] = (),
+    mutates: Iterable[str] = (),
+    jagged: Mapping[str, Iterable[str]] | None = None,
+    dropout: str | None = None,
+) -> Callable[[Callable[P, R]], "Op[P, R]"]:
+    """Declares an op. The function's signature is its schema, and the body its reference.
+
+    Args:
+        name: `namespace::name`.
+        autocast: what floating tensors become under `torch.autocast`: its `"lower"` precision,
+            `"float32"`, or by `"promote"` the widest of their dtypes.
+        keep_dtype: tensors that autocast leaves alone.
+        mutates: tensors that the op writes in place.
+        jagged: each offsets argument, with the arguments whose rows it divides.
+        dropout: the argument that is a dropout rate.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name):
+        raise DeclarationError(f"name is {name!r}, but must be like 'mylib::my_op'")
+    if autocast not in get_args(Autocast):
+        raise DeclarationError(f"autocast is {autocast!r}, but must be in {get_args(Autocast)}")
+    written, kept = _names(mutates), _names(keep_dtype)
+    divided = {offsets: _names(rows) for offsets, rows in (jagged or {}).items()}
+
+    def declare(reference: Callable[P, R]) -> Op[P, R]:
+        types, outputs = library.read_signature(reference, written)
+        entry = Entry(name, reference, types, outputs, written, autocast, kept, divided, dropout)
+        _require_known(name, [*kept, *divided, *sum(divided.values(), ())], entry.tensors)
+        _require_known(name, [dropout] if dropout else [], entry.defaults)
+        if name in ENTRIES:
+            _require_same_origin(f"the op {name}", ENTRIES[name].reference, reference)
+        return Op(entry)
+
+    return declare
+
+
+class Op(Generic[P, R]):
+    """A declared op. Call it as you would its reference."""
+
+    def __init__(self, entry: Entry) -> None:
+        functools.update_wrapper(self, entry.reference)
+        self.name = entry.name
+        self._entry = entry
+        self._overload = library.register(entry)
+        ENTRIES[entry.name] = entry
+        self._revise()
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}: {', '.join(self.routes)}>"
+
+    def __reduce__(self) -> str:
+        return self._entry.reference.__qualname__
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if torch.compiler.is_dynamo_compiling():
+            # Reading the revision and the pins here makes Dynamo guard on them.
+            assert self._revision.isdigit()
+        elif not torch.overrides.has_torch_function((*args, *kwargs.values())):
+            return dispatch.run(self._entry, self._entry.bind(args, kwargs))
+        if pinned := pins.current():
+            kwargs[library.PINS_ARGUMENT] = pinned
+        return self._overload(*args, **kwargs)
+
+    @property
+    def routes(self) -> list[str]:
+        """The kernels' names in the order in which they are tried, then `"reference"`."""
+        return self._entry.routes
+
+    def explain(self, *args: Any, target: str | None = None, **kwargs: Any) -> Decision:
+        """The route of this call and the reasons, from real, meta or fake tensors.
+
+        `target`, such as `"sm90"`, defaults to the tensors' device, and for meta tensors to this
+        machine's GPU or else its CPU. Symbolic sizes are judged over their whole ranges.
+        """
+        entry = self._entry
+        arguments = entry.bind(args, kwargs)
+        validation.check_types(entry, arguments)
+        sizes = [size for x in tensors_among(arguments).values() for size in x.shape]
+        if any(isinstance(x, torch.SymInt) for x in (*sizes, *arguments.values())):
+            return dispatch.explain(entry, arguments, target, "export")
+        return dispatch.explain(entry, arguments, target, "eager")
+
+    def kernel(
+        self,
+        name: str,
+        *,
+        requires: Iterable[Requirement] = (),
+        backward: Function | Literal["autograd"] | None = None,
+        saves: Iterable[str] = (),
+        priority: int = 0,
+    ) -> Callable[[F], F]:
+        """Adds a route. The function takes the op's arguments by name and returns its outputs.
+
+        An optional argument that it does not take must be at its default for it to be chosen.
+
+        Args:
+            requires: what must hold of a call.
+            backward: takes one gradient per output, then by name what it needs kept: arguments,
+                saved tensors, `<tensor>_shape`, and `needs_grad`. It returns gradients in a dict
+                by name, or in the order of the op's tensors. `"autograd"` says that the kernel is
+                differentiable PyTorch. Without one the kernel serves only inference.
+            saves: names for the private tensors that the kernel returns after the outputs.
+            priority: the highest eligible one runs; of equals, the one added last.
+        """
+        entry, requirements, saved = self._entry, tuple(requires), _names(saves)
+        who = f"{entry.name}'s kernel {name!r}"
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name) or name == REFERENCE:
+            raise DeclarationError(f"{who} needs a one-word name other than {REFERENCE!r}")
+        if not all(isinstance(requirement, Requirement) for requirement in requirements):
+            raise DeclarationError(f"{who}: requires must hold Requirements, such as opsreg.gpu()")
+        if not (backward in (None, "autograd") or callable(backward)):
+            raise DeclarationError(f"{who}: backward must be a function, 'autograd' or None")
+        if callable(backward) and entry.mutates:
+            raise DeclarationError(f"{who} cannot have a backward, since the op works in place")
+
+        def add(forward: F) -> F:
+            takes = _parameters(forward, 0, entry.defaults)
+            _require_known(who, takes, entry.defaults)
+            for argument, default in entry.defaults.items():
+                if argument not in takes and default is inspect.Parameter.empty:
+                    raise DeclarationError(f"{who} must take the op's argument {argument!r}")
+            keeps: tuple[str, ...] = ()
+            if callable(backward):
+                keeps = _parameters(backward, entry.outputs, [*takes, *saved])
+                shapes = [tensor + SHAPE_SUFFIX for tensor in entry.tensors]
+                available = [*entry.defaults, *saved, *shapes, NEEDS_GRAD]
+                _require_known(f"the backward of {who}", keeps, available)
+            for old in (k for k in entry.kernels if k.name == name):
+                _require_same_origin(who, old.forward, forward)
+            kernel = Kernel(name, forward, takes, requirements, priority, backward, keeps, saved)
+            kernels = [kernel, *(k for k in entry.kernels if k.name != name)]
+            entry.kernels = tuple(sorted(kernels, key=lambda k: -k.priority))
+            self._revise()
+            return forward
+
+        return add
+
+    def fake(self, function: F) -> F:
+        """Sets the function that checks shapes and dtypes and returns empty outputs."""
+        self._entry.fake = function
+        self._revise()
+        return function
+
+    def check_values(self, function: F) -> F:
+        """Sets the function that checks tensors' values where `opsreg.checked` applies."""
+        self._entry.check_values = function
+        self._revise()
+        return function
+
+    def samples(self, function: F) -> F:
+        """Sets the generator of small, awkward arguments for `opsreg.testing`.
+
+        It is given an `opsreg.testing.Maker`, and yields tuples or dicts of arguments.
+        """
+        self._entry.samples = function
+        return function
+
+    def _revise(self) -> None:
+        self._entry.plans.clear()
+        self._revision = str(next(_revisions))  # Dynamo would make an int dynamic.
+
+
+@contextmanager
+def pin(route: str, op: "Op[..., Any] | str | None" = None) -> Iterator[None]:
+    """Forces a route on one op or on all, for this thread, inside a `with` block.
+
+    A call that the route cannot run raises `RouteError` with every reason.
+    """
+    entries = list(ENTRIES.values()) if op is None else [find(getattr(op, "name", str(op)))]
+    known = dict.fromkeys(name for entry in entries for name in entry.routes)
+    if route not in known:
+        raise ArgumentError(f"route is {route!r}, but must be one of {', '.join(known)}")
+    # Backward stays on this thread, so that a checkpoint is recomputed by the same route.
+    compiling = torch.compiler.is_dynamo_compiling()
+    this_thread = nullcontext() if compiling else torch.autograd.set_multithreading_enabled(False)
+    with this_thread, pins.added(route if op is None else f"{entries[0].name}={route}"):
+        yield
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _parameters(function: Function, skip: int, rest: Iterable[str]) -> tuple[str, ...]:
+    """The names that `function` takes after its first `skip`, with `rest` for a `**` parameter."""
+    names: list[str] = []
+    for parameter in list(inspect.signature(function).parameters.values())[skip:]:
+        names += rest if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]
+    return tuple(dict.fromkeys(names))
+
+
+def _require_known(who: str, names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise DeclarationError(f"{who} names {name!r}, which is not among {', '.join(known)}")
+
+
+def _require_same_origin(who: str, old: Function, new: Function) -> None:
+    """Running a module or a notebook cell again may replace what it declared. Nothing else may."""
+    before, now = ((getattr(f, "__module__", ""), getattr(f, "__qualname__", "")) for f in (old, new))
+    if before != now:
+        raise DeclarationError(f"{who} is already declared by {'.'.join(before)}; pick another name")

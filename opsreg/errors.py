@@ -1,0 +1,21 @@
+"""The errors that opsreg raises. Each says what came, what is needed and what to do."""
+
+
+class OpsregError(Exception):
+    """The base of them all."""
+
+
+class ArgumentError(OpsregError, ValueError):
+    """An argument has the wrong type, shape, dtype, device or value."""
+
+
+class DeclarationError(OpsregError, TypeError):
+    """An op or a kernel is declared wrongly, or breaks its declaration."""
+
+
+class RouteError(OpsregError, RuntimeError):
+    """A route cannot do what is asked of it."""
+
+
+class PackageError(OpsregError, RuntimeError):
+    """A model cannot be exported or packaged, or a package cannot be loaded."""

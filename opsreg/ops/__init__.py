@@ -1,0 +1,26 @@
+"""The ops. A jagged tensor is `values` [T, ...] with `offsets` [B + 1]: sequence b owns rows
+offsets[b] to offsets[b + 1] - 1. Rows that no sequence owns are never read, and come out as zero.
+"""
+
+from opsreg.ops.hstu.attention import hstu_attention, hstu_delta_attention
+from opsreg.ops.hstu.output import hstu_output
+from opsreg.ops.hstu.position import hstu_position_time
+from opsreg.ops.hstu.uvqk import hstu_uvqk
+from opsreg.ops.jagged.bmm import jagged_bmm
+from opsreg.ops.jagged.concat import jagged_concat, jagged_split
+from opsreg.ops.jagged.offsets import jagged_offsets
+from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
+
+__all__ = [
+    "hstu_attention",
+    "hstu_delta_attention",
+    "hstu_output",
+    "hstu_position_time",
+    "hstu_uvqk",
+    "jagged_bmm",
+    "jagged_concat",
+    "jagged_from_padded",
+    "jagged_offsets",
+    "jagged_split",
+    "jagged_to_padded",
+]

@@ -1,0 +1,22 @@
+"""The norm that the UVQK and output stages share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, groups: int | None = None
+) -> Tensor:
+    """Normalises the rows of x [T, D], in at least float32.
+
+    Weight and bias are [D]. With `groups`, each run of D / groups columns is normalised apart,
+    and they are [groups].
+    """
+    wide = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(1, (groups or 1, -1))
+    y = F.layer_norm(wide, wide.shape[-1:], eps=eps)
+    if weight is not None:
+        y = y * (weight[:, None] if groups else weight)
+    if bias is not None:
+        y = y + (bias[:, None] if groups else bias)
+    return y.flatten(1).to(x.dtype)

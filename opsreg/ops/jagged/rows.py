@@ -1,0 +1,42 @@
+"""Row arithmetic for references. Nothing here reads a value on the host."""
+
+import torch
+from torch import Tensor
+
+
+def locate(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's sequence, its position there, and whether any sequence owns it. Each is [rows]."""
+    row = torch.arange(rows, device=offsets.device)
+    offsets = offsets.long().contiguous()
+    sequence = torch.searchsorted(offsets, row, right=True) - 1
+    owned = (sequence >= 0) & (sequence < offsets.shape[0] - 1)
+    sequence = sequence.clamp(min=0)
+    return sequence, row - offsets[sequence], owned
+
+
+def take(values: Tensor, row: Tensor, wanted: Tensor, fill: float = 0) -> Tensor:
+    """`values[row]` where that is wanted and exists, and `fill` elsewhere."""
+    rows = values.shape[0]
+    extended = torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])
+    row = torch.where(wanted & (row >= 0) & (row < rows), row, rows)
+    return extended.index_select(0, row.flatten()).unflatten(0, row.shape)
+
+
+def pad(values: Tensor, offsets: Tensor, length: int, fill: float = 0) -> Tensor:
+    """[T, ...] to [B, length, ...]."""
+    row = offsets[:-1, None] + torch.arange(length, device=offsets.device)
+    return take(values, row, row < offsets[1:, None], fill)
+
+
+def unpad(padded: Tensor, offsets: Tensor, rows: int) -> Tensor:
+    """[B, N, ...] to [rows, ...]. Positions past N are zero."""
+    sequence, position, owned = locate(offsets, rows)
+    length = padded.shape[1]
+    return take(padded.flatten(0, 1), sequence * length + position, owned & (position < length))
+
+
+def spoil(values: Tensor, offsets: Tensor, fits: Tensor) -> Tensor:
+    """NaN in each sequence that did not fit its padding, since traced code cannot raise."""
+    sequence, _, owned = locate(offsets, values.shape[0])
+    spoiled = take(~fits, sequence, owned)
+    return values.masked_fill(spoiled.view(-1, *[1] * (values.ndim - 1)), torch.nan)

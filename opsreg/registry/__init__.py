@@ -1,0 +1,1 @@
+"""Ops, kernels, requirements and routing, as data and pure functions."""

@@ -1,0 +1,92 @@
+"""What is known of each op: its reference, its kernels and the slots of its declaration."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from opsreg.errors import ArgumentError
+from opsreg.registry.requirements import Requirement
+
+REFERENCE = "reference"
+
+Function = Callable[..., Any]
+Autocast = Literal["lower", "float32", "promote"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    forward: Function
+    forward_takes: tuple[str, ...]
+    requires: tuple[Requirement, ...]
+    priority: int
+    backward: Function | Literal["autograd"] | None
+    backward_takes: tuple[str, ...]
+    saves: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    reference: Function
+    types: Mapping[str, str]
+    """Each argument's type as the schema spells it, such as `Optional[Tensor]`."""
+    outputs: int
+    mutates: tuple[str, ...]
+    autocast: Autocast
+    keep_dtype: tuple[str, ...]
+    jagged: Mapping[str, tuple[str, ...]]
+    dropout: str | None
+    fake: Function | None = None
+    check_values: Function | None = None
+    samples: Callable[[Any], Iterable[Any]] | None = None
+    kernels: tuple[Kernel, ...] = ()
+    """From the highest priority down."""
+    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """Eager dispatch's memory of the routes that it has worked out."""
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.reference)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Every argument in order, with `inspect.Parameter.empty` for the required ones."""
+        return {name: p.default for name, p in self.signature.parameters.items()}
+
+    @cached_property
+    def positional(self) -> tuple[str, ...]:
+        parameters = self.signature.parameters.values()
+        return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+    @cached_property
+    def tensors(self) -> tuple[str, ...]:
+        return tuple(name for name, kind in self.types.items() if "Tensor" in kind)
+
+    @property
+    def routes(self) -> list[str]:
+        return [*(kernel.name for kernel in self.kernels), REFERENCE]
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument by name. Missing ones are left to validation, which is cached."""
+        given = dict(zip(self.positional, args, strict=False), **kwargs)
+        arguments = self.defaults | given
+        if len(given) != len(args) + len(kwargs) or len(arguments) != len(self.defaults):
+            try:
+                self.signature.bind_partial(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self.name}: {error}") from None
+        return arguments
+
+
+ENTRIES: dict[str, Entry] = {}
+
+
+def find(name: str) -> Entry:
+    """The op of this name. Ours may go without their namespace."""
+    entry = ENTRIES.get(name) or ENTRIES.get(f"opsreg::{name}")
+    if entry is None:
+        raise ArgumentError(f"no op is named {name!r}; `opsreg ops` lists them")
+    return entry

@@ -1,0 +1,127 @@
+"""What a kernel needs of a call, why a call falls short, and what to do about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opsreg import _triton, targets
+from opsreg.registry.call import Call, TensorFacts, dtype_name
+from opsreg.registry.symbolic import show
+
+Text = str | Callable[[Call], str]
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on a call.
+
+    `holds` returns a comparison of sizes as it is, joined by `&` and `|`. Branching on one would
+    fix a dynamic size to its example. `reason` and `remedy` are read only when it fails.
+    """
+
+    holds: Callable[[Call], Any]
+    reason: Text
+    remedy: Text = ""
+
+
+def gpu(oldest: str = "sm80") -> Requirement:
+    """Triton, on an NVIDIA GPU no older than `oldest` or eagerly in its interpreter."""
+    arch = targets.named(oldest).arch
+
+    def holds(call: Call) -> bool:
+        if call.target.interpreted:
+            return _triton.INSTALLED and call.mode == "eager" and not has_bfloat16(call)
+        return _triton.INSTALLED and call.target.arch >= max(arch, 1)
+
+    def has_bfloat16(call: Call) -> bool:
+        return any(x.dtype == torch.bfloat16 for x in call.tensors.values())
+
+    def shortfall(call: Call) -> tuple[str, str]:
+        if not _triton.INSTALLED:
+            return "Triton is not installed", "pip install triton"
+        if not call.target.interpreted:
+            return f"the target is {call.target.name}", f"use an NVIDIA GPU, {oldest} or newer"
+        if call.mode != "eager":
+            return "Triton's interpreter cannot be traced", "unset TRITON_INTERPRET"
+        return "Triton's interpreter computes bfloat16 wrongly", "cast to float16 or float32"
+
+    return Requirement(holds, lambda call: shortfall(call)[0], lambda call: shortfall(call)[1])
+
+
+def eager_cpu() -> Requirement:
+    """Real CPU tensors, whose values a kernel may read on the host."""
+    return Requirement(
+        lambda call: call.mode == "eager" and call.target.name in ("cpu", "interpreter"),
+        "it runs only on CPU tensors in eager mode",
+    )
+
+
+def dtypes(*allowed: torch.dtype) -> Requirement:
+    """Every floating-point tensor has one of these dtypes."""
+
+    def others(call: Call) -> list[str]:
+        return [
+            f"{name} is {dtype_name(x.dtype)}"
+            for name, x in call.tensors.items()
+            if (x.dtype.is_floating_point or x.dtype.is_complex) and x.dtype not in allowed
+        ]
+
+    return Requirement(
+        lambda call: not others(call),
+        lambda call: others(call)[0],
+        f"cast to {' or '.join(map(dtype_name, allowed))}",
+    )
+
+
+def at_most(name: str, dim: int, limit: int) -> Requirement:
+    """`name.shape[dim] <= limit`, if that tensor is given."""
+    return _on_size(name, dim, lambda size: size <= limit, f"at most {limit}")
+
+
+def multiple_of(name: str, dim: int, factor: int) -> Requirement:
+    """`name.shape[dim] % factor == 0`, if that tensor is given."""
+    return _on_size(name, dim, lambda size: size % factor == 0, f"a multiple of {factor}")
+
+
+def _on_size(name: str, dim: int, test: Callable[[Any], Any], need: str) -> Requirement:
+    size = f"{name}.shape[{dim}]"
+    return Requirement(
+        lambda call: call[name] is None or test(call[name].shape[dim]),
+        lambda call: f"{size} is {show(call[name].shape[dim])}, and must be {need}",
+        f"make {size} {need}, and declare that in its Dim if it is dynamic",
+    )
+
+
+def equals(name: str, value: Any) -> Requirement:
+    """The argument `name`, not a tensor, has this value."""
+    return Requirement(
+        lambda call: not isinstance(call[name], TensorFacts) and call[name] == value,
+        f"it needs {name} to be {value!r}",
+        f"pass {name}={value!r}",
+    )
+
+
+def contiguous(*names: str) -> Requirement:
+    """These tensors are contiguous, where given."""
+
+    def holds(call: Call) -> Any:
+        result: Any = True
+        for x in (call[name] for name in names if call[name] is not None):
+            dense = 1
+            for size, stride in zip(x.shape[::-1], x.strides[::-1], strict=True):
+                result &= (stride == dense) | (size == 1)
+                dense *= size
+        return result
+
+    return Requirement(holds, f"it needs {' and '.join(names)} contiguous", "call .contiguous()")
+
+
+def atomic_gradients(*names: str) -> Requirement:
+    """The backward sums these gradients by float atomics, so their last bits vary between runs."""
+    return Requirement(
+        lambda call: not call.deterministic or call.needs_grad.isdisjoint(names),
+        f"it sums the gradients of {' and '.join(names)} in no fixed order",
+        "turn off torch.use_deterministic_algorithms, or freeze those tensors",
+    )

@@ -1,0 +1,40 @@
+"""Deciding and describing conditions on sizes that may be sympy expressions with ranges."""
+
+from typing import Any, Literal
+
+import torch
+
+from opsreg import _torch
+from opsreg.registry.call import Mode
+
+Verdict = Literal["yes", "no", "unproven"]
+
+
+def decide(condition: bool | torch.SymBool, mode: Mode) -> Verdict:
+    """Whether the condition holds for every size that the traced program will accept.
+
+    Compiled code may guard on the answer, and is compiled again when the guard fails. An exported
+    program cannot, so there the ranges alone must settle it.
+    """
+    if isinstance(condition, bool):
+        return "yes" if condition else "no"
+    if mode == "compile" and _torch.example_value(condition) is not None:
+        return "yes" if bool(condition) else "no"
+    always, ever = map(bool, _torch.bounds(condition))
+    return "yes" if always else "unproven" if ever else "no"
+
+
+def span(size: Any) -> tuple[int, int | None]:
+    """The least and the greatest value of a size. None stands for no upper bound."""
+    if not isinstance(size, torch.SymInt):
+        return size, size
+    low, high = _torch.bounds(size)
+    return int(max(low, 0)), int(high) if high < 2**62 else None
+
+
+def show(value: Any) -> str:
+    """A value, or the range of a symbolic size, such as `1..512`."""
+    if not isinstance(value, torch.SymInt):
+        return repr(value)
+    low, high = span(value)
+    return str(low) if low == high else f"{low}..{'' if high is None else high}"

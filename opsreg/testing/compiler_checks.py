@@ -1,0 +1,128 @@
+"""Checks of a route under `torch.compile`, `torch.export` and Triton's compiler."""
+
+import io
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from opsreg import _torch, targets
+from opsreg.declare import pin
+from opsreg.lowering.validation import checked
+from opsreg.registry.call import Arguments, tensors_among
+from opsreg.registry.symbolic import span
+from opsreg.testing import simulation
+from opsreg.testing.accuracy import require
+from opsreg.testing.trial import Results, Trial
+
+BUILD_TARGETS = ("sm80", "sm90", "sm100")
+_GRID_LIMIT = 65_535
+
+
+def opcheck(trial: Trial) -> None:
+    """`torch.library.opcheck` accepts the op."""
+    given = trial.leaves(trial.arguments())
+    args = tuple(given.pop(name) for name in trial.entry.positional)
+    # Its schema and fake tests compare ordinary operations, which cannot see into a launch.
+    with pin(trial.route, trial.op), checked(False):
+        torch.library.opcheck(trial.op._overload, args, given)
+
+
+def traces(trial: Trial) -> None:
+    """Forward and backward trace whole, with kernels inlined and any number of sequences."""
+    graphs: list[torch.fx.Graph] = []
+    with _as_on_gpu(trial):
+        _assert_compiles(trial, _torch.graph_collecting_backend(graphs))
+    for node in (node for graph in graphs for node in graph.nodes):
+        namespace = getattr(node.target, "namespace", "aten")
+        require(namespace in ("aten", "prims", "higher_order"), f"{node.target} stays opaque")
+    launches = [launch for graph in graphs for launch in _torch.triton_launches(graph)]
+    require(bool(launches) or not trial.on_triton, "no Triton launch is in the graph")
+    for name, grid, written in launches:
+        for argument, source in written.items():
+            require(
+                source.op != "placeholder" or trial.entry.mutates,
+                f"Inductor takes {name} to write its input {argument}, and will copy it",
+            )
+        for size in grid[1:]:
+            high = span(size)[1]
+            require(
+                high is not None and high <= _GRID_LIMIT,
+                f"an axis of {name}'s grid other than the first can pass {_GRID_LIMIT}",
+            )
+
+
+def compiles(trial: Trial) -> None:
+    """Inductor compiles forward and backward with no graph break, and the results are accurate."""
+    _assert_compiles(trial, "inductor")
+
+
+def exports(trial: Trial) -> None:
+    """Export keeps the op as one node, which gives the same results after saving and loading."""
+    arguments = trial.arguments()
+    tensors = tensors_among(arguments)
+
+    class Model(torch.nn.Module):
+        def forward(self, given: dict[str, torch.Tensor]) -> Any:
+            return trial.op(**{**arguments, **given})
+
+    file = io.BytesIO()
+    with pin(trial.route, trial.op), _as_on_gpu(trial), torch.no_grad():
+        torch.export.save(torch.export.export(Model(), (tensors,)), file)
+    file.seek(0)
+    program = torch.export.load(file)
+    nodes = [node.target for node in program.graph.nodes if _torch.is_operator(node.target)]
+    require(nodes == [trial.op._overload], f"the exported graph holds {nodes}")
+    module = program.module()
+    with trial.routed():
+        trial.assert_accurate(
+            lambda given: trial.evaluate(lambda **all: module(tensors_among(all)), given)
+        )
+
+
+def builds(trial: Trial) -> None:
+    """Triton compiles the kernels for each architecture, within its shared memory."""
+    arguments = trial.arguments()
+    for name in BUILD_TARGETS:
+        build(trial, arguments, name)
+
+
+def build(trial: Trial, arguments: Arguments, name: str) -> None:
+    target = targets.named(name)
+    if not trial.accepts(arguments, target=target):
+        return
+    with pin(trial.route, trial.op), simulation.built_for(name) as binaries:
+        trial.evaluate(trial.op, arguments)
+    for binary in binaries:
+        require(
+            binary.metadata.shared <= target.shared_memory,
+            f"{binary.name} needs {binary.metadata.shared} bytes of shared memory, "
+            f"and {name} has {target.shared_memory}",
+        )
+
+
+def _as_on_gpu(trial: Trial) -> AbstractContextManager[Any]:
+    return simulation.simulated("sm90") if trial.simulated else nullcontext()
+
+
+def _assert_compiles(trial: Trial, backend: Any) -> None:
+    entry, op = trial.entry, trial.op
+    constants = {n: x for n, x in trial.arguments().items() if not isinstance(x, torch.Tensor)}
+    dynamic = {*entry.jagged, *(owner for owners in entry.jagged.values() for owner in owners)}
+    torch.compiler.reset()
+    compiled = torch.compile(lambda given: op(**given, **constants), fullgraph=True, backend=backend)
+
+    def call(**given: Any) -> Any:
+        tensors = tensors_among(given)
+        for name in dynamic & tensors.keys():
+            if tensors[name].ndim and len(tensors[name]) > 2:
+                _torch.mark_dynamic(tensors[name], 0)  # Specialising it is then an error.
+        for name in tensors.keys() - dynamic if dynamic else ():
+            _torch.maybe_mark_dynamic(tensors[name], 0)
+        return compiled(tensors)
+
+    def run(arguments: Arguments) -> Results:
+        with pin(trial.route, op):
+            return trial.evaluate(call, arguments)
+
+    trial.assert_accurate(run)

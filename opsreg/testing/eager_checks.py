@@ -1,0 +1,205 @@
+"""Checks of a route's results in eager mode. Each raises `AssertionError` on a fault."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg.declare import pin
+from opsreg.lowering import autocast as autocast_rule
+from opsreg.lowering.validation import as_tuple, fake_outputs
+from opsreg.registry.call import Arguments, tensors_among
+from opsreg.registry.entry import REFERENCE
+from opsreg.testing.accuracy import identical, require
+from opsreg.testing.trial import Change, Trial, upstream
+
+
+def accuracy(trial: Trial) -> None:
+    """Values and gradients meet the accuracy rule, and every element is written."""
+    trial.assert_accurate()
+
+
+def fake(trial: Trial) -> None:
+    """The route's outputs have the fake's shapes, dtypes and strides."""
+    for change in (dict, *_LAYOUTS.values()):
+        arguments = change(trial.arguments())
+        if not trial.accepts(arguments):
+            continue
+        faked = fake_outputs(trial.entry, trial.leaves(arguments))
+        with trial.routed():
+            outputs = as_tuple(trial.op(**trial.leaves(arguments)))
+        for index, (real, expected) in enumerate(zip(outputs, faked, strict=True)):
+            got, need = _layout(real), _layout(expected)
+            require(got == need, f"output {index} is {got}, but the fake gives {need}")
+
+
+def strides(trial: Trial) -> None:
+    """Slices, transposes, misaligned storage and the stride-0 gradient of a sum are read right."""
+    for name, change in _LAYOUTS.items():
+        if trial.accepts(change(trial.arguments())):
+            with _noting(f"with {name} inputs"):
+                trial.assert_accurate(change=change)
+    with _noting("with the gradient of a sum"):
+        trial.assert_accurate(summed=True)
+
+
+def overflow(trial: Trial) -> None:
+    """Addresses past 2^31 elements are right. The gaps between rows are never touched."""
+    if trial.accepts(_far_apart(trial, trial.arguments())):
+        trial.assert_accurate(change=lambda arguments: _far_apart(trial, arguments))
+
+
+def repeatable(trial: Trial) -> None:
+    """Inputs stay as they were, and in deterministic mode results repeat bit for bit."""
+    arguments = trial.arguments()
+    with _deterministic():
+        if not trial.accepts(arguments):
+            return
+        with trial.routed() as launches:
+            first = trial.evaluate(trial.op, arguments)
+            again = [trial.evaluate(trial.op, arguments) for _ in range(1 if trial.simulated else 9)]
+    require(
+        not any(launch.uses_float_atomics for launch in launches),
+        "it uses float atomics in deterministic mode; declare opsreg.atomic_gradients",
+    )
+    for name, x in tensors_among(trial.arguments()).items():
+        require(identical(x, arguments[name]), f"it wrote to {name}, which the op does not mutate")
+    for name, x in first.items():
+        require(all(identical(x, other[name]) for other in again), f"{name} differs between runs")
+
+
+def autocast(trial: Trial) -> None:
+    """Under autocast the route gives the reference's dtypes, and gradients in the inputs' own."""
+    dtype = torch.bfloat16 if trial.device == "cuda" else torch.float16
+    arguments = trial.arguments()
+    with torch.autocast(trial.device, dtype):
+        if not trial.accepts(autocast_rule.cast(trial.entry, arguments)):
+            return
+
+    def under_autocast(**given: Any) -> Any:
+        with torch.autocast(trial.device, dtype):
+            return trial.op(**given)
+
+    with pin(REFERENCE):
+        expected = trial.evaluate(under_autocast, arguments)
+    with trial.routed():
+        got = trial.evaluate(under_autocast, arguments)
+    exact = trial.evaluate(trial.entry.reference, arguments)
+    for name, x in got.items():
+        require(x.dtype == expected[name].dtype, f"{name} is {x.dtype}, not {expected[name].dtype}")
+        if x.is_floating_point() and x.numel():
+            # The gradient of a tensor that keeps float32 is still made from 16-bit values.
+            error, allowed = ((y - exact[name]).abs().max() for y in (x, expected[name]))
+            allowed = 2 * allowed + torch.finfo(dtype).eps * exact[name].abs().max()
+            require(error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed")
+
+
+def dropout(trial: Trial) -> None:
+    """Dropout has the reference's rate and scaling, and the backward uses the forward's mask."""
+    plain = trial.arguments()
+    arguments = {**plain, str(trial.entry.dropout): 0.3}
+    if not trial.accepts(arguments):
+        return
+
+    def output(seed: int, given: Arguments = arguments) -> Tensor:
+        torch.manual_seed(seed)
+        return as_tuple(trial.op(**given))[0]
+
+    runs = 24
+    with torch.random.fork_rng([torch.cuda.current_device()] if trial.device == "cuda" else []):
+        with pin(REFERENCE):
+            undropped = output(0, plain)
+            variance = torch.stack([output(seed) for seed in range(runs)]).var(0).mean()
+        with trial.routed():
+            outputs = torch.stack([output(seed) for seed in range(runs)])
+            ratio = outputs.var(0).mean() / variance
+            require(0.75 < ratio < 1.33, f"the rate is off: the variance is {ratio:.2f} times its due")
+            bias = (outputs.mean(0) - undropped).square().mean() / (variance / runs)
+            require(bias < 2, "the scaling is off: the mean is not the result without dropout")
+            if trial.differentiable:
+                _require_one_mask(trial, arguments, output)
+
+
+def _require_one_mask(trial: Trial, arguments: Arguments, output: Any) -> None:
+    """With the seed held, a small step along the gradient changes the loss as it predicts."""
+    given = trial.leaves(arguments)
+    inputs = {name: x for name, x in tensors_among(given).items() if x.requires_grad}
+    y = output(0, given)
+    weights = upstream(y, 0)
+    grads = torch.autograd.grad(y, [*inputs.values()], weights, materialize_grads=True)
+    for name, grad in zip(inputs, grads, strict=True):
+        if grad.any():
+            step = 0.01 * grad / grad.abs().max()
+            ends = [output(0, {**arguments, name: arguments[name] + s}) for s in (step, -step)]
+            measured, predicted = ((ends[0] - ends[1]) * weights).sum() / 2, (grad * step).sum()
+            require(
+                abs(measured - predicted) < 0.02 * predicted,
+                f"the gradient of {name} is not that of the forward's dropout mask",
+            )
+
+
+def _layout(x: Tensor) -> str:
+    strides = [s if size > 1 and x.numel() else "any" for size, s in zip(x.shape, x.stride(), strict=True)]
+    return f"{x.dtype}{list(x.shape)} with strides {strides}"
+
+
+def _each_tensor(relayout: Any) -> Change:
+    return lambda arguments: {
+        name: relayout(x) if isinstance(x, Tensor) and x.ndim else x
+        for name, x in arguments.items()
+    }
+
+
+def _sliced(x: Tensor) -> Tensor:
+    wider = x.new_full((*x.shape[:-1], x.shape[-1] + 3), torch.nan if x.is_floating_point() else 1)
+    return wider[..., 1:-2].copy_(x)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    if x.ndim == 1:
+        return x.repeat_interleave(2)[::2]
+    backwards = list(range(x.ndim))[::-1]
+    return x.permute(backwards).contiguous().permute(backwards)
+
+
+_LAYOUTS = {"sliced": _each_tensor(_sliced), "transposed": _each_tensor(_transposed)}
+
+
+def _far_apart(trial: Trial, arguments: Arguments) -> Arguments:
+    """Views of one vast buffer, in which each matrix's last row lies past 2^31 elements."""
+    matrices = {
+        name: x
+        for name, x in tensors_among(arguments).items()
+        if x.dtype == trial.dtype and x.ndim > 1 and len(x) > 2 and name not in trial.entry.mutates
+    }
+    if not matrices:
+        return arguments
+    # Every stride is a multiple of a slot that holds one row of each, so no two rows overlap.
+    slot = 16 * (sum(x[0].numel() for x in matrices.values()) // 16 + 1)
+    steps = {name: slot * (2**31 // (slot * (len(x) - 1)) + 1) for name, x in matrices.items()}
+    size = slot + max(steps[name] * (len(x) - 1) for name, x in matrices.items())
+    buffer, offset, views = torch.empty(size, dtype=trial.dtype, device=trial.device), 0, {}
+    for name, x in matrices.items():
+        view = buffer.as_strided(x.shape, (steps[name], *x[0].contiguous().stride()), offset)
+        views[name], offset = view.copy_(x), offset + x[0].numel()
+    return {**arguments, **views}
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+@contextmanager
+def _noting(circumstance: str) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"{circumstance}, {error}") from error

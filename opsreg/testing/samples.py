@@ -1,0 +1,48 @@
+"""Seeded inputs for an op's samples."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg.errors import DeclarationError
+from opsreg.registry.entry import Entry
+
+
+class Maker:
+    """Makes tensors of the dtype and device under test, the same ones for the same seed."""
+
+    def __init__(
+        self, dtype: torch.dtype = torch.float32, device: str = "cpu", seed: int = 0
+    ) -> None:
+        self.dtype, self.device = dtype, device
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __call__(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """Normal random values."""
+        return (scale * torch.randn(shape, generator=self._generator)).to(self.device, self.dtype)
+
+    def randint(self, low: int, high: int, shape: tuple[int, ...]) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator).to(self.device)
+
+    def integers(self, *values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self.device)
+
+    def offsets(self, *lengths: int, start: int = 0) -> Tensor:
+        return self.integers(*itertools.accumulate(lengths, initial=start))
+
+
+def draw(entry: Entry, make: Maker) -> list[dict[str, Any]]:
+    """Every sample of the op, with all its arguments by name."""
+    drawn = list(entry.samples(make)) if entry.samples else []
+    if not drawn:
+        raise DeclarationError(f"{entry.name} has no samples; declare some with @op.samples")
+    return [
+        entry.bind((), s) if isinstance(s, dict) else entry.bind(_as_arguments(s), {})
+        for s in drawn
+    ]
+
+
+def _as_arguments(sample: Any) -> tuple[Any, ...]:
+    return sample if isinstance(sample, tuple) else (sample,)

@@ -1,0 +1,180 @@
+"""Runs and builds Triton kernels without a GPU, and records their launches.
+
+TRITON_INTERPRET is read when a kernel is defined, so a process could either interpret or compile.
+These contexts swap Triton's entry points instead, for every thread, and put them back.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from opsreg import _triton, targets
+from opsreg._triton import tl, triton
+
+
+@dataclass
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    uses_float_atomics: bool = False
+    """Known only in the interpreter."""
+
+
+@contextmanager
+def recorded() -> Iterator[list[Launch]]:
+    """Lists the Triton launches that are made on a GPU in the block."""
+    launches: list[Launch] = []
+    run = triton.JITFunction.run
+
+    def record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        launches.append(_launch(kernel, grid, args, kwargs))
+        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    with patch.object(triton.JITFunction, "run", record):
+        yield launches
+
+
+@contextmanager
+def interpreted() -> Iterator[list[Launch]]:
+    """Routes CPU tensors to Triton kernels and interprets those, listing the launches.
+
+    A load or store outside the tensors passed to a launch raises before it is made.
+    """
+    with _interpreting() as launches, targets.assume(targets.INTERPRETER):
+        yield launches
+
+
+@contextmanager
+def simulated(target: str) -> Iterator[list[Launch]]:
+    """Like `interpreted`, but routes as for a GPU, so that kernels can be traced too."""
+    gpu = targets.named(target)
+    with _interpreting() as launches, _driver(gpu), targets.assume(gpu):
+        yield launches
+
+
+@contextmanager
+def built_for(target: str) -> Iterator[list[Any]]:
+    """Compiles each launch for a GPU in place of running it, and lists the binaries."""
+    gpu, binaries = targets.named(target), []
+    run = triton.JITFunction.run
+
+    def build(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        binaries.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+
+    with _driver(gpu), targets.assume(gpu), patch.object(triton.JITFunction, "run", build):
+        yield binaries
+
+
+class _Driver:
+    """As much of a GPU's driver as Triton's compiler asks for."""
+
+    def __init__(self, gpu: targets.Target) -> None:
+        self._gpu = gpu
+
+    def get_current_target(self) -> Any:
+        return triton.backends.compiler.GPUTarget("cuda", self._gpu.arch, 32)
+
+    def get_current_device(self) -> str:
+        return self._gpu.name  # Triton keeps its binaries by device.
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+def _driver(gpu: targets.Target) -> Any:
+    return patch.object(triton.runtime.driver, "_active", _Driver(gpu))
+
+
+def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    return Launch(kernel, tuple(grid(arguments) if callable(grid) else grid), arguments)
+
+
+@contextmanager
+def _interpreting() -> Iterator[list[Launch]]:
+    from triton.runtime import interpreter
+
+    launches: list[Launch] = []
+    kind = interpreter.InterpretedFunction if _triton.INTERPRETING else triton.JITFunction
+
+    def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        launch = _launch(kernel, grid, args, kwargs)
+        launches.append(launch)
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(_watching_memory(launch))
+            stack.enter_context(_calling_helpers(kind))
+            function = _rewritten(kernel.fn)
+            interpreter.GridExecutor(function, kernel.arg_names, launch.grid)(*args, **kwargs)
+
+    with patch.object(kind, "run", run):
+        yield launches
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    from triton.runtime import interpreter
+
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextmanager
+def _calling_helpers(kind: type) -> Iterator[None]:
+    """Lets interpreted code call `@triton.jit` functions, Triton's own among them."""
+    from triton.runtime import interpreter
+
+    def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        return _rewritten(helper.fn)(*args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(kind, "__call__", call))
+        for name, member in list(vars(tl.tensor).items()):
+            if isinstance(member, kind):
+                method = functools.partialmethod(lambda *a, _f=member, **k: _f(*a, **k))
+                stack.enter_context(patch.object(tl.tensor, name, method))
+        # Triton's own helpers reach the language through `core`, which a kernel's scope lacks.
+        stack.callback(interpreter._patch_lang(tl.standard.cdiv.fn).restore)
+        yield
+
+
+@contextmanager
+def _watching_memory(launch: Launch) -> Iterator[None]:
+    import numpy
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    extents = [_extent(x) for x in launch.arguments.values() if isinstance(x, torch.Tensor)]
+
+    def watched(name: str) -> Any:
+        access = getattr(builder, name)
+        parameters = list(inspect.signature(access).parameters)
+        pointers_at, mask_at = int(parameters[0] == "rmwOp"), parameters.index("mask")
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            pointers, mask = args[pointers_at], args[mask_at].data.astype(bool)
+            stray = pointers.data[numpy.broadcast_to(mask, pointers.data.shape)]
+            for start, end in extents:
+                stray = stray[(stray < start) | (stray >= end)]
+            if stray.size:
+                raise AssertionError(f"{launch.kernel.fn.__name__} goes outside its tensors")
+            if pointers_at and pointers.get_element_ty().is_floating():
+                launch.uses_float_atomics = True
+            return access(*args, **kwargs)
+
+        return patch.object(builder, name, checked)
+
+    with watched("create_masked_load"), watched("create_masked_store"):  # noqa: SIM117
+        with watched("create_atomic_rmw"):
+            yield
+
+
+def _extent(x: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1 if x.numel() else 0) * x.element_size()

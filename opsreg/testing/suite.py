@@ -1,0 +1,120 @@
+"""Which checks run on which routes, samples and dtypes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from opsreg import _triton, targets
+from opsreg.declare import Op
+from opsreg.errors import DeclarationError
+from opsreg.registry.call import dtype_name, tensors_among
+from opsreg.registry.entry import REFERENCE
+from opsreg.testing import compiler_checks, eager_checks, input_checks
+from opsreg.testing.samples import Maker, draw
+from opsreg.testing.trial import Trial
+
+Check = Callable[[Trial], None]
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One check of one route on one sample. `run` raises `AssertionError` on a fault."""
+
+    _check: Check
+    _trial: Trial
+
+    def __str__(self) -> str:
+        t = self._trial
+        return f"{t.op.name}-{t.route}-{self._check.__name__}-{t.sample}-{dtype_name(t.dtype)}"
+
+    def run(self) -> None:
+        self._check(self._trial)
+
+
+def cases(op: Op[..., Any], *, full: bool = False) -> list[Case]:
+    """The op's conformance cases.
+
+    Values, gradients and layouts are checked on every sample. The costly checks take the first
+    sample that a route accepts, or with `full` all of them.
+    """
+    return [case for route in op.routes for case in _route_cases(op, route, full)]
+
+
+def check(op: Op[..., Any], *, full: bool = False) -> None:
+    """Runs all the op's cases, and raises `AssertionError` with every fault found."""
+    faults = []
+    for case in cases(op, full=full):
+        try:
+            case.run()
+        except Exception as error:
+            faults.append(f"{case}: {type(error).__name__}: {error}")
+    if faults:
+        raise AssertionError("\n".join(faults))
+
+
+def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
+    every = list(_trials(op, route))
+    runnable = [t for t in every if t.accepts(t.arguments())]
+    if not every and _triton.INSTALLED:
+        raise DeclarationError(f"{op.name}'s kernel {route!r} accepts none of the op's samples")
+    if route != REFERENCE:
+        yield from (Case(eager_checks.accuracy, t) for t in runnable)
+    one_dtype = [t for t in runnable if t.dtype == runnable[0].dtype]
+    yield from (Case(eager_checks.fake, t) for t in one_dtype)
+    for trial in one_dtype if full else one_dtype[:1]:
+        yield from (Case(one, trial) for one in _costly_checks(trial, full))
+    if not _triton.INTERPRETING:
+        simulated = [t for t in every if t.simulated]
+        last_dtype = [t for t in simulated if t.dtype == simulated[-1].dtype]
+        yield from (Case(compiler_checks.builds, t) for t in (simulated if full else last_dtype[:1]))
+
+
+def _trials(op: Op[..., Any], route: str) -> Iterator[Trial]:
+    """Each sample and dtype that the route accepts on the CPU or on some GPU."""
+    has_gpu = torch.cuda.is_available() and not _triton.INTERPRETING
+    device, gpu = ("cuda", targets.of(torch.device("cuda"))) if has_gpu else ("cpu", None)
+    for dtype in _DTYPES:
+        for index, arguments in enumerate(draw(op._entry, Maker(dtype))):
+            if dtype != _DTYPES[0] and all(x.dtype != dtype for x in tensors_among(arguments).values()):
+                continue
+            trial = Trial(op, route, index, dtype, "cpu", on_triton=False)
+            on_gpu = any(
+                trial.accepts(arguments, target=target)
+                for target in ([gpu] if gpu else map(targets.named, compiler_checks.BUILD_TARGETS))
+            )
+            if trial.accepts(arguments, target=targets.CPU):
+                yield replace(trial, device=device) if on_gpu else trial
+            elif on_gpu:
+                yield replace(trial, device=device, on_triton=True)
+
+
+def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
+    entry, arguments = trial.entry, trial.arguments()
+    tensors = tensors_among(arguments).values()
+    has_values = all(x.numel() for x in tensors)
+    yield from (eager_checks.repeatable, input_checks.bad_arguments)
+    if trial.dtype == torch.float32 and has_values:
+        yield eager_checks.autocast
+    if entry.dropout and trial.dtype == torch.float32 and trial.sample == 0:
+        yield eager_checks.dropout
+    if entry.jagged:
+        yield from (input_checks.bad_offsets, input_checks.leaks)
+    if trial.route == REFERENCE:
+        yield compiler_checks.opcheck
+    else:
+        yield eager_checks.strides
+        if any(not x.is_floating_point() for x in tensors):
+            yield input_checks.empty
+    if trial.on_triton:
+        yield eager_checks.overflow
+
+    if trial.accepts(arguments, "compile") and not (trial.on_triton and _triton.INTERPRETING):
+        # The interpreter cannot run the instructions that kernels keep for 16-bit types on a GPU.
+        if not trial.simulated or trial.dtype == torch.float32:
+            yield from (compiler_checks.traces, compiler_checks.exports)
+        if not trial.simulated and (full or trial.on_triton):
+            yield compiler_checks.compiles
