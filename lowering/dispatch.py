@@ -14,6 +14,7 @@ from opsreg.registry import pins
 from opsreg.registry.call import Arguments, Mode, describe
 from opsreg.registry.entry import REFERENCE, Entry
 from opsreg.registry.routing import Decision, route
+from opsreg.registry.symbolic import at_example_sizes
 
 _MOST_PLANS = 1024
 
@@ -38,13 +39,18 @@ def run(entry: Entry, arguments: Arguments) -> Any:
         return _run(entry, arguments)
 
 
-def explain(entry: Entry, arguments: Arguments, target: str | None, mode: Mode) -> Decision:
+def explain(
+    entry: Entry, arguments: Arguments, target: str | None, mode: Mode, *, on_example: bool = False
+) -> Decision:
+    """`on_example` takes each symbolic size at the value that it was traced with."""
     arguments = autocast.cast(entry, arguments)
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
     if device.type == "meta":
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     call = describe(arguments, targets.named(target) if target else targets.of(device), mode)
+    if on_example:
+        call = at_example_sizes(call)
     return route(entry, call, pins.route_of(entry.name, pins.current()))
 
 

@@ -151,6 +151,24 @@ def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
+    """The inputs that the program writes to, directly or through a view."""
+
+    def storage(node: torch.fx.Node) -> int:
+        return node.meta["val"].untyped_storage()._cdata
+
+    written = set()
+    for node in program.graph.nodes:
+        if is_operator(node.target):
+            for index, argument in enumerate(node.target._schema.arguments):
+                given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
+                if argument.is_write:
+                    written |= {storage(x) for x in pytree.tree_leaves(given) if x is not None}
+    inputs = program.graph.find_nodes(op="placeholder")
+    tensors = (node for node in inputs if isinstance(node.meta.get("val"), torch.Tensor))
+    return {node.name for node in tensors if storage(node) in written}
+
+
 def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opsreg import _torch
 from opsreg.errors import ArgumentError
+from opsreg.lowering.validation import wants_values_checked
 from opsreg.registry.call import dtype_name
 
 KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -45,6 +46,17 @@ def counts_within(name: str, counts: Tensor | None, limits: Tensor | int, limit:
         at = int(outside.nonzero()[0])
         most = int(limits[at]) if isinstance(limits, Tensor) else limits
         raise ArgumentError(f"{name}[{at}] is {int(counts[at])}, but must be 0 to {limit}, {most}")
+
+
+def values_are_checked(x: Tensor) -> bool:
+    """Whether a model should read `x` to check it, as `opsreg.checked` has the ops do."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in _torch.PLAIN_TENSORS
+        and not x.is_meta
+        and not _torch.transform_active()
+        and wants_values_checked(x.device)
+    )
 
 
 class Shapes:

@@ -1,11 +1,12 @@
 """Deciding and describing conditions on sizes that may be sympy expressions with ranges."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 from opsreg import _torch
-from opsreg.registry.call import Mode
+from opsreg.registry.call import Call, Mode, TensorFacts
 
 Verdict = Literal["yes", "no", "unproven"]
 
@@ -22,6 +23,16 @@ def decide(condition: bool | torch.SymBool, mode: Mode) -> Verdict:
         return "yes" if bool(condition) else "no"
     always, ever = map(bool, _torch.bounds(condition))
     return "yes" if always else "unproven" if ever else "no"
+
+
+def at_example_sizes(call: Call) -> Call:
+    def concrete(x: Any) -> Any:
+        if isinstance(x, TensorFacts):
+            return TensorFacts(tuple(map(concrete, x.shape)), tuple(map(concrete, x.strides)), x.dtype)
+        example = _torch.example_value(x) if isinstance(x, torch.SymInt) else None
+        return x if example is None else int(example)
+
+    return replace(call, arguments={name: concrete(x) for name, x in call.arguments.items()})
 
 
 def span(size: Any) -> tuple[int, int | None]:

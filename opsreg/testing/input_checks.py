@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,31 +98,26 @@ def empty(trial: Trial) -> None:
 def leaks(trial: Trial) -> None:
     """NaN in one sequence, or outside all, changes only what other values there would change."""
     arguments = trial.arguments()
-    names = _given_offsets(trial, arguments)
-    owners = [owner for name in names for owner in trial.entry.jagged[name]]
-    watched = [f"the gradient of {owner}" for owner in owners]
-    batch = len(arguments[names[0]]) - 1 if names else -1
-
-    def with_sequence(sequence: int, change: Any) -> dict[str, Tensor]:
-        given = dict(arguments)
-        for name in names:
-            bounds = [*arguments[name].tolist(), None]
-            for owner in trial.entry.jagged[name]:
-                x = arguments[owner]
-                if x is not None and x.ndim and x.is_floating_point():
-                    rows = slice(bounds[sequence], bounds[sequence + 1])
-                    given[owner] = x.clone()
-                    given[owner][rows] = change(x[rows])
-        return trial.run(given)
-
+    bounds = {
+        owner: [*arguments[name].tolist(), None]
+        for name in _given_offsets(trial, arguments)
+        for owner in trial.entry.jagged[name]
+        if (x := arguments[owner]) is not None and x.ndim and x.is_floating_point()
+    }
     before = trial.run(arguments)
-    for sequence in range(batch + 1):
-        moved = with_sequence(sequence, lambda x: 1.5 - 2 * x)
-        poisoned = with_sequence(sequence, lambda x: torch.nan)
+    for sequence in range(min(map(len, bounds.values()), default=1) - 1):
+        own = {owner: slice(*ends[sequence : sequence + 2]) for owner, ends in bounds.items()}
+        moved, poisoned = ({n: arguments[n].clone() for n in own} for _ in range(2))
+        for owner, rows in own.items():
+            moved[owner][rows] = 1.5 - 2 * moved[owner][rows]
+            poisoned[owner][rows] = torch.nan
+        moved, poisoned = trial.run(arguments | moved), trial.run(arguments | poisoned)
         for name, x in before.items():
-            if x.ndim and (name.startswith("output") or name in watched):
+            owner = name.removeprefix("the gradient of ")
+            if x.ndim and (name.startswith("output") or owner in own):
                 # By rows: a masked element is untouched by finite values, but not by NaN.
                 unrelated = _rows(same_values(x, moved[name])).all(1)
+                unrelated[own.get(owner, slice(0))] = False
                 spoiled = ~_rows(same_values(x, poisoned[name])).all(1)
                 require(
                     not (unrelated & spoiled).any(),

@@ -1,0 +1,26 @@
+"""The `opsreg` command."""
+
+import sys
+
+import typer
+
+from opsreg.cli import demo, doctor, export, ops, report
+from opsreg.cli.console import errors
+from opsreg.errors import OpsregError
+
+app = typer.Typer(
+    help="A compiler-integrated op registry for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for _command in (demo.demo, ops.ops, report.report, export.export, doctor.doctor):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="opsreg")
+    except OpsregError as error:
+        errors.print(f"error: {error}", soft_wrap=True)
+        sys.exit(2)

@@ -1,0 +1,80 @@
+"""Finds the user's model from `file.py:function` or `module:function`."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any, NamedTuple
+
+import typer
+from torch import nn
+
+from opsreg.errors import ArgumentError
+
+ModelName = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="file.py:function or module:function. The function returns (model, args) "
+        "or (model, args, dynamic_shapes).",
+    ),
+]
+
+
+class Example(NamedTuple):
+    model: nn.Module
+    args: tuple[Any, ...]
+    dynamic_shapes: Any = None
+
+
+def build(name: str) -> Example:
+    place, _, function_name = name.rpartition(":")
+    if not place or not function_name:
+        raise ArgumentError(f"MODEL is {name!r}, but must be file.py:function or module:function")
+    function = getattr(import_code(place), function_name, None)
+    if not callable(function):
+        raise ArgumentError(f"{place} has no function {function_name!r}")
+    with _reporting(name):
+        made = function()
+    need = "(model, args) or (model, args, dynamic_shapes), with an nn.Module and a tuple"
+    if not isinstance(made, tuple | list):
+        raise ArgumentError(f"{name} returned a {type(made).__name__}, but must return {need}")
+    if len(made) not in (2, 3) or not (
+        isinstance(made[0], nn.Module) and isinstance(made[1], tuple | list)
+    ):
+        kinds = ", ".join(type(item).__name__ for item in made)
+        raise ArgumentError(f"{name} returned ({kinds}), but must return {need}")
+    return Example(made[0], tuple(made[1]), *made[2:])
+
+
+def import_code(place: str) -> ModuleType:
+    """Imports a module as `python -m` would find it, or a file as `python file.py` would."""
+    if not place.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        with _reporting(f"importing {place}"):
+            return importlib.import_module(place)
+    path = Path(place).resolve()
+    if not path.is_file():
+        raise ArgumentError(f"the file {place} does not exist")
+    sys.path.insert(0, str(path.parent))
+    name = f"_opsreg_{path.stem}" if path.stem in sys.modules else path.stem
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    with _reporting(f"importing {place}"):
+        spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _reporting(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [f for f in frames if f.filename != __file__ and "importlib" not in f.filename]
+        at = f" at {Path(theirs[0].filename).name}:{theirs[0].lineno}" if theirs else ""
+        raise ArgumentError(f"{doing} raised {type(error).__name__}{at}: {error}") from error

@@ -1,0 +1,39 @@
+"""Meta's switches for choosing a kernel. They are kept and read back, and choose nothing."""
+
+import enum
+
+from torch import nn
+
+
+class HammerKernel(enum.Enum):
+    TRITON = "TRITON"
+    TLX = "TLX"
+    PYTORCH = "PYTORCH"
+    CUDA = "CUDA"
+    TRITON_CC = "TRITON_CC"
+    CUTEDSL = "CUTEDSL"
+
+
+class HammerModule(nn.Module):
+    def __init__(self, is_inference: bool) -> None:
+        super().__init__()
+        self._is_inference = is_inference
+        self._hammer_kernel = HammerKernel.TRITON
+
+    @property
+    def is_inference(self) -> bool:
+        return self._is_inference
+
+    def hammer_kernel(self) -> HammerKernel:
+        return self._hammer_kernel
+
+    def recursive_setattr(self, name: str, value: object) -> None:
+        for module in self.modules():
+            if hasattr(module, name):
+                setattr(module, name, value)
+
+    def set_hammer_kernel(self, hammer_kernel: HammerKernel) -> None:
+        self.recursive_setattr("_hammer_kernel", hammer_kernel)
+
+    def set_is_inference(self, is_inference: bool) -> None:
+        self.recursive_setattr("_is_inference", is_inference)

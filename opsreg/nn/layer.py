@@ -1,0 +1,128 @@
+"""One HSTU layer. Its arithmetic is a function of its weights, which `compat` names otherwise."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opsreg.nn.config import HSTUConfig
+from opsreg.ops import hstu_attention, hstu_delta_attention, hstu_output, hstu_uvqk, jagged_concat
+
+
+class Weights(NamedTuple):
+    uvqk_weight: Tensor
+    output_weight: Tensor
+    uvqk_bias: Tensor | None = None
+    output_bias: Tensor | None = None
+    input_norm_weight: Tensor | None = None
+    input_norm_bias: Tensor | None = None
+    output_norm_weight: Tensor | None = None
+    output_norm_bias: Tensor | None = None
+    position_bias: Tensor | None = None
+    time_bias: Tensor | None = None
+
+
+class Past(NamedTuple):
+    """One layer's cached rows, which come before the new ones."""
+
+    k: Tensor
+    v: Tensor
+    offsets: Tensor
+
+
+def initial_weights(c: HSTUConfig) -> Weights:
+    hv = c.heads * c.v_width
+    columns = 2 * (hv + c.heads * c.qk_width)
+    parts = 1 + c.concat_u + (c.concat_attention is not None)
+    scales = c.heads if c.group_norm else hv
+    uvqk = torch.empty(c.width, columns)
+    # The paper's layer, which alone has no alpha to temper its scores, starts them small.
+    uvqk = uvqk.normal_(0, 0.02) if c.alpha == 1 else nn.init.xavier_uniform_(uvqk)
+    distances = 2 * c.relative_positions - 1
+    return Weights(
+        uvqk_weight=uvqk,
+        output_weight=nn.init.xavier_uniform_(torch.empty(parts * hv, c.width)),
+        uvqk_bias=torch.zeros(columns) if c.uvqk_bias else None,
+        output_bias=(2 * torch.rand(c.width) - 1) * (parts * hv) ** -0.5 if c.output_bias else None,
+        input_norm_weight=torch.ones(c.width) if c.affine_norms else None,
+        input_norm_bias=torch.zeros(c.width) if c.affine_norms else None,
+        output_norm_weight=torch.ones(scales) if c.affine_norms else None,
+        output_norm_bias=torch.zeros(scales) if c.affine_norms else None,
+        position_bias=0.02 * torch.randn(distances) if c.relative_positions else None,
+        time_bias=0.02 * torch.randn(c.time_buckets) if c.time_buckets else None,
+    )
+
+
+def run_layer(
+    c: HSTUConfig,
+    w: Weights,
+    x: Tensor,
+    offsets: Tensor,
+    *,
+    training: bool,
+    past: Past | None = None,
+    **attention: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the keys and values of x's rows. `attention` goes to the attention op."""
+
+    def like_x(weight: Tensor | None) -> Any:
+        return None if weight is None else weight.to(x.dtype)
+
+    u, q, k, v = hstu_uvqk(
+        x, like_x(w.uvqk_weight), like_x(w.uvqk_bias), w.input_norm_weight, w.input_norm_bias,
+        heads=c.heads, qk_width=c.qk_width, v_width=c.v_width, eps=c.eps, silu_all=c.silu_all,
+    )  # fmt: skip
+    options: dict[str, Any] = {
+        "alpha": c.qk_width**-0.5 if c.alpha is None else c.alpha,
+        "divisor": c.divisor,
+        "context": c.context,
+        "window": c.window,
+        "target_group": c.target_group,
+        "position_bias": w.position_bias,
+        "time_bias": w.time_bias,
+        **attention,
+    }
+    if past is None:
+        attended = hstu_attention(q, k, v, offsets, **options)
+    else:
+        all_k = jagged_concat(past.k, k, past.offsets, offsets)
+        all_v = jagged_concat(past.v, v, past.offsets, offsets)
+        attended = hstu_delta_attention(q, all_k, all_v, offsets, past.offsets + offsets, **options)
+    out = hstu_output(
+        attended.flatten(1), u, x, like_x(w.output_weight), like_x(w.output_bias),
+        w.output_norm_weight, w.output_norm_bias,
+        eps=c.eps, norm_groups=c.heads if c.group_norm else None, concat_u=c.concat_u,
+        concat_attention=c.concat_attention, dropout=c.dropout if training else 0.0,
+    )  # fmt: skip
+    return out, k, v
+
+
+class HSTULayer(nn.Module):
+    """The UVQK stage, attention and the output stage, from [T, width] to [T, width]."""
+
+    def __init__(self, config: HSTUConfig) -> None:
+        super().__init__()
+        self.config = config
+        for name, value in initial_weights(config)._asdict().items():
+            self.register_parameter(name, None if value is None else nn.Parameter(value))
+
+    def forward(
+        self,
+        x: Tensor,
+        offsets: Tensor,
+        *,
+        max_len: int,
+        num_targets: Tensor | None = None,
+        context_lengths: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        query_timestamps: Tensor | None = None,
+    ) -> Tensor:
+        """The keywords are those of `opsreg.ops.hstu_attention`."""
+        return self._run(
+            x, offsets, max_len=max_len, num_targets=num_targets, context_lengths=context_lengths,
+            timestamps=timestamps, query_timestamps=query_timestamps,
+        )[0]  # fmt: skip
+
+    def _run(self, x: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+        weights = Weights(*[getattr(self, name) for name in Weights._fields])
+        return run_layer(self.config, weights, x, offsets, training=self.training, **options)

@@ -1,0 +1,179 @@
+"""NVIDIA's HSTU ranking model: from a user's items and actions to logits for their candidates."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from opsreg.errors import ArgumentError
+from opsreg.nn.config import HSTUConfig
+from opsreg.nn.inputs import check_ids, check_lengths
+from opsreg.nn.stack import HSTUStack
+from opsreg.ops import jagged_concat, jagged_offsets, jagged_split
+from opsreg.ops.expect import INTEGERS, Shapes, at_least, one_of, rate
+from opsreg.ops.jagged.rows import locate, take
+
+_ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
+
+
+class HSTURanker(nn.Module):
+    """A user's sequence is their context tokens, (item, action) pairs, then the candidates.
+
+    Args:
+        items, actions, contexts: the rows of each id table. Context features share one table.
+        max_len: a bound on a sequence's tokens. It does not change the result.
+        head: the widths of the prediction head, ending in the number of tasks.
+        positions: the rows of the position table, or 0 for none.
+        embedding_width: if given, the tables' width, which two-layer MLPs bring to the model's.
+    """
+
+    def __init__(
+        self,
+        config: HSTUConfig,
+        *,
+        layers: int,
+        items: int,
+        actions: int,
+        max_len: int,
+        contexts: int = 0,
+        head: Sequence[int] = (1,),
+        head_activation: str = "relu",
+        positions: int = 0,
+        embedding_width: int | None = None,
+        input_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        sizes = {"items": items, "actions": actions, "max_len": max_len}
+        sizes |= {"the size of head": len(head), "each width in head": min(head, default=1)}
+        for name, size in (*sizes.items(), ("embedding_width", embedding_width)):
+            at_least(name, size, 1)
+        at_least("contexts", contexts, 0)
+        at_least("positions", positions, 0)
+        one_of("head_activation", head_activation, _ACTIVATIONS)
+        rate("input_dropout", input_dropout)
+
+        width = config.width
+        self.max_len, self.input_dropout = max_len, input_dropout
+        self.items = _table(items, embedding_width or width)
+        self.actions = _table(actions, embedding_width or width)
+        self.contexts = _table(contexts, embedding_width or width) if contexts else None
+        self.positions = _table(positions, width) if positions else None
+        widths = [embedding_width, width, width] if embedding_width else []
+        self.item_mlp = _mlp(widths, "relu")
+        self.context_mlp = _mlp(widths if contexts else [], "relu")
+        self.stack = HSTUStack(config, layers=layers)
+        self.head = _mlp([width, *head], head_activation)
+
+    def forward(
+        self,
+        item_ids: Tensor,
+        action_ids: Tensor,
+        lengths: Tensor,
+        candidate_ids: Tensor,
+        num_candidates: Tensor,
+        context_ids: Tensor | None = None,
+        context_lengths: Tensor | None = None,
+        candidate_actions: Tensor | None = None,
+    ) -> Tensor:
+        """Float32 logits [C, tasks].
+
+        `lengths`, `num_candidates` and `context_lengths`, each [B], divide the ids before them by
+        user. `candidate_actions` [C] interleaves the candidates too, as NVIDIA's training does.
+        """
+        self._check(
+            item_ids, action_ids, lengths, candidate_ids, num_candidates,
+            context_ids, context_lengths, candidate_actions,
+        )  # fmt: skip
+        past = self._tokens(item_ids, action_ids)
+        past_offsets = jagged_offsets(2 * lengths)
+        if self.contexts is not None and context_ids is not None and context_lengths is not None:
+            context_offsets = jagged_offsets(context_lengths)
+            context = self.context_mlp(self.contexts(context_ids))
+            past = jagged_concat(context, past, context_offsets, past_offsets)
+            past_offsets = past_offsets + context_offsets
+
+        per_candidate = 1 if candidate_actions is None else 2
+        num_targets = per_candidate * num_candidates
+        target_offsets = jagged_offsets(num_targets)
+        targets = self._tokens(candidate_ids, candidate_actions)
+        x = jagged_concat(past, targets, past_offsets, target_offsets)
+        offsets = past_offsets + target_offsets
+        if self.positions is not None:
+            sequence, i, owned = locate(offsets, x.shape[0])
+            row = i.minimum(take(past_offsets.diff(), sequence, owned))
+            x = x * x.shape[1] ** 0.5 + self.positions(row.clamp(0, self.positions.num_embeddings - 1))
+
+        x = self.stack(
+            F.dropout(x, self.input_dropout, self.training), offsets,
+            max_len=self.max_len, num_targets=num_targets, context_lengths=context_lengths,
+        )  # fmt: skip
+        _, targets = jagged_split(x, past_offsets, target_offsets, past.shape[0])
+        return self.head(F.normalize(targets[::per_candidate], dim=1, eps=1e-6)).float()
+
+    @staticmethod
+    def loss(logits: Tensor, labels: Tensor, *, multiclass: bool = False) -> Tensor:
+        """The mean binary cross-entropy, where task t is bit t of `labels` [C].
+
+        With `multiclass` it is the softmax cross-entropy of one task.
+        """
+        shapes = Shapes()
+        shapes.expect("logits", logits, "candidates tasks")
+        shapes.expect("labels", labels, "candidates", INTEGERS)
+        if multiclass:
+            return F.cross_entropy(logits, labels.long())
+        bits = (labels[:, None] >> torch.arange(logits.shape[1], device=labels.device)) & 1
+        return F.binary_cross_entropy_with_logits(logits, bits.to(logits.dtype))
+
+    def _tokens(self, items: Tensor, actions: Tensor | None) -> Tensor:
+        x = self.items(items)
+        if actions is not None:
+            x = torch.stack([x, self.actions(actions)], dim=1).flatten(0, 1)
+        return self.item_mlp(x)
+
+    def _check(
+        self,
+        item_ids: Tensor,
+        action_ids: Tensor,
+        lengths: Tensor,
+        candidate_ids: Tensor,
+        num_candidates: Tensor,
+        context_ids: Tensor | None,
+        context_lengths: Tensor | None,
+        candidate_actions: Tensor | None,
+    ) -> None:
+        if (context_ids is None) != (context_lengths is None):
+            raise ArgumentError("context_ids and context_lengths must be given together")
+        if context_ids is not None and self.contexts is None:
+            raise ArgumentError("context_ids is given, but the model was built with contexts=0")
+        shapes = Shapes()
+        for name, ids, axis, table in (
+            ("item_ids", item_ids, "events", self.items),
+            ("action_ids", action_ids, "events", self.actions),
+            ("candidate_ids", candidate_ids, "candidates", self.items),
+            ("candidate_actions", candidate_actions, "candidates", self.actions),
+            ("context_ids", context_ids, "contexts", self.contexts),
+        ):
+            shapes.expect(name, ids, axis, INTEGERS)
+            check_ids(name, ids, 0 if table is None else table.num_embeddings)
+        for name, counts, ids_name, ids in (
+            ("lengths", lengths, "item_ids", item_ids),
+            ("num_candidates", num_candidates, "candidate_ids", candidate_ids),
+            ("context_lengths", context_lengths, "context_ids", context_ids),
+        ):
+            shapes.expect(name, counts, "batch", INTEGERS)
+            if counts is not None and ids is not None:
+                check_lengths(name, counts, ids_name, ids)
+
+
+def _table(rows: int, width: int) -> nn.Embedding:
+    table = nn.Embedding(rows, width)
+    nn.init.uniform_(table.weight, -(rows**-0.5), rows**-0.5)
+    return table
+
+
+def _mlp(widths: Sequence[int], activation: str) -> nn.Sequential:
+    pairs = itertools.pairwise(widths)
+    modules = [m for a, b in pairs for m in (nn.Linear(a, b), _ACTIVATIONS[activation]())]
+    return nn.Sequential(*modules[:-1])

@@ -1,0 +1,98 @@
+"""The peers' own outputs and gradients, through `opsreg.compat`, on every route."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+
+import opsreg
+from opsreg.compat import fbgemm, meta, nvidia
+from opsreg.testing import simulation
+
+FOLDER = os.environ.get("OPSREG_GOLDEN")
+FILES = sorted(Path(FOLDER, "hstu").glob("*.safetensors")) if FOLDER else []
+needs_files = pytest.mark.skipif(not FOLDER, reason="OPSREG_GOLDEN does not name the golden files")
+
+
+def stu_stack(args, state, device):
+    config = meta.STULayerConfig(**args.pop("config"))
+    stack = meta.STUStack([meta.STULayer(config) for _ in range(args.pop("num_layers"))])
+    stack.load_state_dict(state)
+    return stack.to(device).eval()
+
+
+def run(op, inputs, args, state, device):
+    """The outputs, and the model if there is one."""
+    if op == "STUStack.forward":
+        stack = stu_stack(args, state, device)
+        return [stack(**inputs, **args)], stack
+    if op == "STUStack.cached_forward":
+        stack, inputs = stu_stack(args, state, device), dict(inputs)
+        delta = inputs.pop("delta_x"), inputs.pop("delta_num_targets")
+        return [stack(**inputs, **args), stack.cached_forward(*delta)], stack
+    if op == "research.HSTU":
+        model = meta.research_hstu(state, **args)
+        return [model(**inputs), model.encode(**inputs)], model
+    if op == "jagged_to_padded_dense":
+        return [fbgemm.jagged_to_padded_dense(inputs["values"], [inputs["offsets"]], **args)], None
+    if op == "dense_to_jagged":
+        return fbgemm.dense_to_jagged(inputs["dense"], [inputs["offsets"]], **args)[:1], None
+    others = {
+        "nvidia_hstu_mha": nvidia.hstu_mha,
+        "asynchronous_complete_cumsum": fbgemm.asynchronous_complete_cumsum,
+    }
+    result = (others.get(op) or getattr(meta, op))(**inputs, **args)
+    return result if isinstance(result, tuple) else [result], None
+
+
+@contextlib.contextmanager
+def routed(route):
+    if route == "default":
+        yield
+    elif route == "reference":
+        with opsreg.pin("reference"):
+            yield
+    else:
+        watch = simulation.interpreted if route == "interpreter" else simulation.recorded
+        with opsreg.pin("triton"), watch() as launches:
+            yield
+        assert launches
+
+
+@needs_files
+def test_all_cases_are_found():
+    assert len(FILES) >= 44
+
+
+@needs_files
+@pytest.mark.parametrize(
+    "route", ["reference", "default", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.stem)
+def test_matches_the_peer(path, route):
+    device = "cuda" if route == "gpu" else "cpu"
+    with safe_open(path, "pt", device=device) as file:
+        op, args = file.metadata()["op"], json.loads(file.metadata()["args"])
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+
+    def section(prefix):
+        return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
+
+    inputs = {k: x.requires_grad_(x.is_floating_point()) for k, x in section("in.").items()}
+    with routed(route):
+        outputs, model = run(op, inputs, args, section("state."), device)
+        if section("grad_out."):
+            torch.autograd.backward(outputs, [tensors[f"grad_out.{n}"] for n in range(len(outputs))])
+
+    leaves = inputs | (dict(model.named_parameters()) if model else {})
+    got = {f"out.{n}": x for n, x in enumerate(outputs)}
+    got |= {f"grad.{name}": x.grad for name, x in leaves.items() if x.requires_grad}
+    assert got.keys() == {key for key in tensors if key.startswith(("out.", "grad."))}
+    moves_data = path.stem.startswith("jagged") and "bmm" not in path.stem
+    for key, x in got.items():
+        tolerance = 0 if moves_data else 1e-4 * tensors[key].abs().max().item()
+        torch.testing.assert_close(x, tensors[key], rtol=0, atol=tolerance, msg=lambda m: f"{key}: {m}")  # noqa: B023

@@ -1,0 +1,127 @@
+"""Whole models compile with no graph break, once for all sizes, on the kernels and the reference."""
+
+import contextlib
+
+import pytest
+import torch
+
+import opsreg
+from opsreg import _torch
+from opsreg.compat import meta
+from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever, HSTUStack
+from opsreg.testing import simulation
+
+SIZES = {"width": 24, "heads": 2, "qk_width": 8, "v_width": 16, "divisor": 40}
+BATCHES = [(7, 19, 5), (9, 4), (3, 0, 33, 8, 11, 6)]
+
+
+def offsets_of(lengths):
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+
+
+def stack():
+    model = HSTUStack(HSTUConfig.meta_production(**SIZES, window=9, context=2), layers=1)
+
+    def inputs(lengths):
+        return torch.randn(int(lengths.sum()), 24), offsets_of(lengths), lengths.clamp(max=2)
+
+    return model, lambda x, offsets, n: model(x, offsets, max_len=40, num_targets=n), inputs
+
+
+def prefill_and_score():
+    model = HSTUStack(HSTUConfig.nvidia(**SIZES), layers=1)
+
+    def run(x, offsets, new, new_offsets):
+        out, cache = model.prefill(x, offsets, max_len=40)
+        return torch.cat([out, model.score(new, new_offsets, cache, max_len=40)])
+
+    def inputs(lengths):
+        counts = lengths % 3 + 4
+        x, new = (torch.randn(int(n.sum()), 24) for n in (lengths, counts))
+        return x, offsets_of(lengths), new, offsets_of(counts)
+
+    return model, run, inputs
+
+
+def retriever():
+    model = HSTURetriever(HSTUConfig.meta_research(**SIZES), layers=1, items=50, max_len=40)
+
+    def inputs(lengths):
+        times = torch.randint(10**6, (int(lengths.sum()),))
+        return times % 51, lengths, times, times + 5
+
+    return model, model.encode, inputs
+
+
+def ranker():
+    model = HSTURanker(
+        HSTUConfig.nvidia(**SIZES), layers=1, items=50, actions=3, contexts=9, max_len=80,
+        positions=30, embedding_width=10, head=(12, 2),
+    )  # fmt: skip
+
+    def inputs(lengths):
+        candidates, contexts = lengths % 3 + 4, lengths % 2 + 1
+        ids, candidate_ids, context_ids = (
+            torch.randint(9, (int(n.sum()),)) for n in (lengths, candidates, contexts)
+        )
+        return ids, ids % 3, lengths, candidate_ids, candidates, context_ids, contexts
+
+    return model, model, inputs
+
+
+def metas_stack():
+    config = meta.STULayerConfig(24, 2, 16, 8, output_dropout_ratio=0.0)
+    model = meta.STUStack([meta.STULayer(config)])
+
+    def run(x, lengths, offsets, bound, delta):
+        out = model(x, lengths, offsets, bound.shape[0], None, kv_caching_lengths=lengths)
+        return torch.cat([out, model.cached_forward(delta, torch.full_like(lengths, 3))])
+
+    def inputs(lengths):
+        x, delta = torch.randn(int(lengths.sum()), 24), torch.randn(3 * len(lengths), 24)
+        return x, lengths, offsets_of(lengths), torch.zeros(int(lengths.max())), delta
+
+    return model, run, inputs
+
+
+def with_gradients(model, function, args):
+    out = function(*args)
+    upstream = torch.linspace(-1, 1, out.numel(), device=out.device).view(out.shape)
+    return out, torch.autograd.grad(out, list(model.parameters()), upstream)
+
+
+MODELS = [stack, prefill_and_score, retriever, ranker, metas_stack]
+WAYS = [
+    "traced reference",
+    "traced kernels",
+    pytest.param("inductor on the cpu", marks=pytest.mark.full),
+    pytest.param("inductor on the gpu", marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("make", MODELS)
+def test_compiles_whole_and_once(make, way, monkeypatch):
+    monkeypatch.setattr("opsreg.kernels.hstu.norm._BACKWARD_PROGRAMS", 3)  # Quick to interpret.
+    device, graphs = "cuda" if "gpu" in way else "cpu", []
+    model, function, inputs = make()
+    model.to(device)
+    torch.compiler.reset()
+    backend = "inductor" if "inductor" in way else _torch.graph_collecting_backend(graphs)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    on_kernels = way in ("traced kernels", "inductor on the gpu")
+
+    for index, lengths in enumerate(BATCHES):
+        args = [x.to(device) for x in inputs(torch.tensor(lengths))]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(opsreg.pin("triton" if on_kernels else "reference"))
+            stack.enter_context(torch.compiler.set_stance("fail_on_recompile" if index else "default"))
+            if way == "traced kernels":
+                stack.enter_context(simulation.simulated("sm90"))
+            got = with_gradients(model, compiled, args)
+        with opsreg.pin("reference"):
+            expected = with_gradients(model, function, args)
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    if way == "traced kernels":
+        assert len(graphs) == 2
+        assert all(list(_torch.triton_launches(graph)) for graph in graphs)
