@@ -19,6 +19,9 @@ from opsreg.export.tracing import for_inference, source_line, summary, trace
 _STOCK = {"aten", "prims", "inductor", "inductor_prims", "mkl", "mkldnn", "onednn", "quantized"}
 _ONLY_IN_PYTHON = {"prims", "inductor", "inductor_prims"}
 
+# Without a bound Inductor assumes that indices fit 32 bits, and on 2.11 cannot lower `x[1:]`.
+_LARGEST_SIZE = 2**31 - 1
+
 
 def package(
     model: nn.Module,
@@ -42,6 +45,7 @@ def package(
         raise PackageError(f"{path} cannot be written: {error.strerror}") from error
     with scratch, for_inference(model):
         program = trace(model, args, dynamic_shapes)
+        _torch.cap_sizes(program, _LARGEST_SIZE)
         described = manifest.describe(program)
         built = Path(scratch.name, "model.pt2")
         _compile(program, built)

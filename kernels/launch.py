@@ -41,6 +41,8 @@ def packed(x: Tensor | None) -> Any:
 
 def as_matrix(x: Tensor, leading: int = 1) -> Tensor:
     """`x` as rows of adjacent elements, with its `leading` axes as the rows."""
+    if x.ndim == 2 and leading == 1:
+        return unit_stride(x)
     rows, width = 1, 1
     for size in x.shape[:leading]:
         rows *= size

@@ -34,7 +34,7 @@ class KernelCall:
     def __call__(self, arguments: Arguments) -> Any:
         if self.needs_grad and self.kernel.backward != "autograd":
             inputs = [arguments[name] for name in self.needs_grad]
-            outputs = _KernelFunction.apply(self, arguments, *inputs)
+            outputs = _apply(self, arguments, *inputs)
         else:
             outputs = self.forward(arguments)[: self.entry.outputs]
             if self.entry.mutates and not self.traced:
@@ -68,30 +68,30 @@ class _KernelFunction(torch.autograd.Function):
     def forward(ctx: Any, call: KernelCall, arguments: Arguments, *_: torch.Tensor) -> Any:
         results = call.forward(arguments)
         count = call.entry.outputs
-        saved = dict(zip(call.kernel.saves, results[count:], strict=True))
-        known = {**arguments, **saved, NEEDS_GRAD: call.needs_grad}
-        tensors, ctx.call, ctx.constants = {}, call, {}
+        known = dict(zip(call.kernel.saves, results[count:], strict=True), **arguments)
+        known[NEEDS_GRAD] = call.needs_grad
+        tensors, constants = {}, {}
         for name in call.kernel.backward_takes:
             if name not in known:
                 owner = known[name.removesuffix(SHAPE_SUFFIX)]
-                ctx.constants[name] = None if owner is None else owner.shape
-            elif isinstance(known[name], torch.Tensor):
-                tensors[name] = known[name]
+                constants[name] = None if owner is None else owner.shape
+            elif (value := known[name]) is not None and isinstance(value, torch.Tensor):
+                tensors[name] = value
             else:
-                ctx.constants[name] = known[name]
-        ctx.names = tuple(tensors)
+                constants[name] = value
+        ctx.kept = call, tuple(tensors), constants
         ctx.save_for_backward(*tensors.values())
         return results[:count]
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> Any:
-        call = ctx.call
+        call, names, constants = ctx.kept
         if torch.is_grad_enabled():
             raise RouteError(
                 f"{call} has no second derivative, which create_graph=True asks for; "
                 "run the forward under opsreg.pin('reference')"
             )
-        kept = dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.constants)
+        kept = dict(zip(names, ctx.saved_tensors, strict=True), **constants)
         with _torch.autocast_disabled():
             grads = call.launching(call.kernel.backward, grad_outputs, kept)
         if not isinstance(grads, dict):
@@ -100,3 +100,6 @@ class _KernelFunction(torch.autograd.Function):
             if grads.get(name) is None:
                 raise DeclarationError(f"the backward of {call} gave no gradient for {name}")
         return None, None, *(grads[name] for name in call.needs_grad)
+
+
+_apply = _torch.bare_apply(_KernelFunction)

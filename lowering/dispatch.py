@@ -17,6 +17,7 @@ from opsreg.registry.routing import Decision, route
 from opsreg.registry.symbolic import at_example_sizes
 
 _MOST_PLANS = 1024
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 @dataclass(slots=True)
@@ -24,8 +25,9 @@ class _Plan:
     """What is worked out once for all calls with the same facts."""
 
     run: Callable[[Arguments], Any]
-    device: torch.device
-    target: targets.Target
+    on_cpu: bool
+    gpu: int | None
+    """The tensors' GPU, if another could be the current one."""
     has_values: bool
     unconfirmed: list[tuple[torch.Size, torch.dtype]] | None
     """What a kernel has yet to be seen returning."""
@@ -55,23 +57,25 @@ def explain(
 
 
 def _run(entry: Entry, arguments: Arguments) -> Any:
-    key = _facts_key(arguments)
-    if key is None:
+    if _torch.tracer_active():
         return _trace(entry, arguments)
     try:
-        plan = entry.plans.get(key)
-    except TypeError:
+        key = _facts_key(arguments)
+        plan = None if key is None else entry.plans.get(key)
+    except (TypeError, RuntimeError):  # An argument has no hash, or a tensor no strides.
         validation.check_types(entry, arguments)
+        validation.common_device(entry, arguments)
         raise
-    if plan is None or plan.target is not targets.of(plan.device):
+    if key is None:
+        return _trace(entry, arguments)
+    if plan is None:
         if len(entry.plans) >= _MOST_PLANS:
             entry.plans.clear()
         plan = entry.plans[key] = _plan(entry, arguments, "eager")
-    device = plan.device
-    if plan.has_values and validation.wants_values_checked(device):
+    if plan.has_values and validation.wants_values_checked(plan.on_cpu):
         validation.check_values(entry, arguments)
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):  # Triton launches on the current device.
+    if plan.gpu is not None and plan.gpu != torch.cuda.current_device():
+        with torch.cuda.device(plan.gpu):  # Triton launches on the current device.
             results = plan.run(arguments)
     else:
         results = plan.run(arguments)
@@ -82,54 +86,62 @@ def _run(entry: Entry, arguments: Arguments) -> Any:
 
 
 def _facts_key(arguments: Arguments) -> tuple[Any, ...] | None:
-    """Everything that a plan depends on but the target. None if the call is being traced."""
-    if _torch.tracer_active():
-        return None
+    """Everything that a plan depends on, or None if the tensors are a tracer's."""
     key: list[Any] = [
         pins.current(),
+        targets.assumed(),
         torch.is_grad_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
+        _torch.deterministic(),
         _torch.tf32_enabled(),
         _torch.transform_active(),
     ]
     for x in arguments.values():
         kind = type(x)
-        if x is None or not isinstance(x, torch.Tensor):
-            key += kind, tuple(x) if kind is list else x
-        elif kind in _torch.TRACING_TENSORS or x.is_nested or x.layout is not torch.strided:
+        if kind in _SCALARS:
+            key += kind, x
+        elif kind in _torch.TRACING_TENSORS:
             return None
-        else:
+        elif kind is torch.Tensor or isinstance(x, torch.Tensor):
             key += kind, x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+        else:
+            key += kind, tuple(x) if kind is list else x
     return tuple(key)
 
 
 def _trace(entry: Entry, arguments: Arguments) -> Any:
     mode: Mode = "export" if _torch.exporting() else "compile"
-    with _torch.unrecorded():
-        plan = _plan(entry, arguments, mode)
+    plan = _plan(entry, arguments, mode)
     results = plan.run(arguments)
     if mode == "compile":
         # Dynamo runs this body on fake tensors before any cache is consulted.
-        _torch.add_to_cache_keys(entry.name, f"{fingerprint(entry)} {plan.target.name}")
+        _torch.add_to_cache_keys(entry.name, f"{fingerprint(entry)} {targets.assumed()}")
     return results
+
+
+def _unrecorded_fake(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]:
+    """On stand-ins: using a traced view may replay it, and the graph must not miss that."""
+    with _torch.unrecorded():
+        return validation.fake_outputs(entry, validation.stand_ins(arguments))
 
 
 def _plan(entry: Entry, arguments: Arguments, mode: Mode) -> _Plan:
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
-    outputs = validation.fake_outputs(entry, arguments) if entry.fake else None
+    fake = validation.fake_outputs if mode == "eager" else _unrecorded_fake
+    outputs = fake(entry, arguments) if entry.fake else None
     call = describe(arguments, targets.of(device), mode)
     on_meta = device.type == "meta"
     pinned = REFERENCE if on_meta else pins.route_of(entry.name, pins.current())
     chosen = route(entry, call, pinned).route
     has_values = bool(entry.jagged or entry.check_values) and not (on_meta or call.transformed)
+    several = device.type == "cuda" and mode == "eager" and torch.cuda.device_count() > 1
+    place = device.type == "cpu", device.index if several else None
     if chosen == REFERENCE:
-        return _Plan(lambda given: entry.reference(**given), device, call.target, has_values, None)
+        return _Plan(lambda given: entry.reference(**given), *place, has_values, None)
 
     if outputs is None:
-        outputs = validation.fake_outputs(entry, arguments)
+        outputs = fake(entry, arguments)
     kernel = next(k for k in entry.kernels if k.name == chosen)
     needs_grad = tuple(name for name in entry.tensors if name in call.needs_grad)
     kernel_call = KernelCall(entry, kernel, needs_grad, traced=mode != "eager")
-    expected = [(x.shape, x.dtype) for x in outputs]
-    return _Plan(kernel_call, device, call.target, has_values, expected)
+    return _Plan(kernel_call, *place, has_values, [(x.shape, x.dtype) for x in outputs])

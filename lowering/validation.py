@@ -78,16 +78,21 @@ def fake_outputs(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]
         if entry.fake is not None:
             with _naming(entry):
                 return as_tuple(entry.fake(**arguments))
-        tensors = tensors_among(arguments)
-        meta = {
-            name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-            for name, x in tensors.items()
-        }
         try:
-            return as_tuple(entry.reference(**{**arguments, **meta}))
+            return as_tuple(entry.reference(**stand_ins(arguments, "meta")))
         except (RuntimeError, IndexError) as error:
+            tensors = tensors_among(arguments)
             given = ", ".join(f"{name} {_summary(x)}" for name, x in tensors.items())
             raise ArgumentError(f"{entry.name}: the reference refuses {given}: {error}") from error
+
+
+def stand_ins(arguments: Arguments, device: str | None = None) -> Arguments:
+    """The arguments, with an empty tensor of the same layout for each tensor."""
+    empty = {
+        name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device or x.device)
+        for name, x in tensors_among(arguments).items()
+    }
+    return {**arguments, **empty}
 
 
 def check_results(who: str, results: Any, expected: list[tuple[torch.Size, torch.dtype]]) -> None:
@@ -99,8 +104,8 @@ def check_results(who: str, results: Any, expected: list[tuple[torch.Size, torch
             )
 
 
-def wants_values_checked(device: torch.device) -> bool:
-    return device.type == "cpu" if _state.checked is None else _state.checked
+def wants_values_checked(on_cpu: bool) -> bool:
+    return on_cpu if _state.checked is None else _state.checked
 
 
 def check_values(entry: Entry, arguments: Arguments) -> None:
@@ -113,7 +118,7 @@ def check_values(entry: Entry, arguments: Arguments) -> None:
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
-    if isinstance(results, tuple | list):
+    if isinstance(results, (tuple, list)):  # Unlike a union, this is not built on each call.
         return tuple(results)
     return () if results is None else (results,)
 

@@ -25,6 +25,7 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
 assume = torch._check
+deterministic = torch._C._get_deterministic_algorithms
 
 
 def tf32_enabled() -> bool:
@@ -42,10 +43,9 @@ def transform_active() -> bool:
 
 
 def tracer_active() -> bool:
-    key = torch._C._TorchDispatchModeKey
     return torch._C._len_torch_dispatch_stack() > 0 and (
-        torch._C._get_dispatch_mode(key.PROXY) is not None
-        or torch._C._get_dispatch_mode(key.FAKE) is not None
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
 
 
@@ -62,6 +62,11 @@ def trace_launches(enabled: bool) -> bool:
     before = is_wrap_triton_enabled()
     wrap_triton_enabled.value = enabled
     return before
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python prelude, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def unrecorded() -> AbstractContextManager[Any]:
@@ -131,6 +136,18 @@ def sizes_from_zero() -> AbstractContextManager[Any]:
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
+def cap_sizes(program: torch.export.ExportedProgram, largest: int) -> None:
+    """Bounds the program's unbounded input sizes, for the compiler and in its constraints."""
+    inputs = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    sizes = (size for x in inputs if isinstance(x, torch.Tensor) for size in x.shape)
+    for size in (size for size in sizes if isinstance(size, torch.SymInt)):
+        shape_env = size.node.shape_env
+        for symbol, known in size_ranges(size).items():
+            if known.upper > 2**62:
+                shape_env.constrain_symbol_range(symbol, known.lower, largest)
+                program.range_constraints[symbol] = shape_env.var_to_range[symbol]
+
+
 @contextmanager
 def inspecting_lowered_graphs(inspect: Callable[[torch.fx.Graph], None]) -> Iterator[None]:
     """Shows `inspect` each graph that Inductor is about to lower, after the user's own pass."""
@@ -193,6 +210,7 @@ def graph_collecting_backend(graphs: list[torch.fx.Graph]) -> Any:
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._inductor.decomposition import select_decomp_table
 
     def collect(module: torch.fx.GraphModule, _: Any) -> Any:
         graphs.append(module.graph)
@@ -200,6 +218,7 @@ def graph_collecting_backend(graphs: list[torch.fx.Graph]) -> Any:
 
     return aot_autograd(
         fw_compiler=collect,
+        decompositions=select_decomp_table(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )

@@ -141,6 +141,8 @@ class Op(Generic[P, R]):
             raise DeclarationError(f"{who}: requires must hold Requirements, such as opsreg.gpu()")
         if not (backward in (None, "autograd") or callable(backward)):
             raise DeclarationError(f"{who}: backward must be a function, 'autograd' or None")
+        if clashes := set(saved) & {*entry.defaults, NEEDS_GRAD}:
+            raise DeclarationError(f"{who} saves {clashes.pop()!r}, but that name is taken")
         if callable(backward) and entry.mutates:
             raise DeclarationError(f"{who} cannot have a backward, since the op works in place")
 

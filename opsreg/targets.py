@@ -47,6 +47,10 @@ def named(name: str) -> Target:
     return _NAMED[name]
 
 
+def assumed() -> Target | None:
+    return _state.assumed
+
+
 def of(device: torch.device) -> Target:
     return _state.assumed or _detect(device)
 

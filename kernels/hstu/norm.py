@@ -205,8 +205,8 @@ class Norm:
         x, rows, programs = self.x, self.x.shape[0], _BACKWARD_PROGRAMS
         if isinstance(rows, int):
             programs = min(programs, ceil_div(rows, c["BLOCK_R"]))
-        y, grad_x = x.new_empty(grad_y.shape), x.new_empty(x.shape)
-        grad_u = None if self.u is None else x.new_empty(x.shape)
+        y, grad_x = grad_y.new_empty(grad_y.shape), grad_y.new_empty(x.shape)
+        grad_u = None if self.u is None else grad_y.new_empty(x.shape)
         affine = self.weight is not None or self.bias is not None
         partial = x.new_empty(programs, 2, c["COLUMNS"], dtype=torch.float32) if affine else None
         launch(

@@ -55,7 +55,7 @@ def values_are_checked(x: Tensor) -> bool:
         and type(x) in _torch.PLAIN_TENSORS
         and not x.is_meta
         and not _torch.transform_active()
-        and wants_values_checked(x.device)
+        and wants_values_checked(x.is_cpu)
     )
 
 

@@ -39,13 +39,18 @@ def position_index(distance, POSITIONS: tl.constexpr):
 
 
 @triton.jit
-def sum_diagonals(d, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The sums of d[i, j] over equal j - i, and those distances."""
-    DIAGONALS: tl.constexpr = 2 * max(BLOCK_M, BLOCK_N)
-    distance = tl.arange(0, DIAGONALS) - (BLOCK_M - 1)
-    j = tl.arange(0, BLOCK_M)[:, None] + distance[None, :]
-    skewed = tl.gather(d, clamp(j, 0, BLOCK_N - 1), 1)
-    return tl.sum(tl.where((j >= 0) & (j < BLOCK_N), skewed, 0.0), 0), distance
+def diagonals(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Every j - i of a tile, and some more to make a power of two."""
+    COUNT: tl.constexpr = 2 * max(BLOCK_M, BLOCK_N)
+    return tl.arange(0, COUNT) - (BLOCK_M - 1)
+
+
+@triton.jit
+def sum_diagonals(d, distance):
+    """The sum of the d[i, j] at each distance j - i."""
+    j = tl.arange(0, d.shape[0])[:, None] + distance[None, :]
+    skewed = tl.gather(d, clamp(j, 0, d.shape[1] - 1), 1)
+    return tl.sum(tl.where((j >= 0) & (j < d.shape[1]), skewed, 0.0), 0)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import dot, silu_of_half
 from opsreg.kernels.hstu.attention.bias import (
     add_by_bucket,
+    diagonals,
     load_times,
     position_index,
     sum_diagonals,
@@ -160,7 +161,8 @@ def attention_query_kernel(
                     scale_sums += tl.sum(d_weight * weight, 1)
                 d_bias = d_score * factor[:, None]
                 if grad_positions is not None:
-                    sums, distance = sum_diagonals(d_bias, BLOCK_M, BLOCK_N)
+                    distance = diagonals(BLOCK_M, BLOCK_N)
+                    sums = sum_diagonals(d_bias, distance)
                     at = position_index(distance + start - first - (length - queries), POSITIONS)
                     tl.atomic_add(grad_positions + at, sums, sums != 0, sem="relaxed")
                 if grad_times is not None:
