@@ -1,6 +1,6 @@
 """HSTU attention, beside Meta's Triton kernel if `generative_recommenders` can be imported.
 
-    python -m benchmarks.attention [WORKLOAD ...]
+python -m benchmarks.attention [WORKLOAD ...]
 """
 
 import math

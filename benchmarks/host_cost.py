@@ -1,6 +1,6 @@
 """The host's time for an eager call on tiny tensors, beside other ways to make the same launches.
 
-    python -m benchmarks.host_cost
+python -m benchmarks.host_cost
 """
 
 import time
@@ -46,7 +46,9 @@ def microseconds(work: Callable[[], Any], calls: int = 1000) -> float:
     return sorted(rounds)[4]
 
 
-def compare(op: Any, launcher: Callable[..., Tensor], floats: list[Tensor], *rest: Any, **named: int) -> None:
+def compare(
+    op: Any, launcher: Callable[..., Tensor], floats: list[Tensor], *rest: Any, **named: int
+) -> None:
     name = op.name.partition("::")[2]
     theirs = as_triton_op(name, launcher)
     before = _torch.trace_launches(False)

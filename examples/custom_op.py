@@ -1,8 +1,6 @@
 """Your own op with a Triton kernel, from declaration to package: python examples/custom_op.py"""
 
 import tempfile
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import triton
@@ -10,12 +8,19 @@ import triton.language as tl
 from torch import Tensor, nn
 
 import opsreg
-from opsreg.testing import Maker
 
 
 @opsreg.op("example::swiglu", autocast="lower")
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return (nn.functional.silu(gate) * up).contiguous()
+
+
+@swiglu.fake
+def _(gate: Tensor, up: Tensor) -> Tensor:
+    if gate.shape != up.shape or gate.dtype != up.dtype or not gate.is_floating_point():
+        came = f"gate is {gate.dtype}{list(gate.shape)} and up {up.dtype}{list(up.shape)}"
+        raise opsreg.ArgumentError(f"{came}, but they must be floats of one dtype and shape")
+    return gate.new_empty(gate.shape)
 
 
 @triton.jit
@@ -28,41 +33,32 @@ def swiglu_kernel(gate, up, out, size, BLOCK: tl.constexpr):
 # It has no backward, so a call that needs gradients takes the reference.
 @swiglu.kernel("triton", requires=[opsreg.gpu(), opsreg.dtypes(torch.float32, torch.bfloat16)])
 def _(gate: Tensor, up: Tensor) -> Tensor:
-    gate, up = (x.contiguous() for x in torch.broadcast_tensors(gate, up))
-    out = gate.new_empty(gate.shape, dtype=torch.result_type(gate, up))
-    grid = (triton.cdiv(out.numel(), 1024),)
-    torch.library.wrap_triton(swiglu_kernel)[grid](gate, up, out, out.numel(), BLOCK=1024)
+    out = gate.new_empty(gate.shape)
+    launch = torch.library.wrap_triton(swiglu_kernel)[(triton.cdiv(out.numel(), 1024),)]
+    launch(gate.contiguous(), up.contiguous(), out, out.numel(), BLOCK=1024)
     return out
 
 
-@swiglu.samples
-def _(make: Maker) -> Iterator[tuple[Tensor, Tensor]]:
-    yield make(37, 50), make(37, 50)
-    yield make(0, 8), make(0, 8)
+swiglu.samples(lambda make: [(make(37, 50), make(37, 50)), (make(0, 8), make(0, 8))])
 
 
-class FeedForward(nn.Module):
-    def __init__(self, width: int = 64) -> None:
-        super().__init__()
-        self.gate, self.up, self.down = (nn.Linear(width, width) for _ in range(3))
-
+class Gated(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate(x), self.up(x)))
+        return swiglu(*super().forward(x).chunk(2, dim=1))
 
 
 def build() -> tuple[nn.Module, tuple[Tensor], object]:  # opsreg report examples/custom_op.py:build
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    x = torch.randn(8, 64, device=device)
-    return FeedForward().to(device), (x,), ({0: torch.export.Dim("batch")},)
+    x = torch.randn(8, 64, device="cuda" if torch.cuda.is_available() else "cpu")
+    return Gated(64, 128, device=x.device), (x,), ({0: torch.export.Dim("batch")},)
 
 
 if __name__ == "__main__":
-    model, (x,), dynamic_shapes = build()
+    model, (x,), shapes = build()
     print(swiglu.explain(x, x), swiglu.explain(x, x, target="sm90"), sep="\n")
     opsreg.testing.check(swiglu)
     print("It conforms. Compiling and packaging, which takes a minute or two ...", flush=True)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
-        path = opsreg.export.package(model, (x,), Path(folder, "ff.pt2"), dynamic_shapes=dynamic_shapes)
+        path = opsreg.export.package(model, (x,), f"{folder}/gated.pt2", dynamic_shapes=shapes)
         torch.testing.assert_close(opsreg.export.load(path)(x[:1]), model(x[:1]))
     print("The compiled model and the package match eager.")

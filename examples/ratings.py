@@ -100,7 +100,9 @@ def _table(lines: list[tuple[int, str]]) -> tuple[list[_Row], dict[str, int]]:
                         "must be 4: user, item, rating, time"
                     )
                 fields = dict(zip(("user", "item", "rating", "time"), filled, strict=True))
-                return list(_rows(lines[start:], separator, cells, len(cells), header=False)), fields
+                return list(
+                    _rows(lines[start:], separator, cells, len(cells), header=False)
+                ), fields
     if not lines:
         raise RatingsError("it holds no ratings")
     raise RatingsError(

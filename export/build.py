@@ -83,7 +83,9 @@ def _refuse_python_fallbacks(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if name.endswith("wrapper.json"):
-                called = [item["node"]["target"] for item in json.loads(archive.read(name))["nodes"]]
+                called = [
+                    item["node"]["target"] for item in json.loads(archive.read(name))["nodes"]
+                ]
                 if blockers := [op for op in called if op.split("::")[0] in _ONLY_IN_PYTHON]:
                     raise _refusal(blockers)
 

@@ -44,7 +44,9 @@ class Package:
             given = self._takes.flatten_up_to((args, {}))
         except ValueError as error:
             names = ", ".join(item.name for item in inputs)
-            raise ArgumentError(f"the package takes {names}, but the arguments differ: {error}") from None
+            raise ArgumentError(
+                f"the package takes {names}, but the arguments differ: {error}"
+            ) from None
         for item, value in zip(inputs, given, strict=True):
             self._check_kind(item, value)
         _check_sizes(self._manifest, given)

@@ -64,7 +64,8 @@ def describe(program: torch.export.ExportedProgram) -> Manifest:
         cpu_capability=torch.backends.cpu.get_cpu_capability(),
         gpu=gpu_name(gpus[0]) if gpus else None,
         inputs=tuple(
-            _input(s.name, getattr(s, "value", values.get(s.name)), s.name in written) for s in specs
+            _input(s.name, getattr(s, "value", values.get(s.name)), s.name in written)
+            for s in specs
         ),
         ranges={
             str(symbol): (int(max(r.lower, 0)), int(r.upper) if r.upper < 2**62 else None)
@@ -111,7 +112,9 @@ def read(path: Path) -> Manifest:
                 raise PackageError(f"{path} was not written by opsreg.export.package")
             fields = json.loads(archive.read(found[0]))
         if (version := fields.pop("format")) != FORMAT:
-            raise PackageError(f"{path} has format {version}, but this opsreg reads {FORMAT}; upgrade")
+            raise PackageError(
+                f"{path} has format {version}, but this opsreg reads {FORMAT}; upgrade"
+            )
         inputs = tuple(
             Input(**{**item, "shape": tuple(size and Size(**size) for size in item["shape"])})
             for item in fields.pop("inputs")

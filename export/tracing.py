@@ -13,11 +13,16 @@ from torch import nn
 from opsreg import _torch, errors
 from opsreg.errors import ArgumentError, OpsregError, PackageError
 
-_TORCH = Path(torch.__file__).parent
-_OURS = [
-    (Path(errors.__file__).parent, Path(__file__).parent.parent)[outside] / name
-    for name in ("ops", "declare.py", "registry", "lowering", "kernels", "export", "_torch.py")
-    for outside in (False, True)
+_PACKAGE = Path(errors.__file__).parent
+_NOT_THE_MODEL = [
+    Path(torch.__file__).parent,
+    *(_PACKAGE / name for name in ("_torch.py", "declare.py", "ops", "registry")),
+    # These are reached through links, or in a checkout without links beside the package.
+    *(
+        top / name
+        for top in (_PACKAGE, _PACKAGE.parent)
+        for name in ("export", "kernels", "lowering")
+    ),
 ]
 
 
@@ -69,6 +74,6 @@ def summary(error: Exception, lines: int = 12) -> str:
 def _innermost(frames: Iterable[tuple[str, Any]]) -> str | None:
     for file, line in reversed(list(frames)):
         path = Path(file)
-        if not any(map(path.is_relative_to, (_TORCH, *_OURS))) and not file.startswith("<"):
+        if not any(map(path.is_relative_to, _NOT_THE_MODEL)) and not file.startswith("<"):
             return f"{path.name}:{line}"
     return None

@@ -16,10 +16,13 @@ from opsreg.registry.entry import Entry
 
 _PYTHON_TYPES: dict[str, Any] = {
     "Tensor": torch.Tensor,
-    "SymInt": (int, torch.SymInt),
+    "int": (numbers.Integral, torch.SymInt),
     "float": (numbers.Real, torch.SymFloat, torch.SymInt),
     "bool": (bool, torch.SymBool),
+    "number": (numbers.Number, torch.SymInt, torch.SymFloat, torch.SymBool),
     "str": str,
+    "ScalarType": torch.dtype,
+    "Device": (torch.device, str),
 }
 
 
@@ -49,12 +52,18 @@ def check_types(entry: Entry, arguments: Arguments) -> None:
         value = arguments[name]
         if value is Parameter.empty:
             raise TypeError(f"{entry.name}: missing a required argument: {name!r}")
-        base = kind.removeprefix("Optional[").removesuffix("]")
-        if value is None and base != kind:
-            continue
-        if not isinstance(value, _PYTHON_TYPES.get(base, object)):
-            got, need = type(value).__name__, kind.replace("SymInt", "int")
-            raise ArgumentError(f"{entry.name}: {name} is of type {got}, but must be {need}")
+        if not _is_of_kind(value, kind):
+            got = type(value).__name__
+            raise ArgumentError(f"{entry.name}: {name} is of type {got}, but must be {kind}")
+
+
+def _is_of_kind(value: Any, kind: str) -> bool:
+    outer, _, inner = kind.removesuffix("]").partition("[")
+    if outer == "Optional":
+        return value is None or _is_of_kind(value, inner)
+    if outer == "List":
+        return isinstance(value, list | tuple) and all(_is_of_kind(x, inner) for x in value)
+    return isinstance(value, _PYTHON_TYPES.get(kind, object))
 
 
 def common_device(entry: Entry, arguments: Arguments) -> torch.device:

@@ -4,6 +4,7 @@ Imports of the compiler stay inside functions: they take seconds, and eager user
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -139,9 +140,9 @@ def sizes_from_zero() -> AbstractContextManager[Any]:
 def cap_sizes(program: torch.export.ExportedProgram, largest: int) -> None:
     """Bounds the program's unbounded input sizes, for the compiler and in its constraints."""
     inputs = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    sizes = (size for x in inputs if isinstance(x, torch.Tensor) for size in x.shape)
+    sizes: list[Any] = [size for x in inputs if isinstance(x, torch.Tensor) for size in x.shape]
     for size in (size for size in sizes if isinstance(size, torch.SymInt)):
-        shape_env = size.node.shape_env
+        shape_env: Any = size.node.shape_env
         for symbol, known in size_ranges(size).items():
             if known.upper > 2**62:
                 shape_env.constrain_symbol_range(symbol, known.lower, largest)
@@ -178,7 +179,9 @@ def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
     for node in program.graph.nodes:
         if is_operator(node.target):
             for index, argument in enumerate(node.target._schema.arguments):
-                given = node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
+                given = (
+                    node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
+                )
                 if argument.is_write:
                     written |= {storage(x) for x in pytree.tree_leaves(given) if x is not None}
     inputs = program.graph.find_nodes(op="placeholder")
@@ -189,7 +192,9 @@ def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
 def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
-    aoti_compile_and_package(program, package_path=str(path))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
+        aoti_compile_and_package(program, package_path=str(path))
 
 
 def package_loader(path: Path, device_index: int) -> Any:

@@ -230,6 +230,10 @@ def _require_known(who: str, names: Iterable[str], known: Iterable[str]) -> None
 
 def _require_same_origin(who: str, old: Function, new: Function) -> None:
     """Running a module or a notebook cell again may replace what it declared. Nothing else may."""
-    before, now = ((getattr(f, "__module__", ""), getattr(f, "__qualname__", "")) for f in (old, new))
+    before, now = (
+        (getattr(f, "__module__", ""), getattr(f, "__qualname__", "")) for f in (old, new)
+    )
     if before != now:
-        raise DeclarationError(f"{who} is already declared by {'.'.join(before)}; pick another name")
+        raise DeclarationError(
+            f"{who} is already declared by {'.'.join(before)}; pick another name"
+        )

@@ -1,9 +1,19 @@
+import contextlib
+import itertools
 import os
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
+
+import opsreg
+from opsreg import _torch
+from opsreg.registry.entry import ENTRIES
+from opsreg.testing import simulation
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -39,3 +49,61 @@ def root():
 @pytest.fixture(scope="session")
 def device():
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def name():
+    """A fresh op name. Whatever the test declares is forgotten afterwards."""
+    before = dict(ENTRIES)
+    yield f"test{next(_numbers)}::op"
+    ENTRIES.clear()
+    ENTRIES.update(before)
+
+
+@pytest.fixture
+def graphs():
+    return []
+
+
+@pytest.fixture
+def traced(graphs):
+    """`torch.compile` up to Inductor, with what it would get listed in `graphs`."""
+    torch.compiler.reset()
+    backend = _torch.graph_collecting_backend(graphs)
+    return lambda function, **options: torch.compile(
+        function, fullgraph=True, backend=backend, **options
+    )
+
+
+@pytest.fixture(scope="session")
+def python(root):
+    """Runs code, or a list of arguments, in a fresh interpreter that finds this checkout."""
+
+    def run(code, *, cwd=None, status=0, **variables):
+        command = ["-c", textwrap.dedent(code)] if isinstance(code, str) else map(str, code)
+        path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "COLUMNS": "100"} | variables
+        done = subprocess.run(
+            [sys.executable, *command], cwd=cwd, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def on_kernels(device):
+    """A block whose ops all take their Triton kernels, on the GPU or else in the interpreter."""
+
+    @contextlib.contextmanager
+    def block():
+        watch = simulation.recorded if device == "cuda" else simulation.interpreted
+        with opsreg.pin("triton"), watch() as launches:
+            yield
+        assert launches
+
+    return block

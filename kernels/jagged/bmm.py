@@ -83,7 +83,9 @@ def _constants(values: Tensor, weight: Tensor) -> dict[str, Any]:
     }
 
 
-def forward(values: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, **_: int) -> Tensor:
+def forward(
+    values: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, **_: int
+) -> Tensor:
     values, rows, c = unit_stride(values), values.shape[0], _constants(values, weight)
     out = values.new_empty(rows, c["M"])
     launch(

@@ -36,7 +36,8 @@ def serve(request):
     start = time.perf_counter()
     return model(*request).cpu(), 1e3 * (time.perf_counter() - start)
 
-runs = [[serve(request) for _ in range(20)] for request in torch.load("requests", weights_only=True)]
+requests = torch.load("requests", weights_only=True)
+runs = [[serve(request) for _ in range(20)] for request in requests]
 torch.save([(run[0][0], statistics.median(ms for _, ms in run)) for run in runs], "replies")
 """
 
@@ -58,15 +59,21 @@ def demo() -> None:
         with step("Serving the package in a process without opsreg or Triton"):
             replies = _serve(Path(folder), requests)
 
-        out.print(f"\nOne {path.stat().st_size / 1e6:.1f} MB file, traced at batch {len(args[2])}\n")
+        out.print(
+            f"\nOne {path.stat().st_size / 1e6:.1f} MB file, traced at batch {len(args[2])}\n"
+        )
         results = table("batch", "eager ms", "compiled ms", "package ms", "largest difference")
         worst = 0.0
         for batch, request, (logits, package_ms) in zip(_BATCHES, requests, replies, strict=True):
             expected, eager_ms = _timed(model, request)
             # Torch would compile once more for a batch of 1.
             others, compiled_ms = _timed(compiled, request) if batch > 1 else (logits, None)
-            difference = float((torch.stack([logits, others]) - expected).abs().max().nan_to_num(1e9))
-            times = ("-" if ms is None else f"{ms:.2f}" for ms in (eager_ms, compiled_ms, package_ms))
+            difference = float(
+                (torch.stack([logits, others]) - expected).abs().max().nan_to_num(1e9)
+            )
+            times = (
+                "-" if ms is None else f"{ms:.2f}" for ms in (eager_ms, compiled_ms, package_ms)
+            )
             results.add_row(str(batch), *times, f"{difference:.1e}")
             worst = max(worst, difference)
     out.print(results, "")

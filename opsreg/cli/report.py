@@ -13,7 +13,8 @@ from opsreg.cli.models import ModelName, build
 def report(
     model: ModelName,
     target: Annotated[
-        str | None, typer.Option(help="Such as sm90, which needs no GPU. Default: the model's device.")
+        str | None,
+        typer.Option(help="Such as sm90, which needs no GPU. Default: the model's device."),
     ] = None,
 ) -> None:
     """Show each op call's route for inference, and the reasons."""

@@ -45,5 +45,7 @@ def _only(name: str, items: Any) -> Any:
     if not isinstance(items, list | tuple):
         raise ArgumentError(f"{name} is of type {type(items).__name__}, but must be a list of one")
     if len(items) != 1:
-        raise ArgumentError(f"{name} has {len(items)} entries, but one jagged dimension is supported")
+        raise ArgumentError(
+            f"{name} has {len(items)} entries, but one jagged dimension is supported"
+        )
     return items[0]

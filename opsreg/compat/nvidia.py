@@ -49,14 +49,16 @@ def hstu_mha(
     scaling_seqlen: int = -1,
 ) -> Tensor:
     one_of("causal", causal, [True])
+    context_lengths = num_contextuals if isinstance(num_contextuals, Tensor) else None
+    shared = None if isinstance(num_contextuals, Tensor) else num_contextuals
     return ops.hstu_attention(
         q, k, v, seq_offsets,
         max_len=max_seq_len,
         alpha=alpha,
         divisor=max_seq_len if scaling_seqlen == -1 else scaling_seqlen,
         num_targets=num_targets,
-        context=0 if num_contextuals is None or isinstance(num_contextuals, Tensor) else num_contextuals,
-        context_lengths=num_contextuals if isinstance(num_contextuals, Tensor) else None,
+        context=0 if shared is None else shared,
+        context_lengths=context_lengths,
         window=0 if max_attn_len is None else max_attn_len,
         target_group=target_group_size,
         dropout=dropout_pr if training else 0.0,

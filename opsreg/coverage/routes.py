@@ -60,7 +60,8 @@ def _call(node: torch.fx.Node, target: str | None) -> OpCall:
     entry = ENTRIES[node.target.name()]  # type: ignore[union-attr]
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
     kwargs = dict(kwargs)
-    inner_pins = kwargs.pop(PINS_ARGUMENT, "").removeprefix(f"{pins.current()},reference".strip(","))
+    outer_pins = f"{pins.current()},reference".strip(",")
+    inner_pins = str(kwargs.pop(PINS_ARGUMENT, "")).removeprefix(outer_pins)
     arguments = entry.bind(args, kwargs)
     modes: tuple[Mode, ...] = get_args(Mode)
     with pins.added(inner_pins):

@@ -15,4 +15,6 @@ def check_lengths(name: str, lengths: Tensor, ids_name: str, ids: Tensor) -> Non
     if values_are_checked(lengths):
         counts_within(name, lengths, len(ids), f"the size of {ids_name}")
         if lengths.sum() != len(ids):
-            raise ArgumentError(f"{name} sums to {int(lengths.sum())}, but {ids_name} has {len(ids)}")
+            raise ArgumentError(
+                f"{name} sums to {int(lengths.sum())}, but {ids_name} has {len(ids)}"
+            )

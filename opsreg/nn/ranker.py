@@ -103,7 +103,9 @@ class HSTURanker(nn.Module):
         if self.positions is not None:
             sequence, i, owned = locate(offsets, x.shape[0])
             row = i.minimum(take(past_offsets.diff(), sequence, owned))
-            x = x * x.shape[1] ** 0.5 + self.positions(row.clamp(0, self.positions.num_embeddings - 1))
+            x = x * x.shape[1] ** 0.5 + self.positions(
+                row.clamp(0, self.positions.num_embeddings - 1)
+            )
 
         x = self.stack(
             F.dropout(x, self.input_dropout, self.training), offsets,

@@ -18,10 +18,10 @@ INTEGERS = (torch.int32, torch.int64)
 
 def fails(condition: Any) -> bool:
     """Whether a condition is false. One that depends on data becomes a run-time assertion."""
-    if isinstance(condition, torch.SymBool) and not torch.compiler.is_dynamo_compiling():
-        if _torch.example_value(condition) is None:
-            _torch.assume(condition)
-            return False
+    symbolic = isinstance(condition, torch.SymBool) and not torch.compiler.is_dynamo_compiling()
+    if symbolic and _torch.example_value(condition) is None:
+        _torch.assume(condition)
+        return False
     return not condition
 
 

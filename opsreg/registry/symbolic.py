@@ -28,7 +28,9 @@ def decide(condition: bool | torch.SymBool, mode: Mode) -> Verdict:
 def at_example_sizes(call: Call) -> Call:
     def concrete(x: Any) -> Any:
         if isinstance(x, TensorFacts):
-            return TensorFacts(tuple(map(concrete, x.shape)), tuple(map(concrete, x.strides)), x.dtype)
+            return TensorFacts(
+                tuple(map(concrete, x.shape)), tuple(map(concrete, x.strides)), x.dtype
+            )
         example = _torch.example_value(x) if isinstance(x, torch.SymInt) else None
         return x if example is None else int(example)
 

@@ -23,7 +23,9 @@ def assert_accurate(got: Tensor, rounded: Tensor, exact: Tensor, name: str = "re
     if not finite.any():
         return
     truth = exact[finite].double()
-    error, reference_error = ((x[finite].double() - truth).abs().max().item() for x in (got, rounded))
+    error, reference_error = (
+        (x[finite].double() - truth).abs().max().item() for x in (got, rounded)
+    )
     allowed = 2 * reference_error + torch.finfo(got.dtype).eps * truth.abs().max().item()
     require(
         error <= allowed,

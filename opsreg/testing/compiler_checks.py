@@ -1,19 +1,23 @@
 """Checks of a route under `torch.compile`, `torch.export` and Triton's compiler."""
 
 import io
+import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from opsreg import _torch, targets
 from opsreg.declare import pin
+from opsreg.export import load, package
 from opsreg.lowering.validation import checked
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.symbolic import span
 from opsreg.testing import simulation
 from opsreg.testing.accuracy import require
-from opsreg.testing.trial import Results, Trial
+from opsreg.testing.trial import Trial
 
 BUILD_TARGETS = ("sm80", "sm90", "sm100")
 _GRID_LIMIT = 65_535
@@ -40,8 +44,9 @@ def traces(trial: Trial) -> None:
     require(bool(launches) or not trial.on_triton, "no Triton launch is in the graph")
     for name, grid, written in launches:
         for argument, source in written.items():
+            is_empty = span(source.meta["val"].numel())[1] == 0
             require(
-                source.op != "placeholder" or trial.entry.mutates,
+                source.op != "placeholder" or trial.entry.mutates or is_empty,
                 f"Inductor takes {name} to write its input {argument}, and will copy it",
             )
         for size in grid[1:]:
@@ -59,25 +64,33 @@ def compiles(trial: Trial) -> None:
 
 def exports(trial: Trial) -> None:
     """Export keeps the op as one node, which gives the same results after saving and loading."""
-    arguments = trial.arguments()
-    tensors = tensors_among(arguments)
-
-    class Model(torch.nn.Module):
-        def forward(self, given: dict[str, torch.Tensor]) -> Any:
-            return trial.op(**{**arguments, **given})
-
     file = io.BytesIO()
     with pin(trial.route, trial.op), _as_on_gpu(trial), torch.no_grad():
-        torch.export.save(torch.export.export(Model(), (tensors,)), file)
+        program = torch.export.export(_Calling(trial), (tensors_among(trial.arguments()),))
+    torch.export.save(program, file)
     file.seek(0)
     program = torch.export.load(file)
     nodes = [node.target for node in program.graph.nodes if _torch.is_operator(node.target)]
     require(nodes == [trial.op._overload], f"the exported graph holds {nodes}")
-    module = program.module()
     with trial.routed():
-        trial.assert_accurate(
-            lambda given: trial.evaluate(lambda **all: module(tensors_among(all)), given)
-        )
+        _assert_model_accurate(trial, program.module())
+
+
+def packages(trial: Trial) -> None:
+    """The route goes into a package that needs no Python, and that is accurate."""
+    tensors = tensors_among(trial.arguments())
+    varying = _jagged_names(trial) | {n for n, x in tensors.items() if not x.is_floating_point()}
+    auto = {0: torch.export.Dim.AUTO}
+    shapes = {
+        n: auto if trial.entry.jagged and n in varying and x.ndim else None
+        for n, x in tensors.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        with pin(trial.route, trial.op):
+            path = package(
+                _Calling(trial), (tensors,), f"{folder}/op.pt2", dynamic_shapes=(shapes,)
+            )
+        _assert_model_accurate(replace(trial, inference=True), load(path))
 
 
 def builds(trial: Trial) -> None:
@@ -101,28 +114,44 @@ def build(trial: Trial, arguments: Arguments, name: str) -> None:
         )
 
 
+class _Calling(torch.nn.Module):
+    """The op as a model of its tensors, with the sample's other arguments as constants."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__()
+        self.op = trial.op
+        self.constants = {n: x for n, x in trial.arguments().items() if not torch.is_tensor(x)}
+
+    def forward(self, tensors: dict[str, torch.Tensor]) -> Any:
+        return self.op(**tensors, **self.constants)
+
+
+def _assert_model_accurate(trial: Trial, model: Callable[..., Any]) -> None:
+    trial.assert_accurate(
+        lambda arguments: trial.evaluate(lambda **given: model(tensors_among(given)), arguments)
+    )
+
+
+def _jagged_names(trial: Trial) -> set[str]:
+    return {name for item in trial.entry.jagged.items() for name in (item[0], *item[1])}
+
+
 def _as_on_gpu(trial: Trial) -> AbstractContextManager[Any]:
     return simulation.simulated("sm90") if trial.simulated else nullcontext()
 
 
 def _assert_compiles(trial: Trial, backend: Any) -> None:
-    entry, op = trial.entry, trial.op
-    constants = {n: x for n, x in trial.arguments().items() if not isinstance(x, torch.Tensor)}
-    dynamic = {*entry.jagged, *(owner for owners in entry.jagged.values() for owner in owners)}
+    model, dynamic = _Calling(trial), _jagged_names(trial)
     torch.compiler.reset()
-    compiled = torch.compile(lambda given: op(**given, **constants), fullgraph=True, backend=backend)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
 
-    def call(**given: Any) -> Any:
-        tensors = tensors_among(given)
+    def call(tensors: dict[str, torch.Tensor]) -> Any:
         for name in dynamic & tensors.keys():
             if tensors[name].ndim and len(tensors[name]) > 2:
                 _torch.mark_dynamic(tensors[name], 0)  # Specialising it is then an error.
         for name in tensors.keys() - dynamic if dynamic else ():
             _torch.maybe_mark_dynamic(tensors[name], 0)
-        return compiled(tensors)
+        with pin(trial.route, trial.op):
+            return compiled(tensors)
 
-    def run(arguments: Arguments) -> Results:
-        with pin(trial.route, op):
-            return trial.evaluate(call, arguments)
-
-    trial.assert_accurate(run)
+    _assert_model_accurate(trial, call)

@@ -1,5 +1,6 @@
 """Checks of a route's results in eager mode. Each raises `AssertionError` on a fault."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,8 +24,10 @@ def accuracy(trial: Trial) -> None:
 
 def fake(trial: Trial) -> None:
     """The route's outputs have the fake's shapes, dtypes and strides."""
-    for change in (dict, *_LAYOUTS.values()):
-        arguments = change(trial.arguments())
+    for arguments in (
+        trial.arguments(),
+        *(change(trial.arguments()) for change in _LAYOUTS.values()),
+    ):
         if not trial.accepts(arguments):
             continue
         faked = fake_outputs(trial.entry, trial.leaves(arguments))
@@ -49,6 +52,7 @@ def overflow(trial: Trial) -> None:
     """Addresses past 2^31 elements are right. The gaps between rows are never touched."""
     if trial.accepts(_far_apart(trial, trial.arguments())):
         trial.assert_accurate(change=lambda arguments: _far_apart(trial, arguments))
+    torch.cuda.empty_cache()  # Other test processes need the buffer's 11 GB.
 
 
 def repeatable(trial: Trial) -> None:
@@ -59,7 +63,9 @@ def repeatable(trial: Trial) -> None:
             return
         with trial.routed() as launches:
             first = trial.evaluate(trial.op, arguments)
-            again = [trial.evaluate(trial.op, arguments) for _ in range(1 if trial.simulated else 9)]
+            again = [
+                trial.evaluate(trial.op, arguments) for _ in range(1 if trial.simulated else 9)
+            ]
     require(
         not any(launch.uses_float_atomics for launch in launches),
         "it uses float atomics in deterministic mode; declare opsreg.atomic_gradients",
@@ -115,7 +121,9 @@ def dropout(trial: Trial) -> None:
         with trial.routed():
             outputs = torch.stack([output(seed) for seed in range(runs)])
             ratio = outputs.var(0).mean() / variance
-            require(0.75 < ratio < 1.33, f"the rate is off: the variance is {ratio:.2f} times its due")
+            require(
+                0.75 < ratio < 1.33, f"the rate is off: the variance is {ratio:.2f} times its due"
+            )
             bias = (outputs.mean(0) - undropped).square().mean() / (variance / runs)
             require(bias < 2, "the scaling is off: the mean is not the result without dropout")
             if trial.differentiable:
@@ -141,7 +149,9 @@ def _require_one_mask(trial: Trial, arguments: Arguments, output: Any) -> None:
 
 
 def _layout(x: Tensor) -> str:
-    strides = [s if size > 1 and x.numel() else "any" for size, s in zip(x.shape, x.stride(), strict=True)]
+    strides = [
+        s if size > 1 and x.numel() else "any" for size, s in zip(x.shape, x.stride(), strict=True)
+    ]
     return f"{x.dtype}{list(x.shape)} with strides {strides}"
 
 
@@ -168,7 +178,7 @@ _LAYOUTS = {"sliced": _each_tensor(_sliced), "transposed": _each_tensor(_transpo
 
 
 def _far_apart(trial: Trial, arguments: Arguments) -> Arguments:
-    """Views of one vast buffer, in which each matrix's last row lies past 2^31 elements."""
+    """Views of one vast buffer, in which each matrix's last fifth lies past 2^31 elements."""
     matrices = {
         name: x
         for name, x in tensors_among(arguments).items()
@@ -178,7 +188,8 @@ def _far_apart(trial: Trial, arguments: Arguments) -> Arguments:
         return arguments
     # Every stride is a multiple of a slot that holds one row of each, so no two rows overlap.
     slot = 16 * (sum(x[0].numel() for x in matrices.values()) // 16 + 1)
-    steps = {name: slot * (2**31 // (slot * (len(x) - 1)) + 1) for name, x in matrices.items()}
+    first_far = {name: math.ceil(0.8 * (len(x) - 1)) for name, x in matrices.items()}
+    steps = {name: slot * (2**31 // (slot * row) + 1) for name, row in first_far.items()}
     size = slot + max(steps[name] * (len(x) - 1) for name, x in matrices.items())
     buffer, offset, views = torch.empty(size, dtype=trial.dtype, device=trial.device), 0, {}
     for name, x in matrices.items():

@@ -58,7 +58,9 @@ def _require_refusal(trial: Trial, arguments: Arguments, what: str) -> None:
         return
     with trial.routed(), suppress(ArgumentError):
         trial.op(**trial.leaves(arguments))
-        raise AssertionError(f"the kernel accepts {what}, which the reference refuses")
+        raise AssertionError(
+            f"the kernel accepts {what}, which the reference refuses; declare a fake that does too"
+        )
 
 
 def bad_offsets(trial: Trial) -> None:

@@ -39,7 +39,7 @@ def cases(op: Op[..., Any], *, full: bool = False) -> list[Case]:
     """The op's conformance cases.
 
     Values, gradients and layouts are checked on every sample. The costly checks take the first
-    sample that a route accepts, or with `full` all of them.
+    sample that a route accepts, or with `full` all of them. `full` also builds a package.
     """
     return [case for route in op.routes for case in _route_cases(op, route, full)]
 
@@ -70,7 +70,9 @@ def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
     if not _triton.INTERPRETING:
         simulated = [t for t in every if t.simulated]
         last_dtype = [t for t in simulated if t.dtype == simulated[-1].dtype]
-        yield from (Case(compiler_checks.builds, t) for t in (simulated if full else last_dtype[:1]))
+        yield from (
+            Case(compiler_checks.builds, t) for t in (simulated if full else last_dtype[:1])
+        )
 
 
 def _trials(op: Op[..., Any], route: str) -> Iterator[Trial]:
@@ -79,7 +81,9 @@ def _trials(op: Op[..., Any], route: str) -> Iterator[Trial]:
     device, gpu = ("cuda", targets.of(torch.device("cuda"))) if has_gpu else ("cpu", None)
     for dtype in _DTYPES:
         for index, arguments in enumerate(draw(op._entry, Maker(dtype))):
-            if dtype != _DTYPES[0] and all(x.dtype != dtype for x in tensors_among(arguments).values()):
+            if dtype != _DTYPES[0] and all(
+                x.dtype != dtype for x in tensors_among(arguments).values()
+            ):
                 continue
             trial = Trial(op, route, index, dtype, "cpu", on_triton=False)
             on_gpu = any(
@@ -118,3 +122,5 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
             yield from (compiler_checks.traces, compiler_checks.exports)
         if not trial.simulated and (full or trial.on_triton):
             yield compiler_checks.compiles
+        if not trial.simulated and full and trial.sample == 0:
+            yield compiler_checks.packages

@@ -34,6 +34,7 @@ class Trial:
     device: str
     on_triton: bool
     """Whether the route needs a GPU, and so on the CPU runs in the interpreter."""
+    inference: bool = False
 
     @property
     def entry(self) -> Entry:
@@ -46,7 +47,7 @@ class Trial:
     @property
     def differentiable(self) -> bool:
         kernels = (k for k in self.entry.kernels if k.name == self.route)
-        return not self.entry.mutates and all(k.backward is not None for k in kernels)
+        return not (self.inference or self.entry.mutates) and all(k.backward for k in kernels)
 
     def arguments(self, seed: int = 0) -> dict[str, Any]:
         return draw(self.entry, Maker(self.dtype, self.device, seed))[self.sample]
@@ -76,7 +77,9 @@ class Trial:
             if name in self.entry.mutates:
                 fresh[name] = x.new_empty_strided(x.shape, x.stride()).copy_(x)
             else:
-                fresh[name] = x.detach().requires_grad_(self.differentiable and x.is_floating_point())
+                fresh[name] = x.detach().requires_grad_(
+                    self.differentiable and x.is_floating_point()
+                )
         return fresh
 
     def evaluate(
@@ -154,6 +157,7 @@ class Trial:
     @contextmanager
     def _poisoned_memory(self) -> Iterator[None]:
         """A function mode does not reach into a backward, so this swaps the allocators."""
+
         def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
             def poisoned(*args: Any, **kwargs: Any) -> Tensor:
                 x = allocate(*args, **kwargs)

@@ -86,7 +86,9 @@ def test_matches_the_peer(path, route):
     with routed(route):
         outputs, model = run(op, inputs, args, section("state."), device)
         if section("grad_out."):
-            torch.autograd.backward(outputs, [tensors[f"grad_out.{n}"] for n in range(len(outputs))])
+            torch.autograd.backward(
+                outputs, [tensors[f"grad_out.{n}"] for n in range(len(outputs))]
+            )
 
     leaves = inputs | (dict(model.named_parameters()) if model else {})
     got = {f"out.{n}": x for n, x in enumerate(outputs)}
@@ -95,4 +97,4 @@ def test_matches_the_peer(path, route):
     moves_data = path.stem.startswith("jagged") and "bmm" not in path.stem
     for key, x in got.items():
         tolerance = 0 if moves_data else 1e-4 * tensors[key].abs().max().item()
-        torch.testing.assert_close(x, tensors[key], rtol=0, atol=tolerance, msg=lambda m: f"{key}: {m}")  # noqa: B023
+        torch.testing.assert_close({key: x}, {key: tensors[key]}, rtol=0, atol=tolerance)

@@ -115,7 +115,9 @@ def test_compiles_whole_and_once(make, way, monkeypatch):
         args = [x.to(device) for x in inputs(torch.tensor(lengths))]
         with contextlib.ExitStack() as stack:
             stack.enter_context(opsreg.pin("triton" if on_kernels else "reference"))
-            stack.enter_context(torch.compiler.set_stance("fail_on_recompile" if index else "default"))
+            stack.enter_context(
+                torch.compiler.set_stance("fail_on_recompile" if index else "default")
+            )
             if way == "traced kernels":
                 stack.enter_context(simulation.simulated("sm90"))
             got = with_gradients(model, compiled, args)

@@ -48,7 +48,9 @@ def forward(p: Problem, attend: Callable[[Problem, Block], Tensor]) -> Tensor:
         recompute = k_sizes[s] > _LONGEST_KEPT and torch.is_grad_enabled()
         for first in range(0, q_sizes[s], step):
             rows = slice(first, first + step)
-            out += [checkpoint(block, s, rows, use_reentrant=False) if recompute else block(s, rows)]
+            out += [
+                checkpoint(block, s, rows, use_reentrant=False) if recompute else block(s, rows)
+            ]
     return torch.cat([*out, p.v.new_zeros(q_sizes[-1], heads, width)])
 
 

@@ -212,7 +212,7 @@ def add_timestamp_positional_embeddings(
 
 
 def even_shares(name: str, values: Tensor, offsets: Tensor) -> tuple[int, Tensor]:
-    """How many rows of `values` each of the sequences in `offsets` gets, and those rows' offsets."""
+    """How many rows of `values` each sequence in `offsets` gets, and those rows' offsets."""
     batch, rows = _batch(offsets, None), values.shape[0]
     share = rows // batch if batch > 0 else 0
     if fails(share * batch == rows):
@@ -248,6 +248,6 @@ def _side(
     length = _dense_length(side, max_len)
     if rows is not None and fails(rows == batch * length):
         raise ArgumentError(
-            f"values_{side} has {rows} rows, but needs {batch} sequences of max_len_{side}, {length}"
+            f"values_{side} has {rows} rows, but needs {batch} times max_len_{side}, {length}"
         )
     return torch.arange(batch + 1, device=like.device) * length

@@ -109,13 +109,17 @@ class STULayer(HammerModule):
         if k is None or v is None or kept is None or bound is None:
             raise ArgumentError("there is no cache; call forward with kv_caching_lengths first")
         if kv_caching_lengths is not None:
-            raise ArgumentError("kv_caching_lengths is given, but cached_forward cannot extend the cache")
+            raise ArgumentError(
+                "kv_caching_lengths is given, but cached_forward cannot extend the cache"
+            )
         delta, offsets = even_shares("delta_x", delta_x, kept)
         if self._given_caching_len is not None:
             divide: dict[str, Any] = {"divisor": self._given_caching_len.shape[0] + delta}
         else:
             longest = kept.diff(prepend=kept[:1]).max()
-            divide = {"scale": 1 / (longest + delta).to(torch.promote_types(k.dtype, torch.float32))}
+            divide = {
+                "scale": 1 / (longest + delta).to(torch.promote_types(k.dtype, torch.float32))
+            }
         return self._run(
             delta_x, offsets, num_targets, past=Past(k, v, kept),
             max_len=bound.shape[0] + delta, max_queries=delta, **divide,

@@ -196,13 +196,22 @@ def _sample(
         tensors |= {"position_bias": make(41), "time_bias": make(30)}
         tensors["timestamps"] = 1_700_000_000 + make.randint(0, 100, (rows,)) ** 2
         tensors["query_timestamps"] = 1_700_000_000 + make.randint(0, 100, (queries,)) ** 2
-    return {**tensors, "offsets": offsets, "max_len": 200, "alpha": a**-0.5, "divisor": 7, **options}
+    return {
+        **tensors,
+        "offsets": offsets,
+        "max_len": 200,
+        "alpha": a**-0.5,
+        "divisor": 7,
+        **options,
+    }
 
 
 @hstu_attention.samples
 def _(make: Any) -> Iterator[Any]:
     offsets, counts = make.offsets, make.integers
-    yield _sample(make, offsets(5, 0, 40, 1), 2, 25, 50, num_targets=counts(2, 0, 3, 1), scaled=True)
+    yield _sample(
+        make, offsets(5, 0, 40, 1), 2, 25, 50, num_targets=counts(2, 0, 3, 1), scaled=True
+    )
     yield _sample(make, offsets(200, 3, start=2).int(), 1, 32, 16, spare=3)
     yield _sample(make, offsets(70, 9), 2, 24, 8, biased=True, scale=make())
     meta = {"num_targets": counts(40, 2), "context": 3, "window": 70, "full_tail": 5}

@@ -94,7 +94,13 @@ def _(make: Any) -> Iterator[Any]:
     def sample(rows: int, width: int, offsets: Tensor, **options: Any) -> dict[str, Any]:
         times = 1_700_000_000 + make.randint(0, 20_000, (rows,))
         tables = {"position_table": make(12, width), "time_table": make(15, width)}
-        return {"x": make(rows, width), "offsets": offsets, "timestamps": times, **tables, **options}
+        return {
+            "x": make(rows, width),
+            "offsets": offsets,
+            "timestamps": times,
+            **tables,
+            **options,
+        }
 
     targets = make.integers(2, 0, 3, 1)
     yield sample(30, 50, make.offsets(9, 0, 20, 1), num_targets=targets, context=2, alpha=3.0)

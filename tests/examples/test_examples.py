@@ -1,0 +1,48 @@
+import re
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def movielens(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "examples")
+    import movielens
+
+    return movielens
+
+
+def test_histories_run_oldest_first_and_keep_ties_in_file_order(movielens):
+    rows = [(7, 50, 9), (7, 30, 9), (2, 30, 1), (7, 10, 3)]
+    users, items = movielens.histories([movielens.Rating(*row) for row in rows])
+    assert (items, [u.tolist() for u in users]) == (3, [[[2, 1]], [[1, 3], [3, 9], [2, 9]]])
+
+
+def test_a_rank_leaves_out_seen_items_and_counts_ties_against_the_target(movielens):
+    users = [torch.tensor([[1, 0], [4, 0]]), torch.tensor([[2, 0], [3, 0]])]
+    scores = torch.tensor([[9.0, 9, 5, 3, 3, *[0] * 10], [0.0] * 15])
+    hit_rate, ndcg = movielens.evaluate(lambda *_: scores, users, "cpu")
+    assert (hit_rate, ndcg) == (0.5, 0.25)
+
+
+def test_a_bad_file_ends_without_a_traceback(python, root, tmp_path):
+    (tmp_path / "u.data").write_text("1\t2\t3\t100\n1\tx\t3\t100\n")
+    done = python([root / "examples/movielens.py", "u.data"], cwd=tmp_path, status=2)
+    assert done.stderr.endswith(
+        "u.data: line 2: the item is 'x', but must be a plain whole number\n"
+    )
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.full
+def test_movielens_learns_a_cycle_and_scores_it_from_the_package(python, root, tmp_path):
+    rows = [f"{u}::{(u + t) % 60}::5::{10**9 + t}" for u in range(300) for t in range(8 + u % 5)]
+    (tmp_path / "ratings.dat").write_text("\n".join(rows))
+    done = python([root / "examples/movielens.py", "ratings.dat", "--epochs", 30], cwd=tmp_path)
+    hit_rate = re.fullmatch(r"HR@10 (\d\.\d{4}) NDCG@10 \d\.\d{4}", done.stdout.splitlines()[-1])[1]
+    assert float(hit_rate) > 0.9
+
+
+@pytest.mark.full
+def test_the_custom_op_goes_from_declaration_to_package(python, root):
+    assert "the package match eager" in python([root / "examples/custom_op.py"]).stdout

@@ -1,0 +1,68 @@
+import pytest
+
+EXPECTED = [(196, 242, 881250949), (22, 1377, 878887116)]
+FORMS = {
+    "u.data": "196\t242\t3\t881250949\n22\t1377\t1\t878887116\n",
+    "ratings.dat": "196::242::3::881250949\n22::1377::1::878887116",
+    "ratings.csv": "userId,movieId,rating,timestamp\n196,242,3.5,881250949\n22,1377,1,878887116\n",
+    "RecBole": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n"
+    "196\t242\t3\t881250949\n22\t1377\t1\t878887116\n",
+    "spreadsheet": "\ufeffMy ratings;;;\r\n\r\nTime;Movie;Rating;User\r\n"
+    "881.250.949;242;3,5;196\r\n;;;\r\n878.887.116;1.377;1;22\r\n",
+    "quoted": '"196","242","3","881250949"\n"22","1,377","1","878887116"\n',
+    "with an index": ",user,item,rating,ts\n0,196.0,242,3,881250949000\n1,22.0,1377,1,878887116000\n",
+    "ISO dates": "196,242,3,1997-12-04 15:55:49\n22,1377,1,1997-11-07T08:18:36+01:00\n",
+}
+
+
+@pytest.fixture
+def ratings(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "examples")
+    import ratings
+
+    return ratings
+
+
+@pytest.fixture
+def read(ratings, tmp_path):
+    def read(text, *options, encoding="utf-8"):
+        (tmp_path / "file").write_bytes(text.encode(encoding))
+        return ratings.read_ratings(tmp_path / "file", *options)
+
+    return read
+
+
+@pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
+def test_every_form_gives_the_same_ratings(read, text):
+    assert read(text) == EXPECTED
+
+
+def test_a_spreadsheets_unicode_text_is_read(read):
+    assert read(FORMS["u.data"], encoding="utf-16") == EXPECTED
+
+
+def test_the_order_of_day_and_month_comes_from_the_file_or_the_option(read):
+    unclear = "196,242,3,04/12/1997 15:55:49\n"
+    assert read(unclear, "dmy")[0].time == 881250949
+    assert read(unclear + "1,1,1,25/12/1997 00:00:00")[0].time == 881250949
+    assert read(unclear + "1,1,1,12/25/1997 00:00:00")[0].time == 860860549
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no ratings"),
+        ("user,item,rating,time\n", "holds no ratings"),
+        ("\n1,2,3,04/12/1997\n", "line 2: '04/12/1997' may have the day or the month first"),
+        ("1,2,3,100\n1,2,3\n", "line 2 has 3 columns, but the table has 4"),
+        ("1,2,881250949\n", "line 1 has 3 columns, but without a header there must be 4"),
+        ("1,2,881250949,3\n", "line 1: the rating is '881250949'"),
+        ("1,2,3,8.81E+08\n", "line 1: the time '8.81E\\+08' has lost digits"),
+        ("1,2,3,soon\n", "line 1: the time is 'soon'"),
+        ("user,item,rating\n1,2,3\n", "line 1 has 0 columns for the time"),
+        ("PK\3\4\0\0", "it is not text"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_line(ratings, read, text, message):
+    with pytest.raises(ratings.RatingsError, match=message):
+        read(text)

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import opsreg
+
+
+@pytest.fixture
+def op(name):
+    @opsreg.op(name)
+    def scaled_exp(x: Tensor, weight: Tensor) -> Tensor:
+        return x.exp() * weight
+
+    return scaled_exp
+
+
+def add_kernel(op, backward):
+    @op.kernel("saving", backward=backward, saves="exp")
+    def _(x, weight):
+        exp = x.exp()
+        return exp * weight, exp
+
+
+def tenfold_backward(grad, weight, exp, needs_grad):
+    """Ten times the truth, so that a test can tell that it ran."""
+    grads = {"x": 10 * grad * exp * weight, "weight": 10 * grad * exp}
+    return {name: grads[name] for name in needs_grad}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_saved_tensor_reaches_the_backward_and_not_the_caller(op, traced, compiled, checkpointed):
+    add_kernel(op, tenfold_backward)
+
+    def function(*args):
+        return checkpoint(op, *args, use_reentrant=False) if checkpointed else op(*args)
+
+    x, weight = torch.zeros(2, requires_grad=True), torch.tensor([2.0, 3.0])
+    out = (traced(function) if compiled else function)(x, weight)
+    out.sum().backward()
+    assert (out.tolist(), x.grad.tolist()) == ([2, 3], [20, 30])
+
+
+def test_a_kernel_runs_in_inference_mode(op, traced):
+    add_kernel(op, tenfold_backward)
+    weight = torch.nn.Parameter(torch.ones(2))
+    with torch.inference_mode(), opsreg.pin("saving", op):
+        assert [call(torch.zeros(2), weight).sum() for call in (op, traced(op))] == [2, 2]
+
+
+def test_a_kept_input_that_changed_is_noticed(op):
+    add_kernel(op, tenfold_backward)
+    weight = torch.ones(2)
+    out = op(torch.zeros(2, requires_grad=True), weight)
+    weight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_missing_gradient_is_an_error_and_not_zero(op):
+    add_kernel(op, lambda grad: {"x": grad})
+    out = op(torch.zeros(2), torch.ones(2, requires_grad=True))
+    with pytest.raises(opsreg.DeclarationError, match="gave no gradient for weight"):
+        out.sum().backward()
+
+
+def test_a_second_derivative_needs_the_reference(op):
+    add_kernel(op, tenfold_backward)
+    x, weight = torch.zeros((), requires_grad=True), torch.tensor(5.0)
+    with pytest.raises(opsreg.RouteError, match=r"run the forward under opsreg.pin"):
+        torch.autograd.grad(op(x, weight), x, create_graph=True)
+    with opsreg.pin("reference"):
+        (first,) = torch.autograd.grad(op(x, weight), x, create_graph=True)
+    assert torch.autograd.grad(first, x) == (5,)

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch import Tensor
+
+import opsreg
+from opsreg.ops import hstu_attention
+
+
+def attend(**changes):
+    q = torch.ones(16, 2, 8)
+    good = {"q": q, "k": q, "v": q, "offsets": torch.tensor([0, 4, 16]), "max_len": 12}
+    return hstu_attention(**good | changes)
+
+
+def test_a_bad_argument_is_named_with_what_came_and_what_is_needed():
+    def refusal(**changes):
+        with pytest.raises(opsreg.ArgumentError) as caught:
+            attend(**changes)
+        return str(caught.value).removeprefix("opsreg::hstu_attention: ")
+
+    messages = [
+        refusal(q=torch.ones(16, 16)),
+        refusal(k=torch.ones(16, 2, 9)),
+        refusal(v=torch.ones(16, 2, 8).half()),
+        refusal(v=torch.ones(16, 2, 8, device="meta")),
+        refusal(v=torch.ones(16, 2, 8).to_sparse()),
+        refusal(offsets=[0, 4, 16]),
+        refusal(offsets=torch.tensor([0.0, 16.0])),
+        refusal(offsets=torch.tensor([0, 12, 8, 16])),
+        refusal(offsets=torch.tensor([0, 9, 17])),
+        refusal(max_len=11),
+        refusal(max_len=12.0),
+        refusal(divisor=0),
+        refusal(num_targets=torch.tensor([5, 0])),
+        refusal(num_targets=torch.tensor([1])),
+        refusal(time_bias=torch.ones(4)),
+    ]
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+q has shape [16, 16], but must be [tokens, heads, qk_width]
+k has shape [16, 2, 9], which makes qk_width 9, but by q it must be 8
+v is float16, but must be float32 like q
+v is on meta and q on cpu, but all tensors must be on one device
+v is sparse or nested, but must be dense
+offsets is of type list, but must be Tensor
+offsets is float32, but must be int32 or int64
+offsets[2] is 8, but offsets must not be negative or fall
+offsets ends at 17, but q has 16 rows
+the length of sequence[1] is 12, but must be 0 to max_len, 11
+max_len is of type float, but must be int
+divisor is 0, but must be at least 1
+num_targets[0] is 5, but must be 0 to its sequence's length, 4
+num_targets has shape [1], which makes batch 1, but by offsets it must be 2
+time_bias is given, but timestamps, which it needs, is None""",
+    )
+
+
+@pytest.mark.parametrize(
+    "bad", [{"n": 1.5}, {"n": None}, {"dims": [0.5]}, {"dims": 0}, {"dtype": "half"}, {"f": "1"}]
+)
+def test_every_kind_of_scalar_is_checked(name, bad):
+    @opsreg.op(name)
+    def op(x: Tensor, n: int, dims: list[int] | None, dtype: torch.dtype, f: float) -> Tensor:
+        return x + 1
+
+    good = {"n": 1, "dims": [0], "dtype": torch.half, "f": 1}
+    assert op(torch.ones(()), **good) == 2
+    with pytest.raises(opsreg.ArgumentError, match=f"{next(iter(bad))} is of type"):
+        op(torch.ones(()), **good | bad)
+
+
+def test_a_bad_call_is_a_type_error():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'causal'"):
+        attend(causal=True)
+    with pytest.raises(TypeError, match="missing a required argument: 'lengths'"):
+        opsreg.ops.jagged_offsets()
+    with pytest.raises(TypeError, match="too many positional arguments"):
+        opsreg.ops.jagged_offsets(torch.ones(1), torch.ones(1))
+
+
+def test_values_are_checked_on_every_call_unless_turned_off():
+    falling = torch.tensor([0, 12, 8])
+    attend()
+    with pytest.raises(opsreg.ArgumentError, match=r"offsets\[2\] is 8"):
+        attend(offsets=falling)
+    with opsreg.checked(False):
+        assert attend(offsets=falling).shape == (16, 2, 8)
+
+
+def test_a_derived_fake_refuses_for_a_kernel_what_the_reference_would(name):
+    @opsreg.op(name)
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
+    product.kernel("trusting")(lambda a, b: a.new_zeros(len(a), b.shape[1]))
+    with pytest.raises(opsreg.ArgumentError, match=r"refuses a float32\[2, 3\], b float32\[4, 5\]"):
+        product(torch.ones(2, 3), torch.ones(4, 5))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [
+        (lambda x: x[:1], r"returned float32\[1\] as output 0, but the op gives float32\[2\]"),
+        (lambda x: x.double(), r"returned float64\[2\]"),
+        (lambda x: (x, x), "returned 2 values"),
+    ],
+)
+def test_a_kernel_that_breaks_the_declaration_raises_every_time(name, kernel, problem):
+    @opsreg.op(name)
+    def negate(x: Tensor) -> Tensor:
+        return -x
+
+    negate.kernel("wrong")(kernel)
+    for _ in range(2):
+        with pytest.raises(opsreg.DeclarationError, match=problem):
+            negate(torch.ones(2))

@@ -1,0 +1,162 @@
+"""Masks, against a rule written out pair by pair, and what the conformance suite cannot know."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import opsreg
+from opsreg.ops import hstu_attention, hstu_delta_attention
+
+WIDTH = 128  # With one-hot values, a row of the result is a row of the mask.
+
+
+def sees(i, j, length, targets, context, window, full_tail, target_group):
+    shift = max(context - 1, 0)
+    m = length - shift - targets
+    r_i, r_j = max(i - shift, 0), max(j - shift, 0)
+    if target_group is None:
+        r_i, r_j = min(r_i, m), min(r_j, m)
+    base = i == j or r_i > r_j
+    if target_group is not None and r_i >= m and r_j >= m:
+        base = base and (r_i - m) // target_group == (r_j - m) // target_group
+    near = window == 0 or r_i - r_j <= window or (full_tail > 0 and r_i >= m - full_tail)
+    return (base and near) or (context > 0 and r_i == 0 and r_j < m)
+
+
+@st.composite
+def sequences(draw):
+    """(length, targets, context, queries)."""
+    length = draw(st.integers(0, WIDTH) | st.sampled_from([31, 32, 33, 64, 65, WIDTH]))
+    context = draw(st.just(0) | st.integers(0, length))
+    return length, draw(st.integers(0, length - context)), context, draw(st.integers(0, length))
+
+
+masks = st.fixed_dictionaries(
+    {
+        "window": st.just(0) | st.integers(0, 90),
+        "full_tail": st.just(0) | st.integers(0, 40),
+        "target_group": st.sampled_from([None, 1, 3, 40]),
+    }
+)
+
+
+def offsets_of(lengths, device="cpu"):
+    return torch.tensor([0, *itertools.accumulate(lengths)], device=device)
+
+
+def require_the_mask(batch, mask, delta, device="cpu"):
+    lengths, targets, contexts, queries = zip(*batch, strict=True)
+    queries = queries if delta else lengths
+    rows = [
+        [j < n and sees(i, j, n, t, c, **mask) for j in range(WIDTH)]
+        for n, t, c, q in zip(lengths, targets, contexts, queries, strict=True)
+        for i in range(n - q, n)
+    ]
+    expected = torch.tensor(rows, device=device).view(-1, WIDTH)
+
+    def one_hot(positions):
+        return torch.eye(WIDTH, dtype=torch.float16, device=device)[positions][:, None]
+
+    v = one_hot([j for n in lengths for j in range(n)]).requires_grad_()
+    q, k = (v.new_ones(sum(sizes), 1, 16) for sizes in (queries, lengths))
+    op = hstu_delta_attention if delta else hstu_attention
+    out = op(
+        q, k, v, *[offsets_of(queries, device)] * delta, offsets_of(lengths, device),
+        max_len=WIDTH, num_targets=torch.tensor(targets, device=device),
+        context_lengths=torch.tensor(contexts, device=device), **mask,
+    )  # fmt: skip
+    assert torch.equal(out[:, 0] != 0, expected)
+
+    # The backward walks the mask by keys: with one-hot gradients, dv is its transpose.
+    (grad,) = torch.autograd.grad(out, v, one_hot([i for q in queries for i in range(q)]))
+    for seen, own in zip(grad[:, 0].split(lengths), expected.split(queries), strict=True):
+        assert torch.equal(seen[:, : len(own)] != 0, own[:, : len(seen)].T)
+
+
+@pytest.mark.parametrize("route", ["reference", "blocks"])
+@settings(max_examples=40)
+@given(batch=st.lists(sequences(), min_size=1, max_size=3), mask=masks, delta=st.booleans())
+def test_the_formula_has_the_mask(route, batch, mask, delta):
+    with opsreg.pin(route):
+        require_the_mask(batch, mask, delta)
+
+
+@settings(max_examples=60)
+@given(batch=st.lists(sequences(), min_size=1, max_size=2), mask=masks, delta=st.booleans())
+def test_the_kernels_have_the_mask(on_kernels, device, batch, mask, delta):
+    with on_kernels():
+        require_the_mask(batch, mask, delta, device)
+
+
+def test_the_kernel_puts_gaps_beside_an_edge_in_the_right_bucket(on_kernels, device):
+    edges = [math.ceil(math.exp(0.301 * bucket)) for bucket in range(3, 100)]
+    gaps = [gap for edge in edges for gap in (edge - 1, edge)]
+    ones, bias = (
+        torch.ones(len(gaps), 1, 16, device=device),
+        30.0 + torch.arange(129, device=device),
+    )
+    times = torch.tensor(gaps, device=device)
+    with on_kernels():
+        out = hstu_attention(
+            0 * ones, ones, ones, offsets_of([1] * len(gaps), device), max_len=1,
+            time_bias=bias, timestamps=0 * times, query_timestamps=times,
+        )  # fmt: skip
+    assert (out[:, 0, 0].round() - 30).tolist() == [int(math.log(gap) / 0.301) for gap in gaps]
+
+
+@pytest.mark.parametrize("route", ["reference", "blocks"])
+def test_the_bound_does_not_change_the_result(route):
+    q, offsets = torch.randn(12, 2, 8, dtype=torch.float64), offsets_of([5, 7])
+    with opsreg.pin(route):
+        results = [hstu_attention(q, q, q, offsets, max_len=bound) for bound in (7, 90)]
+    torch.testing.assert_close(*results)
+
+
+def test_a_traced_reference_gives_nan_for_a_sequence_past_its_bound(traced):
+    q = torch.randn(12, 1, 8)
+    out = traced(hstu_attention)(q, q, q, offsets_of([5, 7]), max_len=6)
+    assert out[:, 0].isnan().all(1).tolist() == [False] * 5 + [True] * 7
+
+
+def test_eager_attention_on_the_cpu_never_pads_the_batch():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            sizes.append(out.numel() if isinstance(out, torch.Tensor) else 0)
+            return out
+
+    q = torch.randn(4400, 1, 8, requires_grad=True)
+    with Sizes():
+        hstu_attention(q, q, q, offsets_of([2] * 200 + [4000]), max_len=4000).sum().backward()
+    assert 4400 * 8 < max(sizes) < 4000**2 / 2
+
+
+@pytest.mark.gpu
+def test_a_batch_may_pass_the_limit_of_a_grids_second_axis(on_kernels):
+    q = torch.randn(33_000, 6, 16, device="cuda", requires_grad=True)
+
+    def run():
+        out = hstu_attention(q, q, q, offsets_of([3] * 11_000, "cuda"), max_len=3, alpha=0.25)
+        return out, torch.autograd.grad(out.square().sum(), q)
+
+    with on_kernels():
+        got = run()
+    with opsreg.pin("reference"):
+        torch.testing.assert_close(got, run(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["hstu_attention", "hstu_delta_attention", "jagged_bmm"])
+def test_tf32_meets_the_accuracy_rule(op, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    cases = opsreg.testing.cases(getattr(opsreg.ops, op))
+    (case,) = [case for case in cases if str(case).endswith("-triton-accuracy-1-float32")]
+    case.run()

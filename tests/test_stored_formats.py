@@ -1,0 +1,98 @@
+"""What users have stored must go on opening. A line here may gain optional parts, but never lose."""
+
+import json
+import zipfile
+
+from expecttest import assert_expected_inline
+
+import opsreg
+from opsreg.export import manifest
+from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever
+
+SIZES = {"width": 6, "heads": 2, "qk_width": 1, "v_width": 2, "divisor": 4}
+
+
+def test_the_schemas_that_exported_programs_name():
+    ops = (getattr(opsreg.ops, name) for name in sorted(opsreg.ops.__all__))
+    assert_expected_inline(
+        "\n".join(str(op._overload._schema) for op in ops),
+        """\
+opsreg::hstu_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, *, SymInt max_len, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, float dropout=0., str opsreg_pins="") -> Tensor
+opsreg::hstu_delta_attention(Tensor q, Tensor k, Tensor v, Tensor query_offsets, Tensor offsets, *, SymInt max_len, SymInt? max_queries=None, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
+opsreg::hstu_output(Tensor attention, Tensor u, Tensor residual, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, *, float eps=9.9999999999999995e-07, SymInt? norm_groups=None, str activation="none", bool concat_u=False, str? concat_attention=None, float dropout=0., str opsreg_pins="") -> Tensor
+opsreg::hstu_position_time(Tensor x, Tensor offsets, Tensor timestamps, Tensor position_table, Tensor time_table, Tensor? num_targets=None, *, float alpha=1., SymInt context=0, str time_buckets="sqrt", str opsreg_pins="") -> Tensor
+opsreg::hstu_uvqk(Tensor x, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, *, SymInt heads, SymInt qk_width, SymInt v_width, float eps=9.9999999999999995e-07, bool silu_all=False, str opsreg_pins="") -> (Tensor, Tensor, Tensor, Tensor)
+opsreg::jagged_bmm(Tensor values, Tensor offsets, Tensor weight, Tensor? bias=None, *, SymInt max_len, str opsreg_pins="") -> Tensor
+opsreg::jagged_concat(Tensor left, Tensor right, Tensor left_offsets, Tensor right_offsets, *, str opsreg_pins="") -> Tensor
+opsreg::jagged_from_padded(Tensor padded, Tensor offsets, SymInt rows, *, str opsreg_pins="") -> Tensor
+opsreg::jagged_offsets(Tensor lengths, *, str opsreg_pins="") -> Tensor
+opsreg::jagged_split(Tensor values, Tensor left_offsets, Tensor right_offsets, SymInt left_rows, *, str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::jagged_to_padded(Tensor values, Tensor offsets, SymInt length, *, float fill=0., str opsreg_pins="") -> Tensor""",
+    )
+
+
+def test_the_keys_of_checkpoints():
+    retriever = HSTURetriever(HSTUConfig.meta_research(**SIZES), layers=1, items=9, max_len=4)
+    ranker = HSTURanker(
+        HSTUConfig.meta_production(**SIZES), layers=1, items=9, actions=3, contexts=2, max_len=4,
+        positions=4, embedding_width=5, head=(7, 2),
+    )  # fmt: skip
+    entries = [*retriever.state_dict().items(), *ranker.state_dict().items()]
+    assert_expected_inline(
+        "\n".join(f"{key} {list(x.shape)}" for key, x in entries),
+        """\
+items [10, 6]
+positions [4, 6]
+stack.layers.0.uvqk_weight [6, 12]
+stack.layers.0.output_weight [4, 6]
+stack.layers.0.output_bias [6]
+stack.layers.0.position_bias [7]
+stack.layers.0.time_bias [129]
+items.weight [9, 5]
+actions.weight [3, 5]
+contexts.weight [2, 5]
+positions.weight [4, 6]
+item_mlp.0.weight [6, 5]
+item_mlp.0.bias [6]
+item_mlp.2.weight [6, 6]
+item_mlp.2.bias [6]
+context_mlp.0.weight [6, 5]
+context_mlp.0.bias [6]
+context_mlp.2.weight [6, 6]
+context_mlp.2.bias [6]
+stack.layers.0.uvqk_weight [6, 12]
+stack.layers.0.output_weight [12, 6]
+stack.layers.0.uvqk_bias [12]
+stack.layers.0.input_norm_weight [6]
+stack.layers.0.input_norm_bias [6]
+stack.layers.0.output_norm_weight [4]
+stack.layers.0.output_norm_bias [4]
+head.0.weight [7, 6]
+head.0.bias [7]
+head.2.weight [2, 7]
+head.2.bias [2]""",
+    )
+
+
+def test_a_manifest_of_format_1(tmp_path):
+    tensor = {
+        "name": "offsets",
+        "dtype": "int64",
+        "device": "cuda",
+        "written": False,
+        "value": None,
+    }
+    fields = {
+        "format": 1,
+        "torch_version": "2.11.0+cu130",
+        "processor": "x86_64",
+        "cpu_capability": "AVX512",
+        "gpu": "sm90",
+        "inputs": [tensor | {"shape": [{"constant": 1, "factors": {"s3": 1}}, None]}],
+        "ranges": {"s3": [0, 64]},
+    }
+    with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+        archive.writestr("model/extra/opsreg.json", json.dumps(fields))
+    read = manifest.read(tmp_path / "model.pt2")
+    assert (read.gpu, read.ranges["s3"][1]) == ("sm90", 64)
+    assert read.inputs[0].shape == (manifest.Size(1, {"s3": 1}), None)

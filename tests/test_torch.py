@@ -1,0 +1,164 @@
+"""Each private torch API still does what `opsreg._torch` takes it to do."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from opsreg import _torch
+
+
+class Doubler(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def exported(dim, model=None):
+    return torch.export.export(model or Doubler(), (torch.ones(5),), dynamic_shapes=({0: dim},))
+
+
+def first_size(program):
+    return program.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0]
+
+
+def test_autocast_is_seen_and_lifted():
+    assert not _torch.any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert _torch.any_autocast_enabled()
+        with _torch.autocast_disabled():
+            assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
+
+
+def test_determinism_is_seen():
+    assert not _torch.deterministic()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert _torch.deterministic()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_tf32_is_seen_through_every_api(python):
+    done = python("""
+        import torch
+        from opsreg._torch import tf32_enabled
+        print(tf32_enabled())
+        torch.set_float32_matmul_precision("high"); print(tf32_enabled())
+        torch.backends.cuda.matmul.allow_tf32 = False; print(tf32_enabled())
+        torch.backends.cuda.matmul.fp32_precision = "tf32"; print(tf32_enabled())
+    """)
+    assert done.stdout.split() == ["False", "True", "False", "True"]
+
+
+def test_transforms_are_seen():
+    seen = []
+
+    def look(x):
+        seen.append(_torch.transform_active())
+        return x + 1
+
+    look(torch.ones(2))
+    torch.vmap(look)(torch.ones(2))
+    torch.jit.trace(look, torch.ones(2), check_trace=False)
+    with forward_ad.dual_level():
+        look(torch.ones(2))
+    assert seen == [False, True, True, True]
+
+
+def test_a_tracer_is_seen_and_can_be_evaded():
+    def function(x):
+        assert _torch.tracer_active()
+        with _torch.unrecorded():
+            torch.zeros(3).cos()
+        with _torch.on_real_tensors():
+            assert torch.ones(3).sum().item() == 3
+        return x.sin()
+
+    graph = make_fx(function, tracing_mode="fake")(torch.ones(2)).graph
+    calls = [node.target for node in graph.nodes if _torch.is_operator(node.target)]
+    assert calls == [torch.ops.aten.sin.default]
+    assert not _torch.tracer_active()
+
+
+def test_export_is_seen():
+    class Model(Doubler):
+        def forward(self, x):
+            assert _torch.exporting()
+            assert type(x) in _torch.TRACING_TENSORS
+            return x + 1
+
+    exported(Dim("n"), Model())
+    assert not _torch.exporting()
+
+
+def test_wrap_triton_can_be_switched_off():
+    triton = pytest.importorskip("triton")
+    kernel = triton.language.cdiv
+    before = _torch.trace_launches(False)
+    try:
+        assert torch.library.wrap_triton(kernel) is kernel
+    finally:
+        _torch.trace_launches(before)
+    assert torch.library.wrap_triton(kernel) is not kernel
+
+
+def test_bare_apply_records_a_backward():
+    class Triple(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    x = torch.ones((), requires_grad=True)
+    _torch.bare_apply(Triple)(x).backward()
+    assert x.grad == 3
+
+
+def test_an_added_key_reaches_the_saved_configuration():
+    from torch._inductor import config
+
+    with config.patch(unsafe_marked_cacheable_functions={}):
+        config.save_config_portable()
+        _torch.add_to_cache_keys("test::op", "a hash")
+        assert "a hash" in str(config.save_config_portable())
+
+
+def test_an_op_can_be_unregistered():
+    library = torch.library.Library("test_torch", "FRAGMENT")
+    library.define("gone(Tensor x) -> Tensor")
+    assert _torch.parse_schema("op(Tensor? x) -> ()").arguments[0].name == "x"
+    assert hasattr(torch.ops.test_torch, "gone")
+    _torch.unregister(library)
+    assert not hasattr(torch.ops.test_torch, "gone")
+
+
+def test_ranges_are_read_without_a_guard():
+    size = first_size(exported(Dim("n", max=40)))
+    assert _torch.bounds(size) == (0, 40)
+    assert _torch.bounds(2 * size + 1) == (1, 81)
+    assert _torch.example_value(size) == 5
+    assert _torch.expression(size).is_Symbol
+
+
+def test_sizes_can_start_at_zero_and_be_capped():
+    with _torch.sizes_from_zero():
+        program = exported(Dim("n"))
+        _torch.cap_sizes(program, 1000)
+        assert _torch.bounds(first_size(program)) == (0, 1000)
+    assert [(r.lower, r.upper) for r in program.range_constraints.values()] == [(0, 1000)]
+
+
+def test_a_write_through_a_view_is_found():
+    class Writer(torch.nn.Module):
+        def forward(self, cache, x):
+            cache[1].add_(x)
+            return x.clone().mul_(2)
+
+    program = torch.export.export(Writer(), (torch.ones(2, 3), torch.ones(3)))
+    assert _torch.written_inputs(program) == {"cache"}
+
+
+def test_a_marked_size_cannot_be_specialised(traced):
+    x = torch.ones(5)
+    _torch.mark_dynamic(x, 0)
+    with pytest.raises(Exception, match=r"Constraints violated"):
+        traced(lambda x: x.view(5) + 1)(x)
