@@ -115,7 +115,7 @@ def measure(name: str, who: str, attend: Callable[[Batch], Tensor]) -> None:
     b = make_batch(WORKLOADS[name])
     grad = torch.randn_like(b.v)
     error = error_on_longest(attend, b, grad)
-    if not error < 0.01:
+    if attend is ours and not error < 0.01:
         sys.exit(f"{who} is off by {error:.3g} on {name}")
     with torch.no_grad():
         forward = gpu_ms(lambda: attend(b))

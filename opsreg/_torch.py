@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.utils._pytree as pytree
@@ -130,11 +131,31 @@ def expression(symbolic: Any) -> Any:
     return symbolic.node.expr
 
 
-def sizes_from_zero() -> AbstractContextManager[Any]:
-    """Stops the tracer from assuming that a dynamic size is at least 2."""
-    from torch.fx.experimental import _config
+@contextmanager
+def sizes_from_zero() -> Iterator[None]:
+    """Stops the tracer from assuming that a dynamic size is at least 2.
 
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    Torch's C++ still asks whether a size is 0 or 1, to skip a copy. It gets the answer for larger
+    sizes, as in any export, and no guard. A model's own branch on a size is guarded, so refused.
+    """
+    from torch.fx.experimental import _config
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    guard_bool = SymNode.guard_bool
+
+    def answer(node: Any, cpp_file: str, line: int) -> bool:
+        if cpp_file and node.hint is not None and _config.backed_size_oblivious:
+            known = {s: node.shape_env.var_to_range[s] for s in node.expr.free_symbols}
+            small = {s: r for s, r in known.items() if 0 <= r.lower < 2 <= r.upper}
+            larger = known | {s: ValueRanges(2, r.upper) for s, r in small.items()}
+            if (found := bound_sympy(node.expr, larger)).is_singleton():
+                return bool(found.lower)
+        return guard_bool(node, cpp_file, line)
+
+    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    with oblivious, patch.object(SymNode, "guard_bool", answer):
+        yield
 
 
 def cap_sizes(program: torch.export.ExportedProgram, largest: int) -> None:

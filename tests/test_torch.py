@@ -147,6 +147,21 @@ def test_sizes_can_start_at_zero_and_be_capped():
     assert [(r.lower, r.upper) for r in program.range_constraints.values()] == [(0, 1000)]
 
 
+def test_only_a_models_own_branch_on_a_size_of_one_is_guarded():
+    class Copying(torch.nn.Module):
+        def forward(self, x):
+            return torch.stack([x, x]).T.contiguous()
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] == 1 else x + 2
+
+    with _torch.sizes_from_zero():
+        assert _torch.bounds(first_size(exported(Dim("n", max=9), Copying()))) == (0, 9)
+        with pytest.raises(Exception, match="Constraints violated"):
+            exported(Dim("n"), Branching())
+
+
 def test_a_write_through_a_view_is_found():
     class Writer(torch.nn.Module):
         def forward(self, cache, x):

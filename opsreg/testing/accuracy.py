@@ -1,11 +1,16 @@
 """The accuracy rule.
 
 Against the reference in float64, a result's greatest error is at most twice that of the reference
-run in the result's dtype, plus one rounding step of that dtype.
+run in the result's dtype, plus one rounding step of that dtype. With TF32 on, that is TF32's step:
+cuBLAS may keep float32 for small products, so the reference's error need not show it.
 """
 
 import torch
 from torch import Tensor
+
+from opsreg import _torch
+
+_TF32_STEP = 2**-10
 
 
 def assert_accurate(got: Tensor, rounded: Tensor, exact: Tensor, name: str = "result") -> None:
@@ -26,7 +31,9 @@ def assert_accurate(got: Tensor, rounded: Tensor, exact: Tensor, name: str = "re
     error, reference_error = (
         (x[finite].double() - truth).abs().max().item() for x in (got, rounded)
     )
-    allowed = 2 * reference_error + torch.finfo(got.dtype).eps * truth.abs().max().item()
+    tf32 = got.is_cuda and got.dtype == torch.float32 and _torch.tf32_enabled()
+    step = _TF32_STEP if tf32 else torch.finfo(got.dtype).eps
+    allowed = 2 * reference_error + step * truth.abs().max().item()
     require(
         error <= allowed,
         f"{name} is off by {error:.3g}, where the reference is off by {reference_error:.3g} "

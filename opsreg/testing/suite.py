@@ -39,7 +39,7 @@ def cases(op: Op[..., Any], *, full: bool = False) -> list[Case]:
     """The op's conformance cases.
 
     Values, gradients and layouts are checked on every sample. The costly checks take the first
-    sample that a route accepts, or with `full` all of them. `full` also builds a package.
+    sample that a route accepts, or with `full` all of them. Only `full` builds packages.
     """
     return [case for route in op.routes for case in _route_cases(op, route, full)]
 
@@ -67,6 +67,9 @@ def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
     yield from (Case(eager_checks.fake, t) for t in one_dtype)
     for trial in one_dtype if full else one_dtype[:1]:
         yield from (Case(one, trial) for one in _costly_checks(trial, full))
+    if runnable and runnable[-1].on_triton and runnable[-1].dtype != runnable[0].dtype:
+        narrow = next(t for t in runnable if t.dtype == runnable[-1].dtype)
+        yield from (Case(one, narrow) for one in _compiler_checks(narrow, full))
     if not _triton.INTERPRETING:
         simulated = [t for t in every if t.simulated]
         last_dtype = [t for t in simulated if t.dtype == simulated[-1].dtype]
@@ -116,11 +119,17 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
     if trial.on_triton:
         yield eager_checks.overflow
 
-    if trial.accepts(arguments, "compile") and not (trial.on_triton and _triton.INTERPRETING):
-        # The interpreter cannot run the instructions that kernels keep for 16-bit types on a GPU.
-        if not trial.simulated or trial.dtype == torch.float32:
-            yield from (compiler_checks.traces, compiler_checks.exports)
-        if not trial.simulated and (full or trial.on_triton):
-            yield compiler_checks.compiles
-        if not trial.simulated and full and trial.sample == 0:
-            yield compiler_checks.packages
+    yield from _compiler_checks(trial, full)
+
+
+def _compiler_checks(trial: Trial, full: bool) -> Iterator[Check]:
+    arguments = trial.arguments()
+    if not trial.accepts(arguments, "compile") or (trial.on_triton and _triton.INTERPRETING):
+        return
+    # The interpreter cannot run the instructions that kernels keep for 16-bit types on a GPU.
+    if not trial.simulated or trial.dtype == torch.float32:
+        yield from (compiler_checks.traces, compiler_checks.exports)
+    if not trial.simulated and (full or trial.on_triton):
+        yield compiler_checks.compiles
+    if not trial.simulated and full and all(x.numel() for x in tensors_among(arguments).values()):
+        yield compiler_checks.packages

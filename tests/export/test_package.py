@@ -192,3 +192,12 @@ def test_an_in_place_op_writes_once_and_to_the_callers_tensor(name, tmp_path, de
     assert total.tolist() == [[4, 0]] * 3
     with pytest.raises(opsreg.ArgumentError, match="factor is 3, but was compiled in as 2"):
         loaded(total[:, 0], x, 3)
+
+
+@pytest.mark.full
+def test_a_model_with_no_op_of_ours_serves_a_batch_of_one(tmp_path, device):
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=device).eval()
+    x, shapes = torch.randn(5, 6, 8, device=device), ({0: Dim("batch")},)
+    loaded = load(package(model, (x[:3],), tmp_path / "model.pt2", dynamic_shapes=shapes))
+    for batch in (x[:1], x):
+        torch.testing.assert_close(loaded(batch), model(batch))
