@@ -1,7 +1,7 @@
 """Reads MovieLens ratings, as GroupLens ships them and as people save them again.
 
 Without a header the columns are user, item, rating and time. With one they may come in any order,
-among others. The whole file is held in memory, at about 0.5 GB for a million ratings.
+among others. The whole file is held in memory.
 """
 
 import codecs
@@ -22,6 +22,7 @@ _HEADINGS = {
     "time": r"(unix|rating|rated|event)?(timestamp|time|date|datetime)(utc)?|ts|ratedat|createdat",
 }
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE]\+?\d{1,2})?")
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")  # Not a spreadsheet's error.
 _GROUPED = re.compile(r"\d{1,3}(?P<mark>[,.' \u00a0\u202f])\d{3}((?P=mark)\d{3})*")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})\b,?(.*)")
 _DATES = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%Y-%b-%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y")
@@ -69,8 +70,7 @@ def _lines(path: Path) -> list[tuple[int, str]]:
     if "\0" in text:
         raise RatingsError("it is not text; unpack it, or save it as CSV")
     numbered = enumerate(re.split(r"\r*\n|\r", text), start=1)
-    filled = ((n, line) for n, line in numbered if line.strip(' \t,;|:"\u00a0'))
-    return [(n, line) for n, line in filled if not line.lstrip().startswith("#")]
+    return [(n, line) for n, line in numbered if line.strip(' \t,;|:"\u00a0')]
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -86,9 +86,11 @@ def _split(line: str, separator: str) -> list[str]:
 
 def _table(lines: list[tuple[int, str]]) -> tuple[list[_Row], dict[str, int]]:
     """The data rows and each field's column. Titles above the table are passed over."""
-    for start, (number, line) in enumerate(lines[:20]):
+    for start, (number, line) in enumerate(lines[:100]):
         for separator in _SEPARATORS:
-            cells = _split(line, separator)
+            cells = _split(_COMMENT.sub("", line, 1) if _COMMENT.match(line) else line, separator)
+            if _COMMENT.match(line) and not _names_the_columns(cells):
+                continue
             if columns := _header(number, cells):
                 rows = _rows(lines[start + 1 :], separator, cells, max(columns.values()) + 1)
                 return _some(list(rows)), columns
@@ -117,6 +119,14 @@ def _some(rows: list[_Row]) -> list[_Row]:
     return rows
 
 
+def _names_the_columns(cells: list[str]) -> bool:
+    """Whether a comment is a header, as NumPy writes one, and not a sentence about the table."""
+    try:
+        return len(cells) <= 4 and _header(0, cells) is not None
+    except RatingsError:
+        return False
+
+
 def _header(line: int, cells: list[str]) -> dict[str, int] | None:
     names = [re.sub(r"[^a-z]", "", re.split(r"[:(]", cell.lower())[0]) for cell in cells]
     found = {
@@ -138,7 +148,7 @@ def _rows(
 ) -> Iterator[_Row]:
     for number, line in lines:
         cells = _split(line, separator)
-        if header and cells == first:  # Files that were joined repeat their header.
+        if _COMMENT.match(line) or (header and cells == first):  # Joined files repeat the header.
             continue
         if not least <= len(cells) <= len(first):
             raise RatingsError(
@@ -167,6 +177,10 @@ def _require_stars(text: str) -> None:
 def _identifier(text: str, field: str) -> int:
     if re.fullmatch(r"\+?\d{1,19}([.,]0{1,2})?", text):
         return int(re.split(r"[.,]", text)[0])
+    if re.fullmatch(r"\d\.\d+[eE]\+?\d\d?", text):  # Whole, and with no digit rounded away.
+        number = Decimal(text)
+        if int(number.as_tuple().exponent) <= 0 and number == int(number):
+            return int(number)
     if _GROUPED.fullmatch(text) and not re.fullmatch(r"\d+[.,]000", text):
         return int(re.sub(r"\D", "", text))
     raise ValueError(f"the {field} is {text!r}, but must be a plain whole number")

@@ -11,6 +11,8 @@ FORMS = {
     "881.250.949;242;3,5;196\r\n;;;\r\n878.887.116;1.377;1;22\r\n",
     "quoted": '"196","242","3","881250949"\n"22","1,377","1","878887116"\n',
     "with an index": ",user,item,rating,ts\n0,196.0,242,3,881250949000\n1,22.0,1377,1,878887116000\n",
+    "NumPy": "# user ids come after the item\n# item user rating time\n2.4200e+02 1.9600e+02 3.0e+00 8.812509490e+08\n"
+    "# A remark.\n1.3770e+03 2.2000e+01 1.0e+00 8.788871160e+08\n",
     "ISO dates": "196,242,3,1997-12-04 15:55:49\n22,1377,1,1997-11-07T08:18:36+01:00\n",
 }
 
@@ -58,6 +60,8 @@ def test_the_order_of_day_and_month_comes_from_the_file_or_the_option(read):
         ("1,2,881250949\n", "line 1 has 3 columns, but without a header there must be 4"),
         ("1,2,881250949,3\n", "line 1: the rating is '881250949'"),
         ("1,2,3,8.81E+08\n", "line 1: the time '8.81E\\+08' has lost digits"),
+        ("1,2,3,100\n#N/A,2,3,100\n", "line 2: the user is '#N/A'"),
+        ("1.23E+06,2,3,100\n", "line 1: the user is '1.23E"),
         ("1,2,3,soon\n", "line 1: the time is 'soon'"),
         ("user,item,rating\n1,2,3\n", "line 1 has 0 columns for the time"),
         ("PK\3\4\0\0", "it is not text"),

@@ -1,5 +1,6 @@
 """The eager CPU route: the formula on one block of one sequence at a time, with no padding."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ _LONGEST_KEPT = 128
 
 
 class Block(NamedTuple):
-    """M queries and all N keys of each of B sequences."""
+    """M queries and the first N keys of each of B sequences."""
 
     q: Tensor  # [B, M, H, A]
     k: Tensor  # [B, N, H, A]
@@ -35,23 +36,26 @@ def forward(p: Problem, attend: Callable[[Problem, Block], Tensor]) -> Tensor:
     heads, width = p.v.shape[1:]
 
     def block(s: int, rows: slice) -> Tensor:
-        length, times = k_sizes[s], q_times[s]
+        length, q_time, k_time = k_sizes[s], q_times[s], k_times[s]
         positions = torch.arange(length - q_sizes[s], length)[None, rows]
+        context = p.context + (0 if p.context_lengths is None else p.context_lengths[s - 1])
+        seen = slice(length if positions[0, 0] < context else int(positions[0, -1]) + 1)
         return attend(p, Block(
-            qs[s][:, rows], ks[s], vs[s], positions, torch.tensor([length]), slice(s - 1, s),
-            None if times is None else times[:, rows], k_times[s],
+            qs[s][:, rows], ks[s][:, seen], vs[s][:, seen], positions, torch.tensor([length]),
+            slice(s - 1, s), None if q_time is None else q_time[:, rows],
+            None if k_time is None else k_time[:, seen],
         ))[0]  # fmt: skip
 
-    out = [p.v.new_zeros(q_sizes[0], heads, width)]
-    for s in range(1, len(q_sizes) - 1):
+    def sequence(s: int) -> list[Tensor]:
         step = max(_SCORES_PER_BLOCK // max(heads * k_sizes[s], 1), 1)
         recompute = k_sizes[s] > _LONGEST_KEPT and torch.is_grad_enabled()
-        for first in range(0, q_sizes[s], step):
-            rows = slice(first, first + step)
-            out += [
-                checkpoint(block, s, rows, use_reentrant=False) if recompute else block(s, rows)
-            ]
-    return torch.cat([*out, p.v.new_zeros(q_sizes[-1], heads, width)])
+        run = functools.partial(checkpoint, block, use_reentrant=False) if recompute else block
+        # The largest block goes first, so that the others fit in the memory that it frees.
+        firsts = reversed(range(0, q_sizes[s], step))
+        return [run(s, slice(first, first + step)) for first in firsts][::-1]
+
+    before, after = (p.v.new_zeros(q_sizes[end], heads, width) for end in (0, -1))
+    return torch.cat([before, *(x for s in range(1, len(q_sizes) - 1) for x in sequence(s)), after])
 
 
 def _sizes(offsets: Tensor, values: Tensor) -> list[int]:

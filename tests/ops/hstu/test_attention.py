@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opsreg
+from opsreg.kernels.hstu.attention import blocks
 from opsreg.ops import hstu_attention, hstu_delta_attention
 
 WIDTH = 128  # With one-hot values, a row of the result is a row of the mask.
@@ -81,7 +83,7 @@ def require_the_mask(batch, mask, delta, device="cpu"):
 @settings(max_examples=40)
 @given(batch=st.lists(sequences(), min_size=1, max_size=3), mask=masks, delta=st.booleans())
 def test_the_formula_has_the_mask(route, batch, mask, delta):
-    with opsreg.pin(route):
+    with opsreg.pin(route), patch.object(blocks, "_SCORES_PER_BLOCK", 2000):
         require_the_mask(batch, mask, delta)
 
 
