@@ -1,1 +1,1 @@
-"""Timings beside the peers. Each module runs with `python -m benchmarks.NAME` on a GPU."""
+"""Timings beside the peers: `python -m benchmarks`, on a GPU."""

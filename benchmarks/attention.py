@@ -1,133 +1,127 @@
-"""HSTU attention, beside Meta's Triton kernel if `generative_recommenders` can be imported.
+"""HSTU attention, beside Meta's kernels if `generative_recommenders` can be imported."""
 
-python -m benchmarks.attention [WORKLOAD ...]
-"""
-
-import math
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import importlib
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import opsreg
+from benchmarks import batches, ways
+from benchmarks.measure import Run, Workload, relative_error
 
-HEADS, TARGETS = 4, 20
+
+def attention(
+    batch: int,
+    longest: int,
+    width: int,
+    *,
+    skewed: bool = False,
+    heads: int = 4,
+    dtype: torch.dtype = torch.bfloat16,
+    window: int = 0,
+    biased: bool = False,
+) -> Workload:
+    offsets, targets = batches.histories(batch, longest, skewed=skewed)
+    tokens, alpha = int(offsets[-1]), width**-0.5
+    leaves = [batches.rows(tokens, heads, width, dtype=dtype) for _ in range(3)]
+    tables = (
+        [batches.rows(n, dtype=torch.float32) for n in (2 * longest - 1, 129)] if biased else []
+    )
+    times = [batches.timestamps(tokens)] if biased else []
+
+    def attend(
+        q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, targets: Tensor, *bias: Tensor
+    ) -> Tensor:
+        named = dict(zip(("position_bias", "time_bias", "timestamps"), bias, strict=False))
+        return opsreg.ops.hstu_attention(
+            q, k, v, offsets, max_len=longest, alpha=alpha, divisor=longest, num_targets=targets,
+            window=window, **named,
+        )  # fmt: skip
+
+    def error(run: Run) -> float:
+        """Of the output and gradients of the first and the last sequence."""
+        out, errors = run(), []
+        grad = torch.randn_like(out)
+        got = [out, *(torch.autograd.grad(out, leaves, grad) if out.requires_grad else ())]
+        for b in (0, batch - 1):
+            own = slice(*offsets[b : b + 2].tolist())
+            inputs = [x[own].detach().float().requires_grad_() for x in leaves]
+            with opsreg.pin("reference"):
+                exact = attend(
+                    *inputs,
+                    offsets[b : b + 2] - offsets[b],
+                    targets[b : b + 1],
+                    *tables,
+                    *(t[own] for t in times),
+                )
+            expected = [exact, *torch.autograd.grad(exact, inputs, grad[own].float())]
+            errors.append(relative_error([x[own] for x in got], expected[: len(got)]))
+        return torch.tensor(errors).max().item()
+
+    def metas(module: str, function: str, **options: Any) -> Run | None:
+        try:
+            found = importlib.import_module(f"generative_recommenders.ops.{module}")
+        except ImportError:
+            return None
+        given = offsets.int(), targets.int()
+        if "cuda" in function and not hasattr(torch.ops.hstu, "hstu_mha"):
+            return None
+        ends, counts = given if "cuda" in function else (offsets, targets)
+        return partial(
+            getattr(found, function), longest, alpha, *leaves, ends, num_targets=counts,
+            max_attn_len=window, sort_by_length=True, **options,
+        )  # fmt: skip
+
+    contenders = ways.of(attend, (*leaves, offsets, targets, *tables, *times))
+    if not biased and width & (width - 1) == 0:
+        triton = "triton.triton_hstu_attention", "triton_hstu_mha"
+        contenders["Meta Triton"] = partial(metas, *triton, enable_tma=True)
+        contenders["Meta CUTLASS"] = partial(
+            metas, "cpp.cuda_hstu_attention", "cuda_hstu_mha", causal=True
+        )
+    lengths = offsets.diff().double()
+    hidden = (lengths - window).clamp(min=0) if window else 0 * lengths
+    flops = 2 * heads * width * (lengths**2 - hidden**2).sum().item()
+    return Workload(
+        contenders, error, ("forward", "both"), lambda run: leaves + tables,
+        flops={"forward": flops, "both": 3.5 * flops},
+    )  # fmt: skip
 
 
-class Workload(NamedTuple):
-    batch: int
-    max_len: int
-    width: int
-    skewed: bool = False
+def delta(batch: int, longest: int, queries: int) -> Workload:
+    """Few queries against long histories, which is bound by reading the keys and values."""
+    steps = torch.arange(batch + 1, device="cuda")
+    q, k, v = (batches.rows(batch * n, 4, 128).detach() for n in (queries, longest, longest))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return opsreg.ops.hstu_delta_attention(
+            q, k, v, queries * steps, longest * steps,
+            max_len=longest, max_queries=queries, alpha=128**-0.5, divisor=longest,
+        )  # fmt: skip
+
+    def error(run: Run) -> float:
+        with opsreg.pin("reference"):
+            exact = attend(q.float(), k.float(), v.float())
+        return relative_error([run()], [exact])
+
+    return Workload(ways.of(attend, (q, k, v)), error, ("forward",), bytes_moved=2 * k.nbytes)
 
 
 WORKLOADS = {
-    "A1": Workload(512, 1024, 128),
-    "A2": Workload(64, 4096, 128),
-    "A3": Workload(256, 2048, 64),
-    "A4": Workload(256, 8192, 128, skewed=True),
-    "A5": Workload(8, 2048, 128),
+    "A1": partial(attention, 512, 1024, 128),
+    "A2": partial(attention, 64, 4096, 128),
+    "A3": partial(attention, 256, 2048, 64),
+    "A4": partial(attention, 256, 8192, 128, skewed=True),
+    "A5": partial(attention, 8, 2048, 128),
+    "A2-window": partial(attention, 64, 4096, 128, window=256),
+    "A3-bias": partial(attention, 64, 2048, 64, biased=True),
+    "A2-batch-37": partial(attention, 37, 4096, 128),
+    "A2-batch-640": partial(attention, 640, 4096, 128),
+    "A2-heads-2": partial(attention, 64, 4096, 128, heads=2),
+    "A2-heads-8": partial(attention, 64, 4096, 128, heads=8),
+    "A2-width-96": partial(attention, 64, 4096, 96),
+    "A2-float16": partial(attention, 64, 4096, 128, dtype=torch.float16),
+    "delta": partial(delta, 2, 16384, 16),
 }
-
-
-class Batch(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    offsets: Tensor
-    num_targets: Tensor
-    max_len: int
-
-
-def make_batch(w: Workload) -> Batch:
-    generator = torch.Generator().manual_seed(0)
-    if w.skewed:
-        logs = torch.randn(w.batch, generator=generator) + math.log(w.max_len / 16)
-        lengths = logs.exp().clamp(1, w.max_len).long()
-    else:
-        lengths = torch.randint(1, w.max_len + 1, (w.batch,), generator=generator)
-    lengths[0] = w.max_len
-    shape = (int(lengths.sum()), HEADS, w.width)
-    q, k, v = (torch.randn(shape, device="cuda").bfloat16().requires_grad_() for _ in range(3))
-    lengths = lengths.cuda()
-    offsets = opsreg.ops.jagged_offsets(lengths)
-    return Batch(q, k, v, offsets, lengths.clamp(max=TARGETS), w.max_len)
-
-
-def ours(b: Batch) -> Tensor:
-    with opsreg.pin("triton"):
-        return opsreg.ops.hstu_attention(
-            b.q, b.k, b.v, b.offsets,
-            max_len=b.max_len, alpha=b.q.shape[2] ** -0.5, divisor=b.max_len,
-            num_targets=b.num_targets,
-        )  # fmt: skip
-
-
-def contenders() -> dict[str, Callable[[Batch], Tensor]]:
-    try:
-        from generative_recommenders.ops.triton.triton_hstu_attention import triton_hstu_mha
-    except ImportError:
-        return {"opsreg": ours}
-
-    def metas(b: Batch) -> Tensor:
-        return triton_hstu_mha(
-            b.max_len, b.q.shape[2] ** -0.5, b.q, b.k, b.v, b.offsets, b.num_targets,
-            sort_by_length=True, enable_tma=True,
-        )  # fmt: skip
-
-    return {"opsreg": ours, "Meta Triton": metas}
-
-
-def gpu_ms(work: Callable[[], Any], repeats: int = 20) -> float:
-    """The mean of the summed kernel times."""
-    for _ in range(3):
-        work()
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-    return sum(event.device_time_total for event in profile.key_averages()) / repeats / 1000
-
-
-def with_gradients(attend: Callable[[Batch], Tensor], b: Batch, grad: Tensor) -> list[Tensor]:
-    out = attend(b)
-    return [out, *torch.autograd.grad(out, (b.q, b.k, b.v), grad)]
-
-
-def error_on_longest(attend: Callable[[Batch], Tensor], b: Batch, grad: Tensor) -> float:
-    """The worst relative error of the output and gradients, against the float32 reference."""
-    n = b.max_len
-    q, k, v = (x[:n].detach().float().requires_grad_() for x in (b.q, b.k, b.v))
-    with opsreg.pin("reference"):
-        out = opsreg.ops.hstu_attention(
-            q, k, v, b.offsets[:2],
-            max_len=n, alpha=q.shape[2] ** -0.5, divisor=n, num_targets=b.num_targets[:1],
-        )  # fmt: skip
-    exact = [out, *torch.autograd.grad(out, (q, k, v), grad[:n].float())]
-    pairs = zip(with_gradients(attend, b, grad), exact, strict=True)
-    return max(((got[:n] - x).norm() / x.norm()).item() for got, x in pairs)
-
-
-def measure(name: str, who: str, attend: Callable[[Batch], Tensor]) -> None:
-    b = make_batch(WORKLOADS[name])
-    grad = torch.randn_like(b.v)
-    error = error_on_longest(attend, b, grad)
-    if attend is ours and not error < 0.01:
-        sys.exit(f"{who} is off by {error:.3g} on {name}")
-    with torch.no_grad():
-        forward = gpu_ms(lambda: attend(b))
-    both = gpu_ms(lambda: with_gradients(attend, b, grad))
-    print(f"{name} {len(b.q):8} {who:12} {forward:8.3f} {both:8.3f} {error:8.4f}", flush=True)
-
-
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(WORKLOADS):
-        sys.exit(f"{', '.join(unknown)} is no workload; choose from {', '.join(WORKLOADS)}")
-    print(f"{torch.cuda.get_device_name()}, GPU time in ms")
-    print(f"{'tokens':>11} {'':12} {'forward':>8} {'both':>8} {'error':>8}")
-    for workload in sys.argv[1:] or WORKLOADS:
-        for contender in contenders().items():
-            measure(workload, *contender)

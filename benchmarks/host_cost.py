@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 import opsreg
@@ -16,6 +18,27 @@ from opsreg.kernels.hstu.attention import launchers
 from opsreg.kernels.jagged import copy
 
 ATTENTION_DEFAULTS = opsreg.ops.hstu_attention._entry.defaults
+
+
+@triton.jit
+def double_kernel(x, out, size, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, 2 * tl.load(x + index, index < size), index < size)
+
+
+def bare_double(x: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    torch.library.wrap_triton(double_kernel)[(1,)](x, out, x.numel(), BLOCK=1024)
+    return out
+
+
+@opsreg.op("benchmarks::double")
+def double(x: Tensor) -> Tensor:
+    """The least that an op can be, so that the registry's share is the greatest."""
+    return 2 * x
+
+
+double.kernel("triton", requires=[opsreg.gpu()], backward=bare_double)(bare_double)
 
 
 def bare_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_len: int) -> Tensor:
@@ -34,7 +57,7 @@ def as_triton_op(name: str, launcher: Callable[..., Tensor]) -> Any:
     return op
 
 
-def microseconds(work: Callable[[], Any], calls: int = 1000) -> float:
+def microseconds(work: Callable[[], Any], calls: int = 300) -> float:
     """The median of nine rounds."""
     rounds = []
     for _ in range(9):
@@ -65,6 +88,7 @@ if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, microseconds a call")
     print(f"{'':16} {'gradients':10} {'bare':>8} {'opsreg':>8} {'triton_op':>10}")
     offsets = torch.tensor([0, 3, 8], device="cuda")
-    rows = [torch.randn(8, 2, 32, device="cuda", dtype=torch.bfloat16) for _ in range(5)]
+    rows = [torch.randn(8, 2, 32, device="cuda", dtype=torch.bfloat16) for _ in range(6)]
+    compare(double, bare_double, rows[5:])
     compare(opsreg.ops.jagged_concat, copy.concat, rows[:2], offsets, offsets)
-    compare(opsreg.ops.hstu_attention, bare_attention, rows[2:], offsets, max_len=8)
+    compare(opsreg.ops.hstu_attention, bare_attention, rows[2:5], offsets, max_len=8)

@@ -8,12 +8,23 @@ from torch import Tensor
 from opsreg import _torch, targets
 
 
-def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> None:
-    """`wrap_triton(kernel)[grid](...)`, which on torch 2.11 would reject an interpreted kernel."""
+def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
+    """`wrap_triton(kernel)[grid](...)`, which on torch 2.11 would reject an interpreted kernel.
+
+    An eager launch on a GPU returns Triton's binary.
+    """
     if _torch.is_wrap_triton_enabled():
         torch.library.wrap_triton(kernel)[grid](*args, **kwargs)
     elif 0 not in grid:
-        kernel[grid](*args, **kwargs)
+        return kernel[grid](*args, **kwargs)
+    return None
+
+
+def is_first_launch(binary: Any) -> bool:
+    if binary is None or hasattr(binary, "opsreg_launched"):
+        return False
+    binary.opsreg_launched = True
+    return True
 
 
 def ceil_div(size: Any, block: int) -> Any:
@@ -53,6 +64,16 @@ def as_matrix(x: Tensor, leading: int = 1) -> Tensor:
 
 def uses_tf32(x: Tensor) -> bool:
     return x.dtype == torch.float32 and _torch.tf32_enabled() and targets.of(x.device).arch > 0
+
+
+def precision(x: Tensor) -> str:
+    """The kind of product that a kernel makes of `x`, as tuning tables name it."""
+    return "16-bit" if x.element_size() == 2 else "tf32" if uses_tf32(x) else "float32"
+
+
+def hint(size: Any) -> int:
+    """A size, or under tracing its example's, for choices that are right at every size."""
+    return int(_torch.example_value(size) or 0) if isinstance(size, torch.SymInt) else size
 
 
 def uses_fast_tanh(x: Tensor) -> bool:

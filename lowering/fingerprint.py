@@ -18,11 +18,19 @@ from typing import Any
 import torch
 
 from opsreg import _torch
+from opsreg.kernels import tables
 from opsreg.registry import pins
 from opsreg.registry.entry import Entry
 
 _UNFOLLOWED = {"numpy", "sympy", "torch", "triton", *sys.stdlib_module_names} - {"__main__"}
-_CORE = ("opsreg._", "opsreg.declare", "opsreg.lowering", "opsreg.registry", "opsreg.targets")
+_CORE = (
+    "opsreg._",
+    "opsreg.declare",
+    "opsreg.lowering",
+    "opsreg.registry",
+    "opsreg.targets",
+    tables.__name__,
+)
 _LITERALS = (str, bytes, numbers.Number, type(None), enum.Enum, range, slice, PurePath)
 _TORCH_LITERALS = (torch.dtype, torch.device)
 # Where an object of an unfollowed class keeps what was put into it: Triton's `jit`, `autotune`,
@@ -30,12 +38,13 @@ _TORCH_LITERALS = (torch.dtype, torch.device)
 _CONTENTS = (
     *("fn", "configs", "values", "kwargs", "num_warps", "num_stages", "value"),
     *("do_not_specialize", "func", "args", "keywords", "__wrapped__", "fget", "__func__"),
-    *("_entry", "holds", "forward", "backward", "requires", "name", "priority", "saves"),
+    *("_entry", "holds", "forward", "backward", "requires", "name", "priority", "saves", "default"),
 )
 
 
 def fingerprint(entry: Entry) -> str:
     digest = hashlib.sha256(_core_digest())
+    digest.update(b"".join(tables.contents().values()))
     digest.update(",".join(dict.fromkeys(pins.current().split(",")[::-1])).encode())
     for piece in _Walk().pieces(entry):
         digest.update(piece.encode(errors="replace") + b"\0")
@@ -47,7 +56,7 @@ def _core_digest() -> bytes:
     """The registry's own code goes by its files, since its globals hold every op."""
     package = Path(pins.__file__).parent.parent
     folders = (package, package / "registry", Path(__file__).parent)
-    files = (file for folder in folders for file in sorted(folder.glob("*.py")))
+    files = [Path(tables.__file__), *(f for folder in folders for f in sorted(folder.glob("*.py")))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 

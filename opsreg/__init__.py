@@ -10,7 +10,14 @@ if not Path(__file__).with_name("kernels").is_dir():
 
 from opsreg import export, nn, ops
 from opsreg.declare import Op, op, pin
-from opsreg.errors import ArgumentError, DeclarationError, OpsregError, PackageError, RouteError
+from opsreg.errors import (
+    ArgumentError,
+    DeclarationError,
+    OpsregError,
+    PackageError,
+    RouteError,
+    TuningError,
+)
 from opsreg.lowering.validation import checked
 from opsreg.registry.requirements import (
     Requirement,
@@ -34,6 +41,7 @@ __all__ = [
     "PackageError",
     "Requirement",
     "RouteError",
+    "TuningError",
     "at_most",
     "atomic_gradients",
     "checked",

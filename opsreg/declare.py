@@ -24,6 +24,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Function)
 
 _revisions = itertools.count()
+_OPS: dict[str, "Op[..., Any]"] = {}
 
 
 def op(
@@ -73,7 +74,7 @@ class Op(Generic[P, R]):
         self.name = entry.name
         self._entry = entry
         self._overload = library.register(entry)
-        ENTRIES[entry.name] = entry
+        ENTRIES[entry.name], _OPS[entry.name] = entry, self
         self._revise()
 
     def __repr__(self) -> str:
@@ -163,7 +164,8 @@ class Op(Generic[P, R]):
             kernel = Kernel(name, forward, takes, requirements, priority, backward, keeps, saved)
             kernels = [kernel, *(k for k in entry.kernels if k.name != name)]
             entry.kernels = tuple(sorted(kernels, key=lambda k: -k.priority))
-            self._revise()
+            for declared in _OPS.values():  # Another op's reference may call this one.
+                declared._revise()
             return forward
 
         return add
@@ -186,6 +188,11 @@ class Op(Generic[P, R]):
         It is given an `opsreg.testing.Maker`, and yields tuples or dicts of arguments.
         """
         self._entry.samples = function
+        return function
+
+    def workloads(self, function: F) -> F:
+        """Like `samples`, at full size and as dicts. `opsreg tune` times the kernels on them."""
+        self._entry.workloads = function
         return function
 
     def _revise(self) -> None:

@@ -19,3 +19,7 @@ class RouteError(OpsregError, RuntimeError):
 
 class PackageError(OpsregError, RuntimeError):
     """A model cannot be exported or packaged, or a package cannot be loaded."""
+
+
+class TuningError(OpsregError, RuntimeError):
+    """A tuning table cannot be read or written, or a search cannot be made."""

@@ -18,6 +18,9 @@ from opsreg.testing import simulation
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # Keeps the developer's own tuning table out.
+os.environ.pop("OPSREG_TUNING", None)
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -103,7 +106,7 @@ def on_kernels(device):
     def block():
         watch = simulation.recorded if device == "cuda" else simulation.interpreted
         with opsreg.pin("triton"), watch() as launches:
-            yield
+            yield launches
         assert launches
 
     return block

@@ -1,4 +1,4 @@
-"""The output stage: our gated norm, then torch's matrix product onto the residual."""
+"""The output stage: our gated norm, then the matrix product onto the residual."""
 
 from typing import Any
 
@@ -19,17 +19,26 @@ def _norm(
     return Norm(
         attention, norm_weight, norm_bias, groups=norm_groups, concat_x=concat_attention,
         **same_names,
-    )  # fmt: skip
+    )
+
+
+def draw_seed(like: Tensor, dropout: float) -> Tensor | None:
+    return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
+
+
+def project(y: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+    if bias is None:
+        return torch.addmm(residual, y, weight)
+    return torch.addmm(bias, y, weight).add_(residual)
 
 
 def forward(
     residual: Tensor, weight: Tensor, bias: Tensor | None, dropout: float, **norm: Any
 ) -> tuple[Tensor, Tensor | None]:
-    seed = torch.randint(2**62, (1,), device=residual.device) if dropout > 0 else None
-    y = _norm(dropout=dropout, seed=seed, **norm).forward()
-    if bias is None:
-        return torch.addmm(residual, y, weight), seed
-    return torch.addmm(bias, y, weight).add_(residual), seed
+    seed = draw_seed(residual, dropout)
+    return project(
+        _norm(dropout=dropout, seed=seed, **norm).forward(), weight, bias, residual
+    ), seed
 
 
 def backward(
@@ -51,7 +60,7 @@ def backward(
     norm = _norm(
         attention, norm_weight, norm_bias, norm_groups, concat_attention,
         u=u, eps=eps, activation=activation, concat_u=concat_u, dropout=dropout, seed=seed,
-    )  # fmt: skip
+    )
     y, grads = norm.backward(grad @ weight.T)
     return {
         "attention": grads.x,

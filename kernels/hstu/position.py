@@ -10,16 +10,15 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp, program_range
 from opsreg.kernels.jagged.search import locate_rows, span
 from opsreg.kernels.launch import ceil_div, launch, packed, row_tile, unit_stride
+from opsreg.kernels.streaming import Streaming
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows", "batch"])
 def _position_forward_kernel(
     x, offsets, timestamps, num_targets, position_table, time_table, out, picked,
     x_stride, position_stride, time_stride, rows, batch, positions, times, context, alpha,
     LOG: tl.constexpr, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    # fmt: on
     row = program_range(0, BLOCK_R)
     sequence, i, inside = locate_rows(offsets, None, batch, row)
     start, length = span(offsets, sequence, batch, rows)
@@ -52,13 +51,11 @@ def _position_forward_kernel(
         tl.store(out + row[:, None] * WIDTH + column, y, (row < rows)[:, None] & (column < WIDTH))
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows"])
 def _position_backward_kernel(
     grad, picked, grad_x, grad_positions, grad_times, grad_stride, rows, alpha,
     WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    # fmt: on
     row, column = program_range(0, BLOCK_R)[:, None], program_range(1, BLOCK_C)[None, :]
     position = tl.load(picked + 2 * row, row < rows, other=-1).to(tl.int64)
     time = tl.load(picked + 2 * row + 1, row < rows, other=0).to(tl.int64)
@@ -70,6 +67,9 @@ def _position_backward_kernel(
         tl.atomic_add(grad_positions + position * WIDTH + column, d, mask, sem="relaxed")
     if grad_times is not None:
         tl.atomic_add(grad_times + time * WIDTH + column, d, mask, sem="relaxed")
+
+
+_FORWARD = Streaming("hstu_position_time.forward", _position_forward_kernel)
 
 
 def forward(
@@ -86,15 +86,15 @@ def forward(
     x, position_table, time_table = map(unit_stride, (x, position_table, time_table))
     rows, width = x.shape[0], int(x.shape[1])
     out, picked = x.new_empty(rows, width), x.new_empty(rows, 2, dtype=torch.int32)
-    block_r, block_c = row_tile(width, elements=4096)
+    tile = _FORWARD.tile(x)
     launch(
-        _position_forward_kernel, (ceil_div(rows, block_r),),
+        _position_forward_kernel, (ceil_div(rows, tile["BLOCK_R"]),),
         x, packed(offsets), packed(timestamps), packed(num_targets), position_table, time_table,
         out, picked, x.stride(0), position_table.stride(0), time_table.stride(0),
         rows, offsets.shape[0] - 1, position_table.shape[0], time_table.shape[0],
         context, float(alpha),
-        LOG=time_buckets == "log", WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
-    )  # fmt: skip
+        LOG=time_buckets == "log", **tile,
+    )
     return out, picked
 
 
@@ -119,5 +119,5 @@ def backward(
         _position_backward_kernel, (ceil_div(rows, block_r), ceil_div(width, block_c)),
         grad, picked, grad_x, *tables.values(), grad.stride(0), rows, float(alpha),
         WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
-    )  # fmt: skip
+    )
     return {"x": grad_x, **tables}

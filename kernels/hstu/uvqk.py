@@ -1,4 +1,4 @@
-"""The UVQK stage: our norm, torch's matrix product, our SiLU."""
+"""The UVQK stage: the norm, the matrix product and SiLU."""
 
 from typing import Any
 
@@ -9,15 +9,14 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range, silu_of_half
 from opsreg.kernels.hstu.norm import Norm
 from opsreg.kernels.launch import as_matrix, ceil_div, launch, row_tile
+from opsreg.kernels.linear import linear_silu
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows"])
 def _silu_kernel(
     z, out, rows,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    # fmt: on
     row, column = program_range(0, BLOCK_R)[:, None], program_range(1, BLOCK_C)[None, :]
     mask = (row < rows) & (column < WIDTH)
     x = tl.load(z + row * COLUMNS + column, mask, other=0.0).to(tl.float32)
@@ -34,14 +33,12 @@ def _join_part(grad, z, grad_z, at, mask, SILU: tl.constexpr):
     tl.store(grad_z + at, d, mask)
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows"])
 def _join_gradients_kernel(
     grad_u, grad_v, grad_q, grad_k, z, grad_z, u_stride, v_stride, q_stride, k_stride, rows,
     HV: tl.constexpr, HA: tl.constexpr, SILU_ALL: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    # fmt: on
     row, column = program_range(0, BLOCK_R)[:, None], program_range(1, BLOCK_C)[None, :]
     at = row * (2 * HV + 2 * HA) + column
     in_v, in_q = (row < rows) & (column < HV), (row < rows) & (column < HA)
@@ -49,6 +46,37 @@ def _join_gradients_kernel(
     _join_part(grad_v + row * v_stride + column, z, grad_z, at + HV, in_v, SILU_ALL)
     _join_part(grad_q + row * q_stride + column, z, grad_z, at + 2 * HV, in_q, SILU_ALL)
     _join_part(grad_k + row * k_stride + column, z, grad_z, at + 2 * HV + HA, in_q, SILU_ALL)
+
+
+def project(normed: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return normed @ weight if bias is None else torch.addmm(bias, normed, weight)
+
+
+def project_and_activate(
+    normed: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
+) -> tuple[Any, Tensor]:
+    """The projection, which may be None unless `keep`, and its SiLU."""
+    if normed.element_size() == 4:  # In float32 the product outweighs a second pass.
+        z = project(normed, weight, bias)
+        return z, _silu(z, int(z.shape[1]))
+    return linear_silu(normed, weight, bias, keep)
+
+
+def split(z: Tensor, heads: int, qk_width: int, v_width: int) -> tuple[Tensor, ...]:
+    """u, q, k and v, as views of the columns u, v, q, k."""
+    u, v, q, k = z.split([heads * v_width] * 2 + [heads * qk_width] * 2, dim=1)
+    return u, q.unflatten(1, (heads, -1)), k.unflatten(1, (heads, -1)), v.unflatten(1, (heads, -1))
+
+
+def _silu(z: Tensor, width: int) -> Tensor:
+    """Of the first `width` columns."""
+    rows, (block_r, block_c) = z.shape[0], row_tile(width)
+    out = z.new_empty(rows, width)
+    launch(
+        _silu_kernel, (ceil_div(rows, block_r), ceil_div(width, block_c)), z, out, rows,
+        COLUMNS=int(z.shape[1]), WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
+    )
+    return out
 
 
 def forward(
@@ -64,19 +92,12 @@ def forward(
     silu_all: bool,
 ) -> tuple[Tensor, ...]:
     normed = Norm(x, norm_weight, norm_bias, eps).forward()
-    z = normed @ weight if bias is None else torch.addmm(bias, normed, weight)
-    hv, ha = int(heads * v_width), int(heads * qk_width)
-    rows, columns = z.shape[0], 2 * hv + 2 * ha
-    width = columns if silu_all else hv
-    activated = z.new_empty(rows, width)
-    block_r, block_c = row_tile(width)
-    launch(
-        _silu_kernel, (ceil_div(rows, block_r), ceil_div(width, block_c)), z, activated, rows,
-        COLUMNS=columns, WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
-    )  # fmt: skip
-    u, v, q, k = (activated if silu_all else z).split([hv, hv, ha, ha], dim=1)
-    q, k, v = (part.unflatten(1, (heads, -1)) for part in (q, k, v))
-    return u if silu_all else activated, q, k, v, z
+    if silu_all:
+        z, activated = project_and_activate(normed, weight, bias, keep=True)
+        return *split(activated, heads, qk_width, v_width), z
+    z = project(normed, weight, bias)
+    u, q, k, v = split(z, heads, qk_width, v_width)
+    return _silu(z, int(u.shape[1])), q, k, v, z
 
 
 def backward(
@@ -101,7 +122,7 @@ def backward(
         _join_gradients_kernel, (ceil_div(rows, block_r), ceil_div(max(hv, ha), block_c)),
         *parts, z, grad_z, *(part.stride(0) for part in parts), rows,
         HV=hv, HA=ha, SILU_ALL=silu_all, BLOCK_R=block_r, BLOCK_C=block_c,
-    )  # fmt: skip
+    )
     normed, grads = Norm(x, norm_weight, norm_bias, eps).backward(grad_z @ weight.T)
     return {
         "x": grads.x,

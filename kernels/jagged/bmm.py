@@ -10,7 +10,6 @@ from opsreg.kernels.jagged.search import locate_rows, span
 from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride, uses_tf32
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows", "batch"])
 def _bmm_kernel(
     values, offsets, weight, bias, out,
@@ -18,7 +17,6 @@ def _bmm_kernel(
     K: tl.constexpr, M: tl.constexpr, TF32: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
 ):
-    # fmt: on
     row, m = program_range(0, BLOCK_R), program_range(1, BLOCK_M)
     owner, _, owned = locate_rows(offsets, None, batch, row)
     owned &= row < rows
@@ -43,14 +41,12 @@ def _bmm_kernel(
         tl.store(out, acc, mine & (m < M)[None, :])
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["rows", "batch"])
 def _weight_gradient_kernel(
     values, offsets, grad, grad_weight, grad_bias, values_stride, grad_stride, rows, batch,
     K: tl.constexpr, M: tl.constexpr, TF32: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
 ):
-    # fmt: on
     b = tl.program_id(0).to(tl.int64)
     k, m = program_range(1, BLOCK_K), program_range(2, BLOCK_M)
     start, length = span(offsets, b, batch, rows)
@@ -92,7 +88,7 @@ def forward(
         _bmm_kernel, (ceil_div(rows, c["BLOCK_R"]), ceil_div(c["M"], c["BLOCK_M"])),
         values, packed(offsets), weight, packed(bias), out,
         values.stride(0), *weight.stride(), rows, weight.shape[0], **c,
-    )  # fmt: skip
+    )
     return out
 
 
@@ -108,6 +104,6 @@ def backward(
         (batch, max(ceil_div(c["K"], c["BLOCK_K"]), 1), ceil_div(c["M"], c["BLOCK_M"])),
         values, packed(offsets), grad, grad_weight, grad_bias,
         values.stride(0), grad.stride(0), values.shape[0], batch, **c,
-    )  # fmt: skip
+    )
     grad_values = forward(grad, offsets, weight.mT, None) if "values" in needs_grad else None
     return {"values": grad_values, "weight": grad_weight, "bias": grad_bias}

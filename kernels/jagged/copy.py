@@ -7,7 +7,8 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
 from opsreg.kernels.jagged.search import locate_rows
-from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed, row_tile
+from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed
+from opsreg.kernels.streaming import Streaming
 
 
 @triton.jit
@@ -23,14 +24,12 @@ def _store_rows(out, rows, row, column, values, WIDTH: tl.constexpr):
     tl.store(out + row[:, None] * WIDTH + column[None, :], values, mask)
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["source_rows", "rows", "batch", "padded_length"])
 def _repack_kernel(
     source, source_offsets, skipped_offsets, out, out_offsets, fill,
     stride, source_rows, rows, batch, padded_length,
     SKIP_OWN: tl.constexpr, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    # fmt: on
     row = program_range(0, BLOCK_R)
     if out_offsets is None:
         sequence = row // tl.maximum(padded_length, 1)
@@ -56,14 +55,12 @@ def _repack_kernel(
         _store_rows(out, rows, row, column, values, WIDTH)
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["left_rows", "right_rows", "rows", "batch"])
 def _concat_kernel(
     left, left_offsets, right, right_offsets, out,
     left_stride, right_stride, left_rows, right_rows, rows, batch,
     WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
-    # fmt: on
     row = program_range(0, BLOCK_R)
     sequence, position, wanted = locate_rows(left_offsets, right_offsets, batch, row)
     left_row = tl.load(left_offsets + sequence) + position
@@ -75,6 +72,10 @@ def _concat_kernel(
         a, _ = _load_rows(left, left_stride, left_rows, left_row, in_left, column, WIDTH)
         b, _ = _load_rows(right, right_stride, right_rows, right_row, in_right, column, WIDTH)
         _store_rows(out, rows, row, column, tl.where(in_left[:, None], a, b), WIDTH)
+
+
+_REPACK = Streaming("jagged_repack", _repack_kernel)
+_CONCAT = Streaming("jagged_concat", _concat_kernel)
 
 
 def _repack(
@@ -100,16 +101,15 @@ def _repack(
         batch, rows = out_offsets.shape[0] - 1, leading[0]
         padded_length = source.shape[1] if source_offsets is None else 0
     source = as_matrix(source, source_axes)
-    width = int(source.shape[1])
-    block_r, block_c = row_tile(width, elements=4096)
+    tile = _REPACK.tile(source)
     # As a tensor, the fill is exact in every dtype.
     filler = source.new_full((1,), fill) if fill != 0 else None
     launch(
-        _repack_kernel, (ceil_div(rows, block_r),),
+        _repack_kernel, (ceil_div(rows, tile["BLOCK_R"]),),
         source, packed(source_offsets), packed(skipped), out, packed(out_offsets), filler,
         source.stride(0), source.shape[0], rows, batch, padded_length,
-        SKIP_OWN=int(skip_own), WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
-    )  # fmt: skip
+        SKIP_OWN=int(skip_own), **tile,
+    )
     return out
 
 
@@ -133,15 +133,13 @@ def concat(left: Tensor, right: Tensor, left_offsets: Tensor, right_offsets: Ten
     rows = left.shape[0] + right.shape[0]
     out = left.new_empty(rows, *left.shape[1:])
     left, right = as_matrix(left), as_matrix(right)
-    width = int(left.shape[1])
-    block_r, block_c = row_tile(width, elements=4096)
+    tile = _CONCAT.tile(left)
     launch(
-        _concat_kernel, (ceil_div(rows, block_r),),
+        _concat_kernel, (ceil_div(rows, tile["BLOCK_R"]),),
         left, packed(left_offsets), right, packed(right_offsets), out,
         left.stride(0), right.stride(0), left.shape[0], right.shape[0], rows,
-        left_offsets.shape[0] - 1,
-        WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
-    )  # fmt: skip
+        left_offsets.shape[0] - 1, **tile,
+    )
     return out
 
 

@@ -1,4 +1,4 @@
-"""Finds the sequence that owns a row or a tile, so that no grid needs a bound on the lengths.
+"""Finds the sequence that owns a row, so that no grid needs a bound on the lengths.
 
 Whatever the offsets hold, a search stays inside them and a span stays inside the rows.
 """
@@ -36,25 +36,3 @@ def span(offsets, sequence, batch, rows):
     end = tl.load(offsets + sequence + 1, mask=sequence < batch, other=0).to(tl.int64)
     start = clamp(start, 0, rows)
     return start, clamp(tl.where(sequence < batch, end, rows), start, rows) - start
-
-
-def tile_count(rows: int, batch: int, block: int) -> int:
-    """How many tiles `locate_tiles` numbers. At most `batch + 2` of them are empty."""
-    return rows // block + batch + 2
-
-
-@triton.jit
-def locate_tiles(offsets, batch, rows, tile, BLOCK: tl.constexpr):
-    """Each tile's sequence, from -1 to `batch` as in `span`, and its first position there.
-
-    Sequence b's tiles are numbered from offsets[b] // BLOCK + b + 1, which leaves room for all.
-    """
-    before = tl.zeros_like(tile)
-    remaining = tl.cast(batch, tl.int32) + 2
-    while remaining > 1:
-        middle = before + remaining // 2
-        start = clamp(tl.load(offsets + middle - 1).to(tl.int64), 0, rows)
-        before = tl.where(start // BLOCK + middle <= tile, middle, before)
-        remaining -= remaining // 2
-    start, _ = span(offsets, before - 1, batch, rows)
-    return before - 1, (tile - start // BLOCK - before) * BLOCK

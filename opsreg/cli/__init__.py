@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opsreg.cli import demo, doctor, export, ops, report
+from opsreg.cli import demo, doctor, export, ops, report, tune
 from opsreg.cli.console import errors
 from opsreg.errors import OpsregError
 
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo.demo, ops.ops, report.report, export.export, doctor.doctor):
+for _command in (demo.demo, ops.ops, report.report, export.export, tune.tune, doctor.doctor):
     app.command()(_command)
 
 

@@ -35,6 +35,8 @@ class HSTUConfig:
     """If above 0, the layer learns a bias for each distance below this."""
     time_buckets: int = 0
     """If above 0, the layer learns a bias for this many sizes of time gap."""
+    recompute: bool = True
+    """Whether the kernels' backward projects again, which spares most of a layer's memory."""
 
     def __post_init__(self) -> None:
         for name in ("width", "heads", "qk_width", "v_width", "divisor", "target_group"):

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from opsreg.nn.config import HSTUConfig
-from opsreg.ops import hstu_attention, hstu_delta_attention, hstu_output, hstu_uvqk, jagged_concat
+from opsreg.ops import (
+    hstu_attention,
+    hstu_attention_layer,
+    hstu_delta_attention,
+    hstu_output,
+    hstu_uvqk,
+    jagged_concat,
+)
 
 
 class Weights(NamedTuple):
@@ -54,6 +61,19 @@ def initial_weights(c: HSTUConfig) -> Weights:
 
 
 def run_layer(
+    c: HSTUConfig, w: Weights, x: Tensor, offsets: Tensor, *, training: bool, **attention: Any
+) -> Tensor:
+    """The layer as one op. `attention` holds keywords of `hstu_attention`."""
+    return hstu_attention_layer(
+        x, offsets, **_like(x, w)._asdict(), **_attention_options(c, attention),
+        heads=c.heads, qk_width=c.qk_width, v_width=c.v_width, eps=c.eps, silu_all=c.silu_all,
+        group_norm=c.group_norm, concat_u=c.concat_u, concat_attention=c.concat_attention,
+        dropout=c.dropout if training else 0.0,
+        recompute=c.recompute or not torch.is_grad_enabled(),
+    )  # fmt: skip
+
+
+def run_stages(
     c: HSTUConfig,
     w: Weights,
     x: Tensor,
@@ -63,25 +83,14 @@ def run_layer(
     past: Past | None = None,
     **attention: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and the keys and values of x's rows. `attention` goes to the attention op."""
-
-    def like_x(weight: Tensor | None) -> Any:
-        return None if weight is None else weight.to(x.dtype)
-
+    """The layer op by op, for a cache: its output, and the keys and values of x's rows."""
+    w = _like(x, w)
     u, q, k, v = hstu_uvqk(
-        x, like_x(w.uvqk_weight), like_x(w.uvqk_bias), w.input_norm_weight, w.input_norm_bias,
+        x, w.uvqk_weight, w.uvqk_bias, w.input_norm_weight, w.input_norm_bias,
         heads=c.heads, qk_width=c.qk_width, v_width=c.v_width, eps=c.eps, silu_all=c.silu_all,
     )  # fmt: skip
-    options: dict[str, Any] = {
-        "alpha": c.qk_width**-0.5 if c.alpha is None else c.alpha,
-        "divisor": c.divisor,
-        "context": c.context,
-        "window": c.window,
-        "target_group": c.target_group,
-        "position_bias": w.position_bias,
-        "time_bias": w.time_bias,
-        **attention,
-    }
+    tables = {"position_bias": w.position_bias, "time_bias": w.time_bias}
+    options = _attention_options(c, tables | attention)
     if past is None:
         attended = hstu_attention(q, k, v, offsets, **options)
     else:
@@ -89,12 +98,26 @@ def run_layer(
         all_v = jagged_concat(past.v, v, past.offsets, offsets)
         attended = hstu_delta_attention(q, all_k, all_v, offsets, past.offsets + offsets, **options)
     out = hstu_output(
-        attended.flatten(1), u, x, like_x(w.output_weight), like_x(w.output_bias),
+        attended.flatten(1), u, x, w.output_weight, w.output_bias,
         w.output_norm_weight, w.output_norm_bias,
         eps=c.eps, norm_groups=c.heads if c.group_norm else None, concat_u=c.concat_u,
         concat_attention=c.concat_attention, dropout=c.dropout if training else 0.0,
     )  # fmt: skip
     return out, k, v
+
+
+def _like(x: Tensor, w: Weights) -> Weights:
+    """With the two projections in x's dtype."""
+    weights = {name: getattr(w, name) for name in Weights._fields[:4]}
+    return w._replace(
+        **{n: weight.to(x.dtype) for n, weight in weights.items() if weight is not None}
+    )
+
+
+def _attention_options(c: HSTUConfig, given: dict[str, Any]) -> dict[str, Any]:
+    alpha = c.qk_width**-0.5 if c.alpha is None else c.alpha
+    mask = {"context": c.context, "window": c.window, "target_group": c.target_group}
+    return {"alpha": alpha, "divisor": c.divisor, **mask, **given}
 
 
 class HSTULayer(nn.Module):
@@ -118,11 +141,16 @@ class HSTULayer(nn.Module):
         query_timestamps: Tensor | None = None,
     ) -> Tensor:
         """The keywords are those of `opsreg.ops.hstu_attention`."""
-        return self._run(
-            x, offsets, max_len=max_len, num_targets=num_targets, context_lengths=context_lengths,
+        return run_layer(
+            self.config, self._weights(), x, offsets, training=self.training, max_len=max_len,
+            num_targets=num_targets, context_lengths=context_lengths,
             timestamps=timestamps, query_timestamps=query_timestamps,
-        )[0]  # fmt: skip
+        )  # fmt: skip
 
     def _run(self, x: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-        weights = Weights(*[getattr(self, name) for name in Weights._fields])
-        return run_layer(self.config, weights, x, offsets, training=self.training, **options)
+        return run_stages(
+            self.config, self._weights(), x, offsets, training=self.training, **options
+        )
+
+    def _weights(self) -> Weights:
+        return Weights(*[getattr(self, name) for name in Weights._fields])

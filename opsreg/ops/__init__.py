@@ -3,6 +3,7 @@ offsets[b] to offsets[b + 1] - 1. Rows that no sequence owns are never read, and
 """
 
 from opsreg.ops.hstu.attention import hstu_attention, hstu_delta_attention
+from opsreg.ops.hstu.layer import hstu_attention_layer
 from opsreg.ops.hstu.output import hstu_output
 from opsreg.ops.hstu.position import hstu_position_time
 from opsreg.ops.hstu.uvqk import hstu_uvqk
@@ -13,6 +14,7 @@ from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
 
 __all__ = [
     "hstu_attention",
+    "hstu_attention_layer",
     "hstu_delta_attention",
     "hstu_output",
     "hstu_position_time",

@@ -42,6 +42,7 @@ class Entry:
     fake: Function | None = None
     check_values: Function | None = None
     samples: Callable[[Any], Iterable[Any]] | None = None
+    workloads: Callable[[Any], Iterable[Any]] | None = None
     kernels: tuple[Kernel, ...] = ()
     """From the highest priority down."""
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)

@@ -14,6 +14,7 @@ from opsreg.declare import pin
 from opsreg.export import load, package
 from opsreg.lowering.validation import checked
 from opsreg.registry.call import Arguments, tensors_among
+from opsreg.registry.entry import REFERENCE
 from opsreg.registry.symbolic import span
 from opsreg.testing import simulation
 from opsreg.testing.accuracy import require
@@ -28,7 +29,7 @@ def opcheck(trial: Trial) -> None:
     given = trial.leaves(trial.arguments())
     args = tuple(given.pop(name) for name in trial.entry.positional)
     # Its schema and fake tests compare ordinary operations, which cannot see into a launch.
-    with pin(trial.route, trial.op), checked(False):
+    with pin(REFERENCE), checked(False):
         torch.library.opcheck(trial.op._overload, args, given)
 
 

@@ -29,6 +29,9 @@ class Maker:
     def integers(self, *values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self.device)
 
+    def random_offsets(self, batch: int, longest: int) -> Tensor:
+        return self.offsets(*self.randint(1, longest + 1, (batch,)).tolist())
+
     def offsets(self, *lengths: int, start: int = 0) -> Tensor:
         return self.integers(*itertools.accumulate(lengths, initial=start))
 

@@ -29,14 +29,15 @@ class Launch:
 
 
 @contextmanager
-def recorded() -> Iterator[list[Launch]]:
-    """Lists the Triton launches that are made on a GPU in the block."""
+def recorded(*, launching: bool = True) -> Iterator[list[Launch]]:
+    """Lists the Triton launches in the block. Without `launching` none is made."""
     launches: list[Launch] = []
     run = triton.JITFunction.run
 
     def record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        launches.append(_launch(kernel, grid, args, kwargs))
-        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        if not warmup:
+            launches.append(_launch(kernel, grid, args, kwargs))
+        return run(kernel, *args, grid=grid, warmup=warmup, **kwargs) if launching else None
 
     with patch.object(triton.JITFunction, "run", record):
         yield launches
@@ -71,6 +72,26 @@ def built_for(target: str) -> Iterator[list[Any]]:
 
     with _driver(gpu), targets.assume(gpu), patch.object(triton.JITFunction, "run", build):
         yield binaries
+
+
+@contextmanager
+def poisoned_memory() -> Iterator[None]:
+    """Fills fresh buffers with NaN. A function mode would not reach into a backward."""
+
+    def poisoning(allocate: Any) -> Any:
+        def poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:
+            x = allocate(*args, **kwargs)
+            x.data.fill_(torch.nan if x.is_floating_point() else 113)
+            return x
+
+        return poisoned
+
+    allocators = [(torch, name) for name in ("empty", "empty_like", "empty_strided")]
+    allocators += [(torch.Tensor, name) for name in ("new_empty", "new_empty_strided")]  # type: ignore[misc]
+    with ExitStack() as stack:
+        for owner, name in allocators:
+            stack.enter_context(patch.object(owner, name, poisoning(getattr(owner, name))))
+        yield
 
 
 class _Driver:

@@ -1,10 +1,9 @@
 """One route of one op on one sample, and the means to run it and hold it to the accuracy rule."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -104,7 +103,7 @@ class Trial:
 
     def run(self, arguments: Arguments, *, summed: bool = False) -> Results:
         """Evaluates the route, with NaN in every buffer that it allocates."""
-        with self.routed() as launches, self._poisoned_memory():
+        with self.routed() as launches, simulation.poisoned_memory():
             results = self.evaluate(self.op, arguments, summed=summed)
         produced = (x for name, x in results.items() if not name.startswith("the gradient"))
         if self.on_triton and any(x.numel() for x in produced):
@@ -153,25 +152,6 @@ class Trial:
         else:
             return
         compare()
-
-    @contextmanager
-    def _poisoned_memory(self) -> Iterator[None]:
-        """A function mode does not reach into a backward, so this swaps the allocators."""
-
-        def poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            def poisoned(*args: Any, **kwargs: Any) -> Tensor:
-                x = allocate(*args, **kwargs)
-                x.data.fill_(torch.nan if x.is_floating_point() else 113)
-                return x
-
-            return poisoned
-
-        with ExitStack() as stack:
-            for name in ("empty", "empty_like", "empty_strided"):
-                stack.enter_context(patch.object(torch, name, poisoning(getattr(torch, name))))
-            for name in ("new_empty", "new_empty_strided"):
-                stack.enter_context(patch.object(Tensor, name, poisoning(getattr(Tensor, name))))
-            yield
 
 
 def upstream(output: Tensor, index: int) -> Tensor:

@@ -7,6 +7,7 @@ from expecttest import assert_expected_inline
 
 import opsreg
 from opsreg import cli
+from opsreg.kernels import tables
 
 MODELS = """
 import torch
@@ -19,6 +20,16 @@ def bare():
 
 def broken():
     raise KeyError("[bold]oops")
+"""
+JOINS = """
+import torch, opsreg
+
+class Joins(torch.nn.Module):
+    def forward(self, x, offsets):
+        return opsreg.ops.jagged_concat(x, x, offsets, offsets)
+
+def build():
+    return Joins(), (torch.randn(900, 32).cuda(), torch.tensor([0, 400, 900]).cuda())
 """
 
 
@@ -54,19 +65,15 @@ def test_report_gives_routes_and_reasons(run):
         """\
 Routes on sm75
 
-op               source          calls   eager       compile     export
-jagged_offsets   ranker.py 1       reference   reference   reference
-jagged_offsets   ranker.py 1       reference   reference   reference
-jagged_concat    ranker.py 1       reference   reference   reference
-hstu_uvqk        layer.py 2       reference   reference   reference
-hstu_attention   layer.py 2       reference   reference   reference
-hstu_output      layer.py 2       reference   reference   reference
-jagged_split     ranker.py 1       reference   reference   reference
+op                     source          calls   eager       compile     export
+jagged_offsets         ranker.py 1       reference   reference   reference
+jagged_offsets         ranker.py 1       reference   reference   reference
+jagged_concat          ranker.py 1       reference   reference   reference
+hstu_attention_layer   layer.py 2       reference   reference   reference
+jagged_split           ranker.py 1       reference   reference   reference
 
 not triton: the target is sm75 (use an NVIDIA GPU, sm80 or newer)
-  jagged_offsets, jagged_concat, hstu_uvqk, hstu_attention, hstu_output, jagged_split
-not blocks: it runs only on CPU tensors in eager mode
-  hstu_attention""",
+  jagged_offsets, jagged_concat, hstu_attention_layer, jagged_split""",
     )
     assert run("report", "models.py:linear") == "The model calls no registry op."
 
@@ -87,6 +94,7 @@ def test_bad_input_is_one_line_with_no_traceback(run):
         ("report", "models.py:bare"),
         ("report", "models.py:broken"),
         ("export", "models.py:linear", "-o", "absent/model.pt2"),
+        ("tune", "atention"),
     ]
     errors = [run(*args, status=2).splitlines()[-1] for args in mistakes]
     assert_expected_inline(
@@ -98,8 +106,24 @@ error: importing absent raised ModuleNotFoundError: No module named 'absent'
 error: models.py has no function 'absent'
 error: models.py:bare returned a Linear, but must return (model, args) or (model, args, dynamic_shapes), with an nn.Module and a tuple
 error: models.py:broken raised KeyError at models.py:11: '[bold]oops'
-error: path absent/model.pt2 is in a folder that does not exist, but must name a file to write""",
+error: path absent/model.pt2 is in a folder that does not exist, but must name a file to write
+error: no op is named 'atention'; `opsreg ops` lists them""",
     )
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_tune_needs_a_gpu(run):
+    assert "needs an NVIDIA GPU from sm80 on, but this is cpu" in run("tune", status=2)
+
+
+@pytest.mark.gpu
+def test_tune_adds_a_models_kernels_to_a_table(run, tmp_path):
+    path = tmp_path / "tuning.json"
+    tables.write(path, {"sm75": {}})
+    (tmp_path / "joins.py").write_text(JOINS)
+    assert f"set OPSREG_TUNING={path}" in run("tune", "joins.py:build", "-o", path)
+    (kept, added) = tables.read(path).values()
+    assert (kept, list(added["jagged_concat"])) == ({}, ["bytes=4 width=32"])
 
 
 @pytest.mark.full

@@ -35,12 +35,10 @@ def test_export_keeps_one_portable_node_for_each_op():
     program = torch.export.load(file)
     nodes = [node for node in program.graph.nodes if str(node.target).startswith("opsreg")]
     assert_expected_inline(
-        "\n".join(f"{node.target} {node.kwargs}" for node in nodes),
+        "\n".join(f"{node.target} {node.args}" for node in nodes),
         """\
-opsreg.jagged_offsets.default {}
-opsreg.hstu_uvqk.default {'heads': 2, 'qk_width': 8, 'v_width': 8, 'eps': 1e-05, 'silu_all': True}
-opsreg.hstu_attention.default {'max_len': 9, 'alpha': 0.3535533905932738, 'divisor': 9, 'target_group': 1}
-opsreg.hstu_output.default {'eps': 1e-05}""",
+opsreg.jagged_offsets.default (lengths,)
+opsreg.hstu_attention_layer.default (x, jagged_offsets, to, to_1)""",
     )
     torch.testing.assert_close(program.module()(*args), model(*args))
 
@@ -53,7 +51,7 @@ def test_kernels_are_inlined_in_both_passes(traced, graphs):
         "\n".join(launches),
         """\
 _offsets_kernel _norm_forward_kernel _silu_kernel _plan_kernel attention_query_kernel _norm_forward_kernel
-_norm_backward_kernel _plan_kernel attention_key_kernel _plan_kernel attention_query_kernel _join_gradients_kernel _norm_backward_kernel""",
+_norm_forward_kernel _norm_backward_kernel _silu_kernel _plan_kernel attention_key_kernel _plan_kernel attention_query_kernel _norm_backward_kernel""",
     )
 
 

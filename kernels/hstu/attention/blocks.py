@@ -44,7 +44,7 @@ def forward(p: Problem, attend: Callable[[Problem, Block], Tensor]) -> Tensor:
             qs[s][:, rows], ks[s][:, seen], vs[s][:, seen], positions, torch.tensor([length]),
             slice(s - 1, s), None if q_time is None else q_time[:, rows],
             None if k_time is None else k_time[:, seen],
-        ))[0]  # fmt: skip
+        ))[0]
 
     def sequence(s: int) -> list[Tensor]:
         step = max(_SCORES_PER_BLOCK // max(heads * k_sizes[s], 1), 1)

@@ -2,6 +2,9 @@
 
 Separate backward kernels need no atomics and no float32 buffer. Scores are kept halved, as
 `silu_of_half` takes them, and the divisor is applied once at the end.
+
+The tile that a program holds stays in shared memory. Holding it in registers is faster, but
+Triton 3.6's ptxas then overwrites it in the loop for some widths, with no error.
 """
 
 from opsreg._triton import tl, triton
@@ -15,6 +18,9 @@ from opsreg.kernels.hstu.attention.bias import (
     time_bucket,
 )
 from opsreg.kernels.hstu.attention.mask import (
+    CLEAR,
+    MASKED,
+    WHOLE,
     is_allowed,
     step_count,
     tile_of_step,
@@ -34,12 +40,13 @@ from opsreg.kernels.hstu.attention.plan import (
     TARGETS,
 )
 
-# fmt: off
+_HIDDEN = tl.constexpr(-1024.0)
+"""A half score at which SiLU and its derivative are exactly 0, by either formula."""
 
 
 @triton.jit
 def _load_tile(
-    base, stride, first, count, MASKED: tl.constexpr,
+    base, stride, first, count, PART: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):
     """Rows past `count` read as zero, so nothing of the next sequence gets in."""
@@ -47,7 +54,7 @@ def _load_tile(
     pointers = base + first.to(tl.int64) * stride + (row.to(tl.int64) * stride + column)
     if WIDTH < BLOCK:
         tile = tl.load(pointers, (row < count - first) & (column < WIDTH), other=0.0)
-    elif MASKED:
+    elif PART != CLEAR:
         tile = tl.load(pointers, row < count - first, other=0.0)
     else:
         tile = tl.load(pointers)
@@ -55,10 +62,17 @@ def _load_tile(
 
 
 @triton.jit
-def _store_tile(out, start, head, index, count, tile, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+def _store_tile(
+    out, before_silu, row, own, head, tile,
+    ROW: tl.constexpr, AT: tl.constexpr, WIDTH: tl.constexpr,
+):
+    """Into rows of ROW elements, whose heads begin at column AT."""
     column = tl.arange(0, tile.shape[1])[None, :]
-    at = ((start + index[:, None]) * HEADS + head) * WIDTH + column
-    tl.store(out + at, tile, (index < count)[:, None] & (column < WIDTH))
+    at, mask = row[:, None] * ROW + (AT + head * WIDTH) + column, own[:, None] & (column < WIDTH)
+    if before_silu is not None:
+        z = tl.load(before_silu + at, mask, other=0.0).to(tl.float32)
+        tile *= silu_of_half(0.5 * z, False)[1]
+    tl.store(out + at, tile, mask)
 
 
 @triton.jit
@@ -88,20 +102,25 @@ def _row_scale(scale, scale_stride, q_start, index, queries):
     return tl.load(at, index < queries, other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["divisor"])
+@triton.jit(do_not_specialize=["divisor", "splits", "q_rows"])
 def attention_query_kernel(
     plan, q_ptr, k_ptr, v_ptr, scale, position_bias, time_bias, edges, q_times, k_times, grad_ptr,
-    out, grad_scale, grad_positions, grad_times,
+    out, partial_out, before_silu, grad_scale, grad_positions, grad_times,
     q_row, q_head, k_row, k_head, v_row, v_head, grad_row, grad_head, scale_stride,
-    alpha, divisor, window, full_tail,
+    alpha, divisor, window, full_tail, splits, q_rows,
     HEADS: tl.constexpr, A: tl.constexpr, V: tl.constexpr, GROUP: tl.constexpr,
     POSITIONS: tl.constexpr, BUCKETS: tl.constexpr, FAST: tl.constexpr, TF32: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_A: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_BUCKETS: tl.constexpr,
+    BLOCK_BUCKETS: tl.constexpr, OUT_ROW: tl.constexpr, OUT_AT: tl.constexpr,
+    PEEL: tl.constexpr,
 ):
-    """Sums over a query tile's keys: the output, or given `grad_ptr` dq and the small gradients."""
-    # A sequence's last queries see the most keys, so they start first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    """Sums over a query tile's keys: the output, or given `grad_ptr` dq and the small gradients.
+
+    With `splits` above 1, that many programs share the keys, and each fills part of `partial_out`.
+    """
+    program = tl.program_id(0)
+    if splits is not None:
+        split, program = program % splits, program // splits
     tile, head = plan + (program // HEADS).to(tl.int64) * FIELDS, (program % HEADS).to(tl.int64)
     first, queries = tl.load(tile + FIRST).to(tl.int32), tl.load(tile + QUERIES).to(tl.int32)
     q_start, k_start = tl.load(tile + Q_START), tl.load(tile + K_START)
@@ -117,7 +136,7 @@ def attention_query_kernel(
     q_base = q_ptr + q_start * q_row + head * q_head
     k_base = k_ptr + k_start * k_row + head * k_head
     v_base = v_ptr + k_start * v_row + head * v_head
-    q = _load_tile(q_base, q_row, first, queries, True, BLOCK_M, A, BLOCK_A)
+    q = _load_tile(q_base, q_row, first, queries, MASKED, BLOCK_M, A, BLOCK_A)
     half_alpha = 0.5 * tl.cast(alpha, tl.float32)
     factor = tl.full((BLOCK_M,), 1.0, tl.float32) / tl.cast(divisor, tl.float32)
     if scale is not None:
@@ -129,16 +148,21 @@ def attention_query_kernel(
     else:
         acc = tl.zeros((BLOCK_M, BLOCK_A), tl.float32)
         grad_base = grad_ptr + q_start * grad_row + head * grad_head
-        grad = _load_tile(grad_base, grad_row, first, queries, True, BLOCK_M, V, BLOCK_V)
+        grad = _load_tile(grad_base, grad_row, first, queries, MASKED, BLOCK_M, V, BLOCK_V)
     scale_sums = tl.zeros((BLOCK_M,), tl.float32)
     bucket_sums = tl.zeros((BLOCK_BUCKETS,), tl.float32)
 
-    for MASKED in tl.static_range(2):
-        for step in range(step_count(walk, MASKED)):
-            start = tile_of_step(walk, step, MASKED, False) * BLOCK_N
+    for PART in tl.static_range(CLEAR if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
+        begin, end = 0, step_count(walk, PART)
+        if splits is not None:
+            share = tl.cdiv(end, splits)
+            begin, end = split * share, tl.minimum(split * share + share, end)
+        for step in range(begin, end):
+            start, masked = tile_of_step(walk, step, PART, False)
+            start *= BLOCK_N
             j = start + tl.arange(0, BLOCK_N)
-            k = _load_tile(k_base, k_row, start, length, MASKED, BLOCK_N, A, BLOCK_A)
-            v = _load_tile(v_base, v_row, start, length, MASKED, BLOCK_N, V, BLOCK_V)
+            k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, BLOCK_A)
+            v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, BLOCK_V)
             gap = 0
             if time_bias is not None:
                 gap = q_time[:, None] - load_times(k_times, k_start, j, length)[None, :]
@@ -146,10 +170,10 @@ def attention_query_kernel(
                 q, k, half_alpha, j[None, :] - i[:, None], gap, position_bias, time_bias, edges,
                 POSITIONS, BUCKETS, TF32,
             )
+            if PART != CLEAR:
+                if masked:
+                    h = tl.where(is_allowed(visible, j, 0), h, _HIDDEN)
             weight, slope = silu_of_half(h, FAST)
-            if MASKED:
-                allowed = is_allowed(visible, j, 0)
-                weight, slope = tl.where(allowed, weight, 0.0), tl.where(allowed, slope, 0.0)
 
             if grad_ptr is None:
                 acc = dot(weight.to(v.dtype), v, acc, TF32)
@@ -168,14 +192,20 @@ def attention_query_kernel(
                 if grad_times is not None:
                     bucket_sums = add_by_bucket(bucket_sums, d_bias, bucket, d_bias != 0)
 
+    row, own = q_start + index, index < queries
     if grad_ptr is None:
-        _store_tile(out, q_start, head, index, queries, acc * factor[:, None], HEADS, V)
+        acc *= factor[:, None]
+        if splits is not None:
+            part_row = split.to(tl.int64) * q_rows + row
+            _store_tile(partial_out, None, part_row, own & (splits > 1), head, acc, OUT_ROW, 0, V)
+            own &= splits == 1
+        _store_tile(out, None, row, own, head, acc, OUT_ROW, OUT_AT, V)
     else:
         acc *= (2.0 * half_alpha * factor)[:, None]
-        _store_tile(out, q_start, head, index, queries, acc, HEADS, A)
+        _store_tile(out, before_silu, row, own, head, acc, OUT_ROW, OUT_AT, A)
     if grad_scale is not None:
         scale_sums /= tl.cast(divisor, tl.float32)
-        tl.store(grad_scale + (q_start + index) * HEADS + head, scale_sums, index < queries)
+        tl.store(grad_scale + row * HEADS + head, scale_sums, own)
     if grad_times is not None:
         slot = tl.arange(0, BLOCK_BUCKETS)
         tl.atomic_add(grad_times + slot, bucket_sums, bucket_sums != 0, sem="relaxed")
@@ -184,14 +214,16 @@ def attention_query_kernel(
 @triton.jit(do_not_specialize=["divisor"])
 def attention_key_kernel(
     plan, q_ptr, k_ptr, v_ptr, scale, position_bias, time_bias, edges, q_times, k_times, grad_ptr,
-    grad_k, grad_v,
+    grad_k, grad_v, before_silu,
     q_row, q_head, k_row, k_head, v_row, v_head, grad_row, grad_head, scale_stride,
     alpha, divisor, window, full_tail,
     HEADS: tl.constexpr, A: tl.constexpr, V: tl.constexpr, GROUP: tl.constexpr,
     POSITIONS: tl.constexpr, BUCKETS: tl.constexpr, FAST: tl.constexpr, TF32: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_A: tl.constexpr, BLOCK_V: tl.constexpr,
+    DK_ROW: tl.constexpr, DK_AT: tl.constexpr, DV_ROW: tl.constexpr, DV_AT: tl.constexpr,
+    PEEL: tl.constexpr,
 ):
-    """Sums over a key tile's queries, on transposed scores: dk and dv."""
+    """Sums over a key tile's queries: dk and dv, which without `grad_v` both go into `grad_k`."""
     program = tl.program_id(0)
     tile, head = plan + (program // HEADS).to(tl.int64) * FIELDS, (program % HEADS).to(tl.int64)
     first, queries = tl.load(tile + FIRST).to(tl.int32), tl.load(tile + QUERIES).to(tl.int32)
@@ -210,21 +242,22 @@ def attention_key_kernel(
     k_base = k_ptr + k_start * k_row + head * k_head
     v_base = v_ptr + k_start * v_row + head * v_head
     grad_base = grad_ptr + q_start * grad_row + head * grad_head
-    k = _load_tile(k_base, k_row, first, length, True, BLOCK_N, A, BLOCK_A)
-    v = _load_tile(v_base, v_row, first, length, True, BLOCK_N, V, BLOCK_V)
+    k = _load_tile(k_base, k_row, first, length, MASKED, BLOCK_N, A, BLOCK_A)
+    v = _load_tile(v_base, v_row, first, length, MASKED, BLOCK_N, V, BLOCK_V)
     half_alpha = 0.5 * tl.cast(alpha, tl.float32)
     if time_bias is not None:
         k_time = load_times(k_times, k_start, j, length)
     d_k = tl.zeros((BLOCK_N, BLOCK_A), tl.float32)
     d_v = tl.zeros((BLOCK_N, BLOCK_V), tl.float32)
 
-    for MASKED in tl.static_range(2):
-        for step in range(step_count(walk, MASKED)):
-            start = tile_of_step(walk, step, MASKED, True) * BLOCK_M
+    for PART in tl.static_range(CLEAR if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
+        for step in range(step_count(walk, PART)):
+            start, masked = tile_of_step(walk, step, PART, True)
+            start *= BLOCK_M
             index = start + tl.arange(0, BLOCK_M)
             i = index + (length - queries)
-            q = _load_tile(q_base, q_row, start, queries, MASKED, BLOCK_M, A, BLOCK_A)
-            grad = _load_tile(grad_base, grad_row, start, queries, MASKED, BLOCK_M, V, BLOCK_V)
+            q = _load_tile(q_base, q_row, start, queries, PART, BLOCK_M, A, BLOCK_A)
+            grad = _load_tile(grad_base, grad_row, start, queries, PART, BLOCK_M, V, BLOCK_V)
             gap = 0
             if time_bias is not None:
                 gap = load_times(q_times, q_start, index, queries)[None, :] - k_time[:, None]
@@ -232,17 +265,22 @@ def attention_key_kernel(
                 k, q, half_alpha, j[:, None] - i[None, :], gap, position_bias, time_bias, edges,
                 POSITIONS, BUCKETS, TF32,
             )
+            if PART != CLEAR:
+                if masked:
+                    visible = visible_keys(i, sequence, window, full_tail, GROUP)
+                    h = tl.where(is_allowed(visible, j, 1), h, _HIDDEN)
             weight, slope = silu_of_half(h, FAST)
             if scale is not None:
                 row_scale = _row_scale(scale, scale_stride, q_start, index, queries)[None, :]
                 weight, slope = weight * row_scale, slope * row_scale
-            if MASKED:
-                allowed = is_allowed(visible_keys(i, sequence, window, full_tail, GROUP), j, 1)
-                weight, slope = tl.where(allowed, weight, 0.0), tl.where(allowed, slope, 0.0)
             d_v = dot(weight.to(grad.dtype), grad, d_v, TF32)
             d_score = dot(v, tl.trans(grad), None, TF32) * slope
             d_k = dot(d_score.to(q.dtype), q, d_k, TF32)
 
     factor = 1.0 / tl.cast(divisor, tl.float32)
-    _store_tile(grad_k, k_start, head, j, length, d_k * (2.0 * half_alpha * factor), HEADS, A)
-    _store_tile(grad_v, k_start, head, j, length, d_v * factor, HEADS, V)
+    d_k, d_v = d_k * (2.0 * half_alpha * factor), d_v * factor
+    _store_tile(grad_k, before_silu, k_start + j, j < length, head, d_k, DK_ROW, DK_AT, A)
+    if grad_v is None:
+        _store_tile(grad_k, before_silu, k_start + j, j < length, head, d_v, DV_ROW, DV_AT, V)
+    else:
+        _store_tile(grad_v, before_silu, k_start + j, j < length, head, d_v, DV_ROW, DV_AT, V)

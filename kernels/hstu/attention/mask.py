@@ -4,11 +4,14 @@ Query i sees the keys low <= j < high (its past, or all history for a context to
 own <= j <= i (itself, or its group of targets). A `sequence` is (length, targets, context).
 
 A walk covers [begin, end) in tiles. One run of them is clear and needs no mask, one is a gap that
-the mask empties, and the rest are masked.
+the mask empties, and the rest are masked. A kernel takes the WHOLE walk in one loop, or peels it
+into a loop over the CLEAR tiles and one over the MASKED ones.
 """
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp
+
+CLEAR, MASKED, WHOLE = (tl.constexpr(n) for n in range(3))
 
 
 @triton.jit
@@ -71,13 +74,11 @@ def walk_keys(visible, length, is_idle, BLOCK: tl.constexpr):
     return _walk(tl.min(low), end, tl.max(low), tl.min(high), tl.max(high), tl.min(own), BLOCK)
 
 
-# fmt: off
 @triton.jit
 def walk_queries(
     j_first, j_last, sequence, queries, window, full_tail, is_idle,
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    # fmt: on
     """The query tiles that see keys j_first to j_last. The gap follows the context tokens."""
     length, _, context = sequence
     shift, m = _ranks(sequence)
@@ -100,24 +101,27 @@ def walk_queries(
     return _walk(
         begin - skip, end, j_last + 1 - skip, clear_end - skip, context - skip, j_first - skip,
         BLOCK,
-    )  # fmt: skip
+    )
 
 
 @triton.jit
-def step_count(walk, MASKED: tl.constexpr):
-    return walk[5] if MASKED else walk[2]
+def step_count(walk, PART: tl.constexpr):
+    return walk[2] if PART == CLEAR else walk[5] if PART == MASKED else walk[2] + walk[5]
 
 
 @triton.jit
-def tile_of_step(walk, step, MASKED: tl.constexpr, GAP_FIRST: tl.constexpr):
+def tile_of_step(walk, step, PART: tl.constexpr, GAP_FIRST: tl.constexpr):
+    """The tile, and whether it needs the mask."""
     first, clear, clear_count, gap, gap_count, _ = walk
-    if MASKED:
-        tile = first + step
+    tile = first + step
+    if PART == CLEAR:
+        tile = clear + step
+    elif PART == MASKED:
         if GAP_FIRST:
             tile += tl.where(tile >= gap, gap_count, 0)
         tile += tl.where(tile >= clear, clear_count, 0)
         if not GAP_FIRST:
             tile += tl.where(tile >= gap, gap_count, 0)
     else:
-        tile = clear + step
-    return tile
+        tile += tl.where(tile >= gap, gap_count, 0)
+    return tile, True if PART == MASKED else (tile < clear) | (tile >= clear + clear_count)

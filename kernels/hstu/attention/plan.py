@@ -6,8 +6,9 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp, program_range
 from opsreg.kernels.hstu.attention.problem import Problem
-from opsreg.kernels.jagged.search import locate_tiles, span, tile_count
-from opsreg.kernels.launch import ceil_div, launch, packed
+from opsreg.kernels.jagged.search import span
+from opsreg.kernels.launch import launch, packed
+from opsreg.kernels.scheduling import BLOCK, jagged_tile_count, jagged_tiles
 
 LONGEST = 2**29
 """The longest sequence. Positions, and sums of a few of them, are 32-bit inside the kernels."""
@@ -17,27 +18,24 @@ FIRST, Q_START, QUERIES, K_START, LENGTH, TARGETS, CONTEXT = (tl.constexpr(n) fo
 MOST = tl.constexpr(LONGEST)
 
 
-# fmt: off
-@triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "tiles"])
+@triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "tiles", "size", "of_keys"])
 def _plan_kernel(
     q_offsets, k_offsets, num_targets, context_lengths, plan, q_rows, k_rows, batch, tiles, context,
-    OF_KEYS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    size, of_keys,
 ):
-    # fmt: on
     tile = program_range(0, BLOCK)
-    if OF_KEYS:
-        sequence, first = locate_tiles(k_offsets, batch, k_rows, tile, TILE)
+    # A sequence's first keys and last queries have the most work.
+    if of_keys != 0:
+        sequence, first = jagged_tiles(k_offsets, batch, k_rows, size, False)
     else:
-        sequence, first = locate_tiles(q_offsets, batch, q_rows, tile, TILE)
+        sequence, first = jagged_tiles(q_offsets, batch, q_rows, size, True)
     q_start, queries = span(q_offsets, sequence, batch, q_rows)
     k_start, length = span(k_offsets, sequence, batch, k_rows)
 
     # Rows outside all sequences meet no rows of the other side, so zeros are written to them.
     real = (sequence >= 0) & (sequence < batch)
-    if OF_KEYS:
-        queries = tl.where(real, queries, 0)
-    else:
-        length = tl.where(real, length, 0)
+    queries = tl.where(real | (of_keys == 0), queries, 0)
+    length = tl.where(real | (of_keys != 0), length, 0)
     targets, contexts = tl.zeros_like(tile), tl.zeros_like(tile) + context
     if num_targets is not None:
         targets += tl.load(num_targets + sequence, real, other=0)
@@ -55,13 +53,13 @@ def _plan_kernel(
 
 
 def plan_tiles(p: Problem, tile: int, *, of_keys: bool = False) -> Tensor:
-    """Tiles of `tile` queries, or keys, sequence after sequence."""
+    """Tiles of `tile` queries, or keys, in the order in which they should start."""
     batch, q_rows, k_rows = p.offsets.shape[0] - 1, p.q.shape[0], p.k.shape[0]
-    tiles = tile_count(k_rows if of_keys else q_rows, batch, tile)
+    tiles, programs = jagged_tile_count(k_rows if of_keys else q_rows, batch, tile)
     plan = p.q.new_empty(tiles, 8, dtype=torch.int64)
     launch(
-        _plan_kernel, (ceil_div(tiles, 128),),
+        _plan_kernel, (programs,),
         packed(p.q_offsets), packed(p.offsets), packed(p.num_targets), packed(p.context_lengths),
-        plan, q_rows, k_rows, batch, tiles, p.context, OF_KEYS=of_keys, TILE=tile, BLOCK=128,
-    )  # fmt: skip
+        plan, q_rows, k_rows, batch, tiles, p.context, tile, int(of_keys),
+    )
     return plan

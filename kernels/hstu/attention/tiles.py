@@ -1,36 +1,53 @@
-"""Tile sizes. They depend on the card, the dtype and the widths, never on the batch."""
+"""The attention kernels' search spaces, and defaults for what no tuning table has.
 
-from typing import NamedTuple
+A program holds `held` rows, of queries or for dk and dv of keys, and walks the other side `step`
+rows at a time. With `peel` the tiles that need no mask get a loop of their own.
+"""
 
+from typing import Any
+
+from opsreg.kernels.hstu.attention.kernels import attention_key_kernel, attention_query_kernel
+from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
 
 WIDEST = 256
 MOST_BUCKETS = 1024
 
-
-class Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-class Choice(NamedTuple):
-    forward: Tiles
-    grad_q: Tiles
-    grad_kv: Tiles
+_SPACE = {
+    "held": (16, 32, 64, 128),
+    "step": (16, 32, 64, 128),
+    "warps": (4, 8),
+    "stages": (1, 2, 3, 4),
+    "peel": (0, 1),
+}
 
 
-_NARROW = Choice(Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3))
-_WIDE = Choice(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 8, 2))
-_SMALL = Choice(Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 4, 2))
-_SMALLEST = Choice(Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1))
+def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
+    """A program holds this many operands, and this many sums in registers."""
+
+    def default(target: Target, precision: str, width: int, bias: bool, long: bool) -> Config:
+        if precision != "16-bit":
+            tile = (32, 32, 4, 2) if width <= 64 else (16, 16, 4, 1)
+        elif bias or target.shared_memory < 160 * 1024:
+            tile = (32, 32, 4, 2) if width <= 128 else (16, 16, 4, 1)
+        else:
+            tile = (64, 32, 4, 3) if width <= 128 else (64, 32, 4 * sums, 2)
+        return dict(zip(_SPACE, (*tile, 0), strict=True))
+
+    def worth_trying(c: Config, precision: str, width: int, bias: bool, long: bool) -> bool:
+        held, step, warps, stages = c["held"], c["step"], c["warps"], c["stages"]
+        registers = held * (sums * width + operands * step) / (32 * warps)
+        if precision != "16-bit" or bias:
+            small = step <= 32 <= held <= 64 and registers <= 170
+            return small and not c["peel"] and stages == 2
+        whole_groups = held == 16 * warps or (width > 128 and held == 64)
+        deep = stages >= (2 if width * step >= 128 * 64 else 3)
+        fits = registers <= 230 and width * (2 * stages * step + operands * held) <= 227 * 512
+        return whole_groups and deep and fits and step in (32, 64)
+
+    return Tunable(name, kernel, _SPACE, default, worth_trying)
 
 
-def choose(target: Target, element_size: int, width: int, biased: bool) -> Choice:
-    """`width` is the greater of the two head widths."""
-    if element_size == 4:
-        return _SMALL if width <= 64 else _SMALLEST
-    if biased or target.shared_memory < 160 * 1024:
-        return _SMALL if width <= 128 else _SMALLEST
-    return _NARROW if width <= 128 else _WIDE
+FORWARD = _tunable("hstu_attention.forward", attention_query_kernel, operands=1, sums=1)
+GRAD_Q = _tunable("hstu_attention.grad_q", attention_query_kernel, operands=2, sums=1)
+GRAD_KV = _tunable("hstu_attention.grad_kv", attention_key_kernel, operands=2, sums=2)

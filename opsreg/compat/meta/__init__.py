@@ -1,7 +1,7 @@
 """Meta's generative-recommenders, with its argument names and its checkpoints' keys.
 
 `kernel`, `enable_tma`, `sort_by_length`, `is_inference` and the `recompute` flags are accepted.
-None of them changes a result, and routing still decides what runs.
+None of them changes a result, and routing still decides what runs. `recompute_uvqk` is honoured.
 """
 
 from opsreg.compat.meta.functions import (

@@ -12,7 +12,7 @@ from opsreg.compat.meta.functions import even_shares
 from opsreg.compat.meta.hammer import HammerModule
 from opsreg.errors import ArgumentError
 from opsreg.nn import HSTUConfig
-from opsreg.nn.layer import Past, Weights, initial_weights, run_layer
+from opsreg.nn.layer import Past, Weights, initial_weights, run_layer, run_stages
 from opsreg.nn.stack import leading_rows
 from opsreg.ops.expect import INTEGERS, Shapes, counts_within, one_of, values_are_checked
 
@@ -62,6 +62,7 @@ class STULayer(HammerModule):
             dropout=config.output_dropout_ratio,
             context=config.contextual_seq_len,
             window=config.max_attn_len or 0,
+            recompute=config.recompute_uvqk,
         )
         weights = initial_weights(self._config)
         nn.init.xavier_uniform_(weights.uvqk_weight)
@@ -87,15 +88,17 @@ class STULayer(HammerModule):
         max_kv_caching_len: int = 0,
         kv_caching_lengths: Tensor | None = None,
     ) -> Tensor:
-        out, k, v = self._run(x, x_offsets, num_targets, max_len=max_seq_len, divisor=max_seq_len)
-        if kv_caching_lengths is not None:
-            _check_caching_lengths(kv_caching_lengths, x_offsets)
-            self.kv_caching_offsets = kept = ops.jagged_offsets(kv_caching_lengths)
-            self.k_cache = leading_rows(k, x_offsets, kept)
-            self.v_cache = leading_rows(v, x_offsets, kept)
-            self._prefill_bound = x_offsets.new_empty(max_seq_len, 0)
-            given = max_kv_caching_len > 0
-            self._given_caching_len = x_offsets.new_empty(max_kv_caching_len, 0) if given else None
+        options = {"max_len": max_seq_len, "divisor": max_seq_len}
+        if kv_caching_lengths is None:
+            return self._run(run_layer, x, x_offsets, num_targets, **options)
+        out, k, v = self._run(run_stages, x, x_offsets, num_targets, **options)
+        _check_caching_lengths(kv_caching_lengths, x_offsets)
+        self.kv_caching_offsets = kept = ops.jagged_offsets(kv_caching_lengths)
+        self.k_cache = leading_rows(k, x_offsets, kept)
+        self.v_cache = leading_rows(v, x_offsets, kept)
+        self._prefill_bound = x_offsets.new_empty(max_seq_len, 0)
+        given = max_kv_caching_len > 0
+        self._given_caching_len = x_offsets.new_empty(max_kv_caching_len, 0) if given else None
         return out
 
     def cached_forward(
@@ -121,15 +124,15 @@ class STULayer(HammerModule):
                 "scale": 1 / (longest + delta).to(torch.promote_types(k.dtype, torch.float32))
             }
         return self._run(
-            delta_x, offsets, num_targets, past=Past(k, v, kept),
+            run_stages, delta_x, offsets, num_targets, past=Past(k, v, kept),
             max_len=bound.shape[0] + delta, max_queries=delta, **divide,
         )[0]  # fmt: skip
 
     def _run(
-        self, x: Tensor, offsets: Tensor, num_targets: Tensor | None, **options: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, run: Any, x: Tensor, offsets: Tensor, num_targets: Tensor | None, **options: Any
+    ) -> Any:
         weights = Weights(**{ours: getattr(self, theirs) for ours, theirs in _PARAMETERS.items()})
-        return run_layer(
+        return run(
             self._config, weights, x, offsets, training=self.training,
             num_targets=num_targets if self._target_aware else None, **options,
         )  # fmt: skip

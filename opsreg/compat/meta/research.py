@@ -112,7 +112,7 @@ class ResearchHSTU(nn.Module):
         def rows(padded: Tensor) -> Tensor:  # Room for all slots spares a read from the device.
             return ops.jagged_from_padded(padded, offsets, ids.numel())
 
-        timing: dict[str, Any] = {"position_bias": None, "time_bias": None}
+        timing: dict[str, Any] = {}
         if times is not None and self._config.time_buckets:
             later = torch.cat([times[:, 1:], times[:, -1:]], dim=1)
             timing = {"timestamps": rows(times), "query_timestamps": rows(later)}
@@ -120,11 +120,9 @@ class ResearchHSTU(nn.Module):
         x = embed(items, positions, rows(ids), offsets, self._input_dropout * self.training)
         for block in self._hstu._attention_layers:
             bias = block._rel_attn_bias
-            weights = Weights(
-                block._uvqk, block._o.weight.T, output_bias=block._o.bias,
-                position_bias=bias._pos_w, time_bias=bias._ts_w,
-            )  # fmt: skip
-            x, _, _ = run_layer(
+            tables = {"position_bias": bias._pos_w, "time_bias": bias._ts_w} if timing else {}
+            weights = Weights(block._uvqk, block._o.weight.T, output_bias=block._o.bias, **tables)
+            x = run_layer(
                 self._config, weights, x, offsets, training=self.training, max_len=slots, **timing
             )
         return normalize(x, self._norm), offsets

@@ -1,5 +1,6 @@
 """HSTU attention over whole sequences, and over their last positions."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,14 +16,14 @@ from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least,
 from opsreg.ops.hstu import attention_formula as formula
 from opsreg.registry.requirements import at_most, atomic_gradients, dtypes, eager_cpu, equals, gpu
 
-_TABLES = ("position_bias", "time_bias")
+TABLES = ("position_bias", "time_bias")
 _QUERY_ROWS, _KEY_ROWS = ("q", "scale", "query_timestamps"), ("k", "v", "timestamps")
 
 
 @op(
     "opsreg::hstu_attention",
     autocast="lower",
-    keep_dtype=("scale", *_TABLES),
+    keep_dtype=("scale", *TABLES),
     jagged={"offsets": _QUERY_ROWS + _KEY_ROWS},
     dropout="dropout",
 )
@@ -75,7 +76,7 @@ def hstu_attention(
 @op(
     "opsreg::hstu_delta_attention",
     autocast="lower",
-    keep_dtype=("scale", *_TABLES),
+    keep_dtype=("scale", *TABLES),
     jagged={"query_offsets": _QUERY_ROWS, "offsets": _KEY_ROWS},
 )
 def hstu_delta_attention(
@@ -115,6 +116,13 @@ def _fake(**arguments: Any) -> Tensor:
     shapes.expect("q", p.q, f"{queries} heads qk_width", FLOATS)
     shapes.expect("k", p.k, "tokens heads qk_width", "q")
     shapes.expect("v", p.v, "tokens heads v_width", "q")
+    check_sequences(p, shapes)
+    return p.q.new_empty(shapes[queries], shapes["heads"], shapes["v_width"])
+
+
+def check_sequences(p: Problem, shapes: Shapes) -> None:
+    """Checks all but q, k and v, against the axis `tokens` that `shapes` knows."""
+    queries = "tokens" if p.query_offsets is None else "queries"
     shapes.expect_offsets("offsets", p.offsets)
     if p.query_offsets is not None:
         shapes.expect_offsets("query_offsets", p.query_offsets)
@@ -127,7 +135,6 @@ def _fake(**arguments: Any) -> Tensor:
     at_least("target_group", p.target_group, 1)
     rate("dropout", p.dropout)
     _check_bias(p, shapes, queries)
-    return p.q.new_empty(shapes[queries], shapes["heads"], shapes["v_width"])
 
 
 def _check_bias(p: Problem, shapes: Shapes, queries: str) -> None:
@@ -149,8 +156,7 @@ def _check_bias(p: Problem, shapes: Shapes, queries: str) -> None:
         raise ArgumentError(f"time_bias is given, but {missing}, which it needs, is None")
 
 
-def _check_values(**arguments: Any) -> None:
-    p = Problem(**arguments)
+def check_counts(p: Problem) -> None:
     lengths, own = p.offsets.diff(), "its sequence's length"
     counts_within("the length of sequence", lengths, p.max_len, "max_len")
     counts_within("num_targets", p.num_targets, lengths, own)
@@ -175,11 +181,11 @@ _TRITON = [
     at_most("q", 2, WIDEST),
     at_most("v", 2, WIDEST),
     at_most("time_bias", 0, MOST_BUCKETS),
-    atomic_gradients(*_TABLES),
+    atomic_gradients(*TABLES),
 ]
 for _op, _more in (hstu_attention, [equals("dropout", 0.0)]), (hstu_delta_attention, []):
     _op.fake(_fake)
-    _op.check_values(_check_values)
+    _op.check_values(lambda **arguments: check_counts(Problem(**arguments)))
     _op.kernel("blocks", requires=[eager_cpu()], backward="autograd", priority=-1)(_by_blocks)
     _op.kernel("triton", requires=_TRITON + _more, backward=launchers.backward)(launchers.forward)
 
@@ -232,4 +238,24 @@ def _(make: Any) -> Iterator[Any]:
     yield _sample(make, offsets(9, 2, 70, 1), 2, 25, 50, scaled=True, max_queries=4, **ranked)
     windowed = {"query_offsets": offsets(70, 6, start=1), "context": 2, "window": 50}
     yield _sample(make, offsets(190, 6, start=2), 1, 16, 16, spare=2, biased=True, **windowed)
+    split = {"query_offsets": offsets(2, 1), "max_len": 1600, "max_queries": 2}
+    yield _sample(make, offsets(1600, 40), 1, 16, 24, scaled=True, **split)
     yield _sample(make, offsets(4, 0), 2, 8, 8, query_offsets=offsets(0, 0))
+
+
+@hstu_attention.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width in (128, 64, 32, 256):
+        for batch, longest in ((300, 900), (100, 2200), (10, 1800), (50, 3600), (20, 7000)):
+            offsets = make.random_offsets(batch, longest)
+            targets = offsets.diff().clamp(max=20)
+            yield _sample(make, offsets, 4, width, width, max_len=longest, num_targets=targets)
+    for width, longest in itertools.product((64, 32, 128), (1000, 3600)):
+        offsets = make.random_offsets(25, longest)
+        sample = _sample(make, offsets, 4, width, width, max_len=longest)
+        times = make.randint(0, 10**5, (len(sample["q"]),)).cumsum(0)
+        yield sample | {
+            "position_bias": make(2 * longest - 1),
+            "time_bias": make(129),
+            "timestamps": times,
+        }

@@ -103,3 +103,17 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(5, 1100, 3, 0, concat_u=True, concat_attention="normalized", bias=make(24))
     yield sample(9, 16, 2, 16, concat_attention="raw", activation="sigmoid", eps=1e-3)
     yield sample(0, 8, 2, 8, concat_u=True)
+
+
+@hstu_output.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width in (256, 512, 1024):
+        for parts, dropout in ((3, 0.0), (3, 0.1), (1, 0.1)):
+            given = {name: make(2**25 // width, width) for name in ("attention", "u", "residual")}
+            given |= {"weight": make(parts * width, width, scale=width**-0.5), "dropout": dropout}
+            given |= {"norm_weight": make(width), "norm_bias": make(width)}
+            yield given | (
+                {"concat_u": True, "concat_attention": "raw"}
+                if parts == 3
+                else {"bias": make(width)}
+            )

@@ -107,3 +107,12 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(25, 520, make.offsets(14, 7, start=2).int(), time_buckets="log")
     yield sample(0, 8, make.offsets(0, 0))
     yield sample(2, 8, make.offsets())
+
+
+@hstu_position_time.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width in (64, 128, 256, 512):
+        offsets = make.random_offsets(2**16 // width, 2000)
+        times = make.randint(0, 10**4, (int(offsets[-1]),)).cumsum(0)
+        tables = {name: make(2048, width).detach() for name in TABLES}
+        yield {"x": make(len(times), width), "offsets": offsets, "timestamps": times, **tables}

@@ -57,8 +57,7 @@ def _(
     shapes.expect("norm_bias", rest["norm_bias"], "width", FLOATS)
     at_least("the width of x", shapes["width"], 1)
     z = x.new_empty(shapes["tokens"], shapes["columns"])
-    u, v, q, k = z.split([heads * v_width] * 2 + [heads * qk_width] * 2, dim=1)
-    q, k, v = (part.unflatten(1, (heads, -1)) for part in (q, k, v))
+    u, q, k, v = kernel.split(z, heads, qk_width, v_width)
     return u if silu_all else u.new_empty(u.shape), q, k, v
 
 
@@ -82,3 +81,14 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(37, 50, 3, 5, 7, affine=True)
     yield sample(9, 600, 2, 272, 24, affine=False) | {"silu_all": True, "eps": 1e-3}
     yield sample(0, 8, 1, 8, 8, affine=True)
+
+
+@hstu_uvqk.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width in (256, 512, 1024):
+        given = {
+            "x": make(2**25 // width, width),
+            "weight": make(width, 4 * width, scale=width**-0.5),
+        }
+        given |= {"bias": make(4 * width), "norm_weight": make(width), "norm_bias": make(width)}
+        yield given | {"heads": 4, "qk_width": width // 4, "v_width": width // 4, "silu_all": True}

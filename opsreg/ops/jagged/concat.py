@@ -51,6 +51,14 @@ def _(make: Any) -> Iterator[Any]:
     yield make(0, 4), make(0, 4), make.offsets(), make.offsets()
 
 
+@jagged_concat.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width in (64, 128, 256, 512):
+        left, right = (make.random_offsets(2**16 // width, longest) for longest in (1800, 200))
+        values = {"left": make(int(left[-1]), width), "right": make(int(right[-1]), width)}
+        yield values | {"left_offsets": left, "right_offsets": right}
+
+
 @op("opsreg::jagged_split", jagged={"left_offsets": (), "right_offsets": ()})
 def jagged_split(
     values: Tensor, left_offsets: Tensor, right_offsets: Tensor, left_rows: int

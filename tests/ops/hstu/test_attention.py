@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opsreg
+from opsreg.kernels import tables
 from opsreg.kernels.hstu.attention import blocks
 from opsreg.ops import hstu_attention, hstu_delta_attention
 
@@ -87,11 +88,33 @@ def test_the_formula_has_the_mask(route, batch, mask, delta):
         require_the_mask(batch, mask, delta)
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("peel", [0, 1])
+@settings(max_examples=35)
 @given(batch=st.lists(sequences(), min_size=1, max_size=2), mask=masks, delta=st.booleans())
-def test_the_kernels_have_the_mask(on_kernels, device, batch, mask, delta):
-    with on_kernels():
+def test_the_kernels_have_the_mask(on_kernels, device, peel, batch, mask, delta):
+    config = {"held": 64, "step": 32, "warps": 4, "stages": 3, "peel": peel}
+    with on_kernels(), tables.choosing(lambda *_: config):
         require_the_mask(batch, mask, delta, device)
+
+
+def test_a_window_skips_the_tiles_outside_it(on_kernels, device):
+    """A tile that was walked would bring in the NaN, even under a mask."""
+    q = torch.ones(400, 1, 16, device=device, requires_grad=True)
+    v = q.detach().index_fill(0, torch.tensor(0, device=device), torch.nan)
+    with on_kernels():
+        out = hstu_attention(q, q, v, offsets_of([400], device), max_len=400, window=20)
+    assert out[192:].isfinite().all()
+
+
+def test_few_queries_share_a_long_history_among_programs(on_kernels, device):
+    q, k, v = (torch.randn(rows, 1, 16, device=device) for rows in (2, 1100, 1100))
+    args = q, k, v, offsets_of([2], device), offsets_of([1100], device)
+    with on_kernels() as launches:
+        out = hstu_delta_attention(*args, max_len=1100, alpha=0.25, divisor=30)
+    with opsreg.pin("reference"):
+        expected = hstu_delta_attention(*args, max_len=1100, max_queries=2, alpha=0.25, divisor=30)
+    torch.testing.assert_close(out, expected)
+    assert launches[-1].arguments["splits"] == 4
 
 
 def test_the_kernel_puts_gaps_beside_an_edge_in_the_right_bucket(on_kernels, device):
@@ -139,6 +162,29 @@ def test_eager_attention_on_the_cpu_never_pads_the_batch():
     with Sizes():
         hstu_attention(q, q, q, offsets_of([2] * 200 + [4000]), max_len=4000).sum().backward()
     assert 4400 * 8 < max(sizes) < 4000**2 / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [2, 60])
+@pytest.mark.parametrize(("a", "v"), [(24, 32), (64, 50), (64, 128), (128, 128), (256, 256)])
+def test_tuned_tiles_are_accurate_and_repeat_on_long_sequences(on_kernels, batch, a, v):
+    """The larger batch takes the table's entries for long sequences."""
+    offsets = offsets_of([2500] * batch, "cuda")
+    inputs = [torch.randn(2500 * batch, 1, w, device="cuda").bfloat16() for w in (a, a, v, v)]
+
+    def run(q, k, v, grad, offsets):
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = hstu_attention(*leaves, offsets, max_len=2500, alpha=a**-0.5, divisor=50)
+        return [x[-2500:] for x in (out, *torch.autograd.grad(out, leaves, grad))]
+
+    with on_kernels():
+        got = run(*inputs, offsets)
+        assert all(map(torch.equal, got, run(*inputs, offsets)))
+    with opsreg.pin("reference"):
+        rounded = run(*(x[-2500:] for x in inputs), offsets[:2])
+        exact = run(*(x[-2500:].double() for x in inputs), offsets[:2])
+    for results in zip(got, rounded, exact, strict=True):
+        opsreg.testing.assert_accurate(*results)
 
 
 @pytest.mark.gpu

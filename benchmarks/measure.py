@@ -1,0 +1,88 @@
+"""What a workload is, and how a contender is checked and timed on it."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+OURS = "opsreg"
+LARGEST_ERROR = 0.02
+"""Relative, against float32. It guards the timings; the conformance suite is far stricter."""
+
+Run = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    contenders: dict[str, Callable[[], Run | None]]
+    """Each prepares its forward pass, or gives None if its library cannot be imported."""
+    error: Callable[[Run], float]
+    passes: tuple[str, ...]
+    leaves: Callable[[Run], list[Tensor]] = lambda run: []
+    """What the pass `"both"` differentiates by."""
+    flops: dict[str, float] | None = None
+    bytes_moved: float = 0
+
+
+def ceilings() -> dict[str, float]:
+    """The rates of a large matrix product, and of a large copy's reads plus writes."""
+    a, out = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    source, copy = torch.randn(2, 2**28, device="cuda")
+    return {
+        "tflops": 2 * 8192**3 / gpu_ms(lambda: torch.mm(a, a.T, out=out)) / 1e9,
+        "tb_per_s": 2 * source.nbytes / gpu_ms(lambda: copy.copy_(source)) / 1e9,
+    }
+
+
+def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) -> dict[str, float]:
+    from triton.testing import do_bench
+
+    with torch.set_grad_enabled(which == "both"):
+        work: Callable[[], Any] = run
+        if which == "both":
+            grad, leaves = torch.randn_like(run()), workload.leaves(run)
+            work = lambda: torch.autograd.grad(run(), leaves, grad)  # noqa: E731
+        gpu = gpu_ms(work)
+        result = {"wall_ms": do_bench(work, return_mode="median"), "gpu_ms": gpu}
+        result["memory_mib"] = peak_mib(work)
+    at_ceiling = workload.bytes_moved / card["tb_per_s"]
+    if workload.flops:
+        at_ceiling = workload.flops[which] / card["tflops"]
+    return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
+
+
+def gpu_ms(work: Callable[[], Any], repeats: int = 10) -> float:
+    """The mean of the summed kernel times."""
+    return sum(kernel_ms(work, repeats).values())
+
+
+def kernel_ms(work: Callable[[], Any], repeats: int = 10) -> dict[str, float]:
+    for _ in range(2):
+        work()
+    torch.cuda.synchronize()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.profiler.profile(activities=activities) as profile,
+    ):
+        for _ in range(repeats):
+            work()
+        torch.cuda.synchronize()
+    return {e.key: e.device_time_total / repeats / 1000 for e in profile.key_averages()}
+
+
+def peak_mib(work: Callable[[], Any]) -> float:
+    """Above what was allocated before."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def relative_error(got: list[Tensor], exact: list[Tensor]) -> float:
+    """The worst of several tensors, or NaN."""
+    errors = [(a.float() - b).norm() / b.norm() for a, b in zip(got, exact, strict=True)]
+    return torch.stack(errors).max().item()

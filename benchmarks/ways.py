@@ -1,0 +1,48 @@
+"""The ways in which opsreg runs a model."""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import opsreg
+from benchmarks.measure import OURS, Run
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Tensor) -> Tensor:
+        return self.function(*args)
+
+
+def of(
+    model: Callable[..., Tensor], args: tuple[Tensor, ...]
+) -> dict[str, Callable[[], Run | None]]:
+    def pinned(route: str, call: Any) -> Run:
+        def run() -> Tensor:
+            with opsreg.pin(route):
+                return call(*args)
+
+        return run
+
+    def compiled(route: str) -> Run:
+        torch.compiler.reset()
+        return pinned(route, torch.compile(model, fullgraph=True))
+
+    def packaged() -> Run:
+        module = model if isinstance(model, nn.Module) else Function(model)
+        with tempfile.TemporaryDirectory() as folder, opsreg.pin("triton"):
+            loaded = opsreg.export.load(opsreg.export.package(module, args, f"{folder}/model.pt2"))
+        return lambda: loaded(*args)
+
+    return {
+        OURS: lambda: pinned("triton", model),
+        f"{OURS} compiled": lambda: compiled("triton"),
+        f"{OURS} packaged": packaged,
+        "compiled reference": lambda: compiled("reference"),
+    }

@@ -1,0 +1,141 @@
+"""A whole layer, so that each stage's elementwise work can go into a neighbour's kernel.
+
+u's SiLU is done by the gate. Every gradient of the projection is written straight into one buffer,
+and the residual's is added by the input norm.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from opsreg.kernels.hstu import output, uvqk
+from opsreg.kernels.hstu.attention import launchers
+from opsreg.kernels.hstu.attention.problem import Problem
+from opsreg.kernels.hstu.norm import Norm
+
+
+@dataclass(kw_only=True, slots=True)
+class Layer:
+    """`opsreg.ops.hstu_attention_layer` says what the fields mean."""
+
+    x: Tensor
+    offsets: Tensor
+    uvqk_weight: Tensor
+    output_weight: Tensor
+    uvqk_bias: Tensor | None
+    output_bias: Tensor | None
+    input_norm_weight: Tensor | None
+    input_norm_bias: Tensor | None
+    output_norm_weight: Tensor | None
+    output_norm_bias: Tensor | None
+    position_bias: Tensor | None
+    time_bias: Tensor | None
+    heads: int
+    qk_width: int
+    v_width: int
+    max_len: int
+    alpha: float
+    divisor: int
+    eps: float
+    silu_all: bool
+    group_norm: bool
+    concat_u: bool
+    concat_attention: str | None
+    dropout: float
+    recompute: bool
+    num_targets: Tensor | None
+    context: int
+    context_lengths: Tensor | None
+    window: int
+    target_group: int | None
+    timestamps: Tensor | None
+    query_timestamps: Tensor | None
+
+    @property
+    def attention_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ATTENTION_OPTIONS}
+
+    @property
+    def input_norm(self) -> Norm:
+        return Norm(self.x, self.input_norm_weight, self.input_norm_bias, self.eps)
+
+    def parts(self, projected: Tensor) -> tuple[Tensor, Problem]:
+        """u, and the attention on the other columns."""
+        u, q, k, v = uvqk.split(projected, self.heads, self.qk_width, self.v_width)
+        return u, Problem(q=q, k=k, v=v, scale=None, full_tail=0, **self.attention_options)
+
+    def gate(self, attention: Tensor, u: Tensor, seed: Tensor | None, *, silu_u: bool) -> Norm:
+        return Norm(
+            attention, self.output_norm_weight, self.output_norm_bias, self.eps,
+            groups=self.heads if self.group_norm else None, u=u, silu_u=silu_u,
+            concat_u=self.concat_u, concat_x=self.concat_attention, dropout=self.dropout, seed=seed,
+        )
+
+    def project(self, normed: Tensor, *, for_backward: bool) -> tuple[Any, Any]:
+        """The projection before SiLU and, with `silu_all`, after it."""
+        if self.silu_all:
+            return uvqk.project_and_activate(normed, self.uvqk_weight, self.uvqk_bias, for_backward)
+        return uvqk.project(normed, self.uvqk_weight, self.uvqk_bias), None
+
+
+_ATTENTION_OPTIONS = (
+    *("offsets", "max_len", "alpha", "divisor", "num_targets", "context", "context_lengths"),
+    *("window", "target_group", "position_bias", "time_bias", "timestamps", "query_timestamps"),
+)
+SAVES = ("attention", "seed", "z", "activated")
+
+
+def forward(**arguments: Any) -> tuple[Tensor | None, ...]:
+    layer = Layer(**arguments)
+    z, activated = layer.project(layer.input_norm.forward(), for_backward=not layer.recompute)
+    u, problem = layer.parts(activated if layer.silu_all else z)
+    attention, seed = launchers.attend(problem).flatten(1), output.draw_seed(u, layer.dropout)
+    y = layer.gate(attention, u, seed, silu_u=not layer.silu_all).forward()
+    kept = (None, None) if layer.recompute else (z, activated)
+    del z, activated, u, problem
+    return (
+        output.project(y, layer.output_weight, layer.output_bias, layer.x),
+        attention,
+        seed,
+        *kept,
+    )
+
+
+def backward(
+    grad: Tensor,
+    attention: Tensor,
+    seed: Tensor | None,
+    z: Any,
+    activated: Any,
+    needs_grad: tuple[str, ...],
+    **arguments: Any,
+) -> dict[str, Any]:
+    layer, grad, normed = Layer(**arguments), grad.contiguous(), None
+    if layer.recompute:
+        normed = layer.input_norm.forward()
+        z, activated = layer.project(normed, for_backward=True)
+    grad_z = z.new_empty(z.shape)
+    u, problem = layer.parts(z)
+    y, gate = layer.gate(attention, u, seed, silu_u=True).backward(
+        grad @ layer.output_weight.T, grad_u=grad_z
+    )
+    grads = {"output_norm_weight": gate.weight, "output_norm_bias": gate.bias}
+    grads["output_weight"] = y.T @ grad if "output_weight" in needs_grad else None
+    grads["output_bias"] = grad.sum(0) if "output_bias" in needs_grad else None
+    del y
+
+    if layer.silu_all:
+        _, problem = layer.parts(activated)
+    into = launchers.Projection(grad_z, z if layer.silu_all else None)
+    grads |= launchers.gradients(problem, gate.x.unflatten(1, (layer.heads, -1)), needs_grad, into)
+    del z, activated, u, problem, into, gate
+
+    again, norm = layer.input_norm.backward(
+        grad_z @ layer.uvqk_weight.T, bypass=grad, wants_y=normed is None
+    )
+    normed = again if normed is None else normed
+    grads |= {"x": norm.x, "input_norm_weight": norm.weight, "input_norm_bias": norm.bias}
+    grads["uvqk_weight"] = normed.T @ grad_z if "uvqk_weight" in needs_grad else None
+    grads["uvqk_bias"] = grad_z.sum(0) if "uvqk_bias" in needs_grad else None
+    return grads

@@ -1,0 +1,190 @@
+"""Tuning tables: the configuration of each kernel, by architecture, precision and widths.
+
+The user's table overrides the shipped one, entry by entry. What neither has takes a default that
+fits the card. A key never holds a batch size or a token count.
+"""
+
+import functools
+import itertools
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opsreg.errors import TuningError
+from opsreg.targets import Target
+
+FORMAT = 1
+SHIPPED = Path(__file__).with_name("tuned.json")
+_LARGEST = 2**24
+
+Config = Mapping[str, int]
+Table = dict[str, dict[str, dict[str, Config]]]
+"""By architecture, kernel and key."""
+Chooser = Callable[["Tunable", Mapping[str, Any]], Config | None]
+
+TUNABLES: dict[str, "Tunable"] = {}
+
+
+class _State(threading.local):
+    chooser: Chooser | None = None
+
+
+_state = _State()
+
+
+@dataclass(frozen=True, eq=False)
+class Tunable:
+    """A kernel's search space. `default` takes the target, and `worth_trying` a configuration."""
+
+    name: str
+    kernel: Any
+    space: Mapping[str, tuple[int, ...]]
+    default: Callable[..., Config]
+    worth_trying: Callable[..., bool] = lambda config, **key: True
+
+    def __post_init__(self) -> None:
+        TUNABLES[self.name] = self
+
+    def choose(self, target: Target, **key: Any) -> Config:
+        forced = _state.chooser and _state.chooser(self, key)
+        return forced or self.look_up(target, **key)
+
+    def look_up(self, target: Target, **key: Any) -> Config:
+        return _look_up(self, target, tuple(key.items()))
+
+    def candidates(self, key: Mapping[str, Any]) -> list[Config]:
+        products = itertools.product(*self.space.values())
+        configs = (dict(zip(self.space, values, strict=True)) for values in products)
+        return [config for config in configs if self.worth_trying(config, **key)]
+
+
+@contextmanager
+def choosing(chooser: Chooser) -> Iterator[None]:
+    """Asks `chooser` first, on this thread."""
+    before, _state.chooser = _state.chooser, chooser
+    try:
+        yield
+    finally:
+        _state.chooser = before
+
+
+def key_text(key: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in key.items())
+
+
+def users_path() -> Path:
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(os.environ.get("OPSREG_TUNING") or Path(folder, "opsreg", "tuning.json"))
+
+
+@functools.cache
+def contents() -> dict[Path, bytes]:
+    """The tables in force, the user's last. A process reads them once."""
+    in_use = os.environ.get("OPSREG_TUNING") or os.path.exists(users_path())
+    return {path: _read_bytes(path) for path in [SHIPPED, *([users_path()] if in_use else [])]}
+
+
+def forget() -> None:
+    for cached in (contents, _tables, _look_up):
+        cached.cache_clear()
+
+
+def read(path: Path) -> Table:
+    return _parse(path, _read_bytes(path))
+
+
+def write(path: Path, table: Table) -> None:
+    """With a line for each entry. On failure the old file stays."""
+
+    def nested(mapping: Mapping[str, Any], depth: int) -> str:
+        if depth == 4 or not mapping:
+            return json.dumps(mapping)
+        indent = "\n" + " " * 2 * depth
+        items = (
+            f"{indent}  {json.dumps(k)}: {nested(v, depth + 1)}" for k, v in sorted(mapping.items())
+        )
+        return "{" + ",".join(items) + indent + "}"
+
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_text(f'{{\n  "format": {FORMAT},\n  "targets": {nested(table, 1)}\n}}\n')
+        scratch.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            scratch.unlink()
+        raise TuningError(f"the tuning table {path} cannot be written: {error.strerror}") from error
+    forget()
+
+
+@functools.cache
+def _look_up(tunable: Tunable, target: Target, key: tuple[tuple[str, Any], ...]) -> Config:
+    config = tunable.default(target, **dict(key))
+    for table in _tables():
+        config = {
+            **config,
+            **table.get(target.name, {}).get(tunable.name, {}).get(key_text(dict(key)), {}),
+        }
+    return config
+
+
+@functools.cache
+def _tables() -> list[Table]:
+    return [_parse(path, data) for path, data in contents().items()]
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise TuningError(f"the tuning table {path} cannot be read: {error.strerror}") from error
+    if len(data) > _LARGEST:
+        raise TuningError(f"the tuning table {path} is over the limit of {_LARGEST >> 20} MiB")
+    return data
+
+
+def _parse(path: Path, data: bytes) -> Table:
+    try:
+        fields = _mapping("the file", json.loads(data))
+        if fields.get("format") != FORMAT:
+            raise ValueError(
+                f"its format is {fields.get('format')}, but this opsreg reads {FORMAT}"
+            )
+        for target, kernels in _mapping('"targets"', fields.get("targets")).items():
+            if not (target.startswith("sm") and target[2:].isdigit()):
+                raise ValueError(f"the target is {target!r}, but must be like 'sm90'")
+            for name, entries in _mapping(target, kernels).items():
+                _check_entries(name, entries)
+    except (ValueError, RecursionError) as error:
+        raise TuningError(
+            f"the tuning table {path} cannot be used: {error}. Mend it, or remove it and run "
+            "`opsreg tune` again"
+        ) from None
+    return fields["targets"]
+
+
+def _check_entries(name: str, entries: Any) -> None:
+    if name not in TUNABLES:
+        raise ValueError(f"the kernel is {name!r}, but must be one of {', '.join(TUNABLES)}")
+    space = TUNABLES[name].space
+    for key, config in _mapping(name, entries).items():
+        for setting, value in _mapping(f"{name} for {key}", config).items():
+            if setting not in space:
+                raise ValueError(f"{name} has {setting!r}, but takes only {', '.join(space)}")
+            if type(value) is not int or value not in space[setting]:
+                raise ValueError(
+                    f"{name} for {key} has {setting} {value!r}, but needs one of {space[setting]}"
+                )
+
+
+def _mapping(what: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} holds {type(value).__name__}, but must hold an object")
+    return value

@@ -1,0 +1,1 @@
+"""The offline search behind `opsreg tune`."""

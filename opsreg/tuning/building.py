@@ -1,0 +1,65 @@
+"""Compiles launches in other processes, which fills Triton's cache on disk for this one."""
+
+import importlib
+import io
+import multiprocessing
+from collections.abc import Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import redirect_stdout
+from typing import Any, Self
+
+import torch
+
+from opsreg import targets
+from opsreg.testing import simulation
+from opsreg.testing.simulation import Launch
+
+
+class Builder:
+    def __init__(self, target: targets.Target, processes: int) -> None:
+        self._target = target
+        self._pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+        self._started: dict[str, Future[str | None]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def start(self, launches: Iterable[Launch]) -> list[Future[str | None]]:
+        """Each future gives the reason why its launch cannot run, or None."""
+        return [self._start(launch) for launch in launches]
+
+    def _start(self, launch: Launch) -> Future[str | None]:
+        unspecialized = {p.name for p in launch.kernel.params if p.do_not_specialize}
+
+        def stand_in(name: str, x: Any) -> Any:
+            """As little as decides the binary, so that workloads share a build."""
+            if isinstance(x, torch.Tensor):
+                return x.dtype
+            return 0 if name in unspecialized and x is not None and x < 2**31 else x
+
+        arguments = {name: stand_in(name, x) for name, x in launch.arguments.items()}
+        job = launch.kernel.fn.__module__, launch.kernel.fn.__name__, arguments, self._target.name
+        key = repr(job)
+        if key not in self._started:
+            self._started[key] = self._pool.submit(_build, *job)
+        return self._started[key]
+
+
+def _build(module: str, name: str, arguments: dict[str, Any], target: str) -> str | None:
+    kernel = getattr(importlib.import_module(module), name)
+    given = {
+        n: torch.empty(1, dtype=x) if isinstance(x, torch.dtype) else x
+        for n, x in arguments.items()
+    }
+    try:
+        # On a failure Triton prints the whole program.
+        with simulation.built_for(target) as binaries, redirect_stdout(io.StringIO()):
+            kernel[(1,)](**given)
+    except Exception as error:
+        return f"does not compile: {type(error).__name__}"
+    return (
+        "too large" if binaries[0].metadata.shared > targets.named(target).shared_memory else None
+    )

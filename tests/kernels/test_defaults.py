@@ -1,0 +1,31 @@
+"""Whatever a card takes from the defaults or the shipped table fits its shared memory."""
+
+import itertools
+
+import pytest
+import torch
+
+import opsreg
+from opsreg import targets
+from opsreg.testing import simulation
+
+QUICK = [("sm86", "bfloat16", 256, False), ("sm120", "float32", 128, True)]
+CARDS = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
+EVERY = itertools.product(CARDS, ("bfloat16", "float32"), (64, 128, 256), (False, True))
+CASES = [pytest.param(*case, marks=() if case in QUICK else pytest.mark.full) for case in EVERY]
+
+
+@pytest.mark.parametrize(("card", "dtype", "width", "biased"), CASES)
+def test_a_layer_builds_within_shared_memory(card, dtype, width, biased):
+    x, uvqk, output, position_bias, time_bias = (
+        torch.zeros(shape, dtype=getattr(torch, dtype), requires_grad=True)
+        for shape in ((16, 128), (128, 4 * width), (width, 128), (31,), (129,))
+    )
+    bias = {"position_bias": position_bias, "time_bias": time_bias, "timestamps": torch.arange(16)}
+    with opsreg.pin("triton"), simulation.built_for(card) as binaries:
+        opsreg.ops.hstu_attention_layer(
+            x, torch.tensor([0, 16]), uvqk, output, heads=1, qk_width=width, v_width=width,
+            max_len=16, silu_all=True, **bias if biased else {},
+        ).sum().backward()  # fmt: skip
+    assert sum(binary.name.startswith("attention") for binary in binaries) == 3
+    assert max(binary.metadata.shared for binary in binaries) <= targets.named(card).shared_memory

@@ -1,0 +1,86 @@
+import json
+
+import pytest
+import torch
+
+import opsreg
+from opsreg import targets
+from opsreg.kernels import tables
+from opsreg.kernels.hstu.attention import tiles
+from opsreg.lowering.fingerprint import fingerprint
+from opsreg.testing import simulation
+
+KEY = "precision=float32 width=32 bias=False long=False"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(content):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / "tuning.json").write_text(text)
+        tables.forget()
+
+    monkeypatch.setenv("OPSREG_TUNING", str(tmp_path / "tuning.json"))
+    yield install
+    tables.forget()
+
+
+def table(config, kernel="hstu_attention.forward", target="sm90"):
+    return {"format": 1, "targets": {target: {kernel: {KEY: config}}}}
+
+
+def tile_launched(attend=opsreg.ops.hstu_attention, tokens=40):
+    q = torch.randn(tokens, 1, 24)
+    with simulation.simulated("sm90") as launches:
+        attend(q, q, q, torch.tensor([0, tokens]), max_len=99)
+    return [launches[-1].arguments[name] for name in ("BLOCK_M", "BLOCK_N")]
+
+
+def test_a_users_entry_overrides_ours_eager_and_compiled_at_any_size(install, traced):
+    install(table({"held": 64}))
+    assert tile_launched() == tile_launched(tokens=3) == [64, 32]
+    assert tile_launched(traced(opsreg.ops.hstu_attention)) == [64, 32]
+    before = fingerprint(opsreg.ops.hstu_attention._entry)
+    install(table({"held": 64}, target="sm80"))
+    assert tile_launched() == [32, 32]
+    assert fingerprint(opsreg.ops.hstu_attention._entry) != before
+
+
+def test_a_users_table_leaves_our_other_entries_in_force(install):
+    install(table({"held": 64}))
+    key = {"precision": "16-bit", "width": 128, "bias": False, "long": True}
+    shipped = tables.read(tables.SHIPPED)["sm90"][tiles.FORWARD.name][tables.key_text(key)]
+    assert tiles.FORWARD.choose(targets.named("sm90"), **key) == shipped
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(table({"held": 64}))[:-5], "Expecting"),
+        ("[]", "the file holds list"),
+        ({"format": 2}, "its format is 2, but this opsreg reads 1"),
+        (table({"held": 48}), r"has held 48, but needs one of \(16, 32"),
+        (table({"held": 64.0}), "has held 64.0"),
+        (table({"hold": 64}), "has 'hold', but takes only held, step"),
+        (table({}, kernel="atention"), "the kernel is 'atention'"),
+        (table({}, target="H100"), "the target is 'H100'"),
+    ],
+)
+def test_a_damaged_table_is_named_every_time(install, content, message):
+    install(content)
+    for _ in range(2):
+        with pytest.raises(opsreg.TuningError, match=f"tuning.json cannot be used: .*{message}"):
+            tile_launched()
+
+
+def test_a_named_table_that_is_missing_is_an_error(install):
+    tables.forget()
+    with pytest.raises(opsreg.TuningError, match=r"tuning\.json cannot be read"):
+        tile_launched()
+
+
+def test_a_table_survives_writing_and_reading(tmp_path):
+    entries = table({"held": 64, "step": 16})["targets"] | {"sm80": {}}
+    tables.write(tmp_path / "new" / "tuning.json", entries)
+    assert tables.read(tmp_path / "new" / "tuning.json") == entries
+    assert len(list((tmp_path / "new").iterdir())) == 1
