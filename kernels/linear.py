@@ -69,7 +69,9 @@ _SPACE = {
     "warps": (4, 8),
     "stages": (3, 4),
 }
-_TUNABLE = Tunable("linear_silu", _linear_silu_kernel, _SPACE, _default, _worth_trying)
+_TUNABLE = Tunable(
+    "linear_silu", _linear_silu_kernel, ("keeping",), _SPACE, _default, _worth_trying
+)
 
 
 def linear_silu(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> tuple[Any, Tensor]:

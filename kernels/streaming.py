@@ -12,6 +12,10 @@ _SPACE = {"elements": (1024, 2048, 4096, 8192, 16384), "warps": (1, 2, 4, 8)}
 _WIDEST_TILE, _MOST_ROWS = 512, 256
 
 
+def _default(target: targets.Target, bytes: int, width: int) -> Config:
+    return {"elements": 4096, "warps": 4}
+
+
 def _worth_trying(c: Config, bytes: int, width: int) -> bool:
     per_thread = c["elements"] * bytes // (32 * c["warps"])
     return 32 <= per_thread <= 256 and c["elements"] <= _MOST_ROWS * width
@@ -19,9 +23,7 @@ def _worth_trying(c: Config, bytes: int, width: int) -> bool:
 
 class Streaming:
     def __init__(self, name: str, kernel: Any) -> None:
-        self._tunable = Tunable(
-            name, kernel, _SPACE, lambda target, **_: {"elements": 4096, "warps": 4}, _worth_trying
-        )
+        self._tunable = Tunable(name, kernel, ("bytes", "width"), _SPACE, _default, _worth_trying)
 
     def tile(self, x: Tensor) -> dict[str, int]:
         """The launch's constants for the matrix `x`."""

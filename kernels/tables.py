@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from opsreg.targets import Target
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("tuned.json")
 _LARGEST = 2**24
+_KEY_VALUE = r"(\d+|True|False|16-bit|tf32|float32)"
 
 Config = Mapping[str, int]
 Table = dict[str, dict[str, dict[str, Config]]]
@@ -39,10 +41,14 @@ _state = _State()
 
 @dataclass(frozen=True, eq=False)
 class Tunable:
-    """A kernel's search space. `default` takes the target, and `worth_trying` a configuration."""
+    """A kernel's search space.
+
+    `default` takes the target and `worth_trying` a configuration, then the fields named in `key`.
+    """
 
     name: str
     kernel: Any
+    key: tuple[str, ...]
     space: Mapping[str, tuple[int, ...]]
     default: Callable[..., Config]
     worth_trying: Callable[..., bool] = lambda config, **key: True
@@ -174,7 +180,10 @@ def _check_entries(name: str, entries: Any) -> None:
     if name not in TUNABLES:
         raise ValueError(f"the kernel is {name!r}, but must be one of {', '.join(TUNABLES)}")
     space = TUNABLES[name].space
+    form = key_text(dict.fromkeys(TUNABLES[name].key, "..."))
     for key, config in _mapping(name, entries).items():
+        if not re.fullmatch(form.replace("...", _KEY_VALUE), key):
+            raise ValueError(f"{name} has the key {key!r}, but its keys are like {form!r}")
         for setting, value in _mapping(f"{name} for {key}", config).items():
             if setting not in space:
                 raise ValueError(f"{name} has {setting!r}, but takes only {', '.join(space)}")

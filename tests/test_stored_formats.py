@@ -7,6 +7,7 @@ from expecttest import assert_expected_inline
 
 import opsreg
 from opsreg.export import manifest
+from opsreg.kernels import tables
 from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever
 
 SIZES = {"width": 6, "heads": 2, "qk_width": 1, "v_width": 2, "divisor": 4}
@@ -97,3 +98,21 @@ def test_a_manifest_of_format_1(tmp_path):
     read = manifest.read(tmp_path / "model.pt2")
     assert (read.gpu, read.ranges["s3"][1]) == ("sm90", 64)
     assert read.inputs[0].shape == (manifest.Size(1, {"s3": 1}), None)
+
+
+def test_a_tuning_table_of_format_1(tmp_path):
+    tile = {"held": 128, "step": 64, "warps": 8, "stages": 3, "peel": 1}
+    rows = {"elements": 2048, "warps": 2}
+    kernels = {
+        f"hstu_attention.{name}": {"precision=16-bit width=128 bias=False long=True": tile}
+        for name in ("forward", "grad_q", "grad_kv")
+    }
+    kernels |= {
+        f"hstu_norm.{n}": {"bytes=2 width=512 gated=True": rows} for n in ("forward", "backward")
+    }
+    for name in ("jagged_concat", "jagged_repack", "hstu_position_time.forward"):
+        kernels[name] = {"bytes=2 width=512": rows}
+    product = {"rows": 128, "columns": 256, "depth": 64, "warps": 8, "stages": 4}
+    kernels["linear_silu"] = {"keeping=True": product}
+    (tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"sm90": kernels}}))
+    assert tables.read(tmp_path / "tuning.json") == {"sm90": kernels}

@@ -194,8 +194,9 @@ def _worth_trying(c: Config, width: int, **_: Any) -> bool:
 
 
 _SPACE = {"elements": (512, 1024, 2048, 4096), "warps": (1, 2, 4, 8, 16)}
-_FORWARD = Tunable("hstu_norm.forward", _norm_forward_kernel, _SPACE, _default, _worth_trying)
-_BACKWARD = Tunable("hstu_norm.backward", _norm_backward_kernel, _SPACE, _default, _worth_trying)
+_SEARCH = ("bytes", "width", "gated"), _SPACE, _default, _worth_trying
+_FORWARD = Tunable("hstu_norm.forward", _norm_forward_kernel, *_SEARCH)
+_BACKWARD = Tunable("hstu_norm.backward", _norm_backward_kernel, *_SEARCH)
 
 
 class Gradients(NamedTuple):

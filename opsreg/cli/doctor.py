@@ -14,6 +14,8 @@ import torch
 
 from opsreg import _triton, targets
 from opsreg.cli.console import out, table
+from opsreg.errors import TuningError
+from opsreg.kernels import tables
 
 
 class Finding(NamedTuple):
@@ -56,9 +58,19 @@ def _findings() -> Iterator[Finding]:
 
         toolkit = _program(f"{CUDA_HOME}/bin/nvcc", line=-2)
         yield Finding("CUDA toolkit", toolkit, "GPU packages cannot be built; set CUDA_HOME")
+    if os.environ.get("OPSREG_TUNING") or tables.users_path().exists():
+        yield _tuning_table()
     for variable in ("OPSREG_ROUTE", "OPSREG_CHECK", "TRITON_INTERPRET"):
         if value := os.environ.get(variable):
             yield Finding(variable, value)
+
+
+def _tuning_table() -> Finding:
+    try:
+        tuned = tables.read(tables.users_path())
+    except TuningError as error:
+        return Finding("usable tuning table", None, str(error))
+    return Finding("tuning table", f"{tables.users_path()} ({', '.join(tuned) or 'empty'})")
 
 
 def _version(distribution: str) -> str | None:

@@ -80,7 +80,9 @@ not triton: the target is sm75 (use an NVIDIA GPU, sm80 or newer)
 
 def test_doctor_says_what_is_missing(run, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("OPSREG_TUNING", "models.py")
     printed = run("doctor")
+    assert "the tuning table models.py cannot be used" in printed
     assert torch.__version__ in printed
     assert "No C++ compiler: packaging and compiling for the CPU fail" in printed
 

@@ -9,6 +9,7 @@ from opsreg.kernels import tables
 from opsreg.kernels.hstu.attention import tiles
 from opsreg.lowering.fingerprint import fingerprint
 from opsreg.testing import simulation
+from opsreg.testing.trial import Trial
 
 KEY = "precision=float32 width=32 bias=False long=False"
 
@@ -62,6 +63,7 @@ def test_a_users_table_leaves_our_other_entries_in_force(install):
         (table({"held": 48}), r"has held 48, but needs one of \(16, 32"),
         (table({"held": 64.0}), "has held 64.0"),
         (table({"hold": 64}), "has 'hold', but takes only held, step"),
+        (json.dumps(table({})).replace("width=", "widht="), "its keys are like 'precision="),
         (table({}, kernel="atention"), "the kernel is 'atention'"),
         (table({}, target="H100"), "the target is 'H100'"),
     ],
@@ -71,6 +73,17 @@ def test_a_damaged_table_is_named_every_time(install, content, message):
     for _ in range(2):
         with pytest.raises(opsreg.TuningError, match=f"tuning.json cannot be used: .*{message}"):
             tile_launched()
+
+
+def test_launchers_ask_for_the_keys_that_tables_may_hold():
+    asked = {}
+    with tables.choosing(asked.__setitem__), simulation.recorded(launching=False):
+        for op in ("hstu_attention_layer", "hstu_position_time", "jagged_concat"):
+            trial = Trial(getattr(opsreg.ops, op), "triton", 1, torch.float16, "cpu", True)
+            with targets.assume(targets.named("sm90")):
+                trial.evaluate(trial.op, trial.arguments())
+    assert {tunable.name for tunable in asked} == set(tables.TUNABLES)
+    assert all(tuple(key) == tunable.key for tunable, key in asked.items())
 
 
 def test_a_named_table_that_is_missing_is_an_error(install):

@@ -40,7 +40,9 @@ def op(name, tmp_path, monkeypatch):
     from doubling import kernel
 
     space = {"block": (8, 16, 32, 64, 128, 256)}
-    tunable = tables.Tunable("double", kernel, space, lambda target, **key: {"block": 8})
+    tunable = tables.Tunable(
+        "double", kernel, ("bytes",), space, lambda target, **key: {"block": 8}
+    )
 
     @opsreg.op(name)
     def double(x: Tensor) -> Tensor:

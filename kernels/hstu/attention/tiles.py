@@ -13,6 +13,7 @@ from opsreg.targets import Target
 WIDEST = 256
 MOST_BUCKETS = 1024
 
+_KEY = ("precision", "width", "bias", "long")
 _SPACE = {
     "held": (16, 32, 64, 128),
     "step": (16, 32, 64, 128),
@@ -45,7 +46,7 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
         fits = registers <= 230 and width * (2 * stages * step + operands * held) <= 227 * 512
         return whole_groups and deep and fits and step in (32, 64)
 
-    return Tunable(name, kernel, _SPACE, default, worth_trying)
+    return Tunable(name, kernel, _KEY, _SPACE, default, worth_trying)
 
 
 FORWARD = _tunable("hstu_attention.forward", attention_query_kernel, operands=1, sums=1)
