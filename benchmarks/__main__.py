@@ -29,8 +29,10 @@ def contend(
     name: str, workload: Workload, who: str, card: dict[str, float]
 ) -> Iterator[dict[str, Any]]:
     passes = [p for p in workload.passes if p == "forward" or "packaged" not in who]
-    run = workload.contenders[who]() if passes and who in workload.contenders else None
-    if run is None:
+    if not passes or who not in workload.contenders:
+        return
+    if (run := workload.contenders[who]()) is None:
+        print(f"{name:13} {who:18} cannot be imported", flush=True)
         return
     error = workload.error(run)
     if not error <= LARGEST_ERROR:
