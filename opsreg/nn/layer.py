@@ -14,6 +14,9 @@ from opsreg.ops import (
     hstu_uvqk,
     jagged_concat,
 )
+from opsreg.ops.hstu.output import gated_parts
+
+_PROJECTIONS = ("uvqk_weight", "output_weight", "uvqk_bias", "output_bias")
 
 
 class Weights(NamedTuple):
@@ -40,7 +43,7 @@ class Past(NamedTuple):
 def initial_weights(c: HSTUConfig) -> Weights:
     hv = c.heads * c.v_width
     columns = 2 * (hv + c.heads * c.qk_width)
-    parts = 1 + c.concat_u + (c.concat_attention is not None)
+    parts = gated_parts(c.concat_u, c.concat_attention)
     scales = c.heads if c.group_norm else hv
     uvqk = torch.empty(c.width, columns)
     # The paper's layer, which alone has no alpha to temper its scores, starts them small.
@@ -108,10 +111,8 @@ def run_stages(
 
 def _like(x: Tensor, w: Weights) -> Weights:
     """With the two projections in x's dtype."""
-    weights = {name: getattr(w, name) for name in Weights._fields[:4]}
-    return w._replace(
-        **{n: weight.to(x.dtype) for n, weight in weights.items() if weight is not None}
-    )
+    present = (name for name in _PROJECTIONS if getattr(w, name) is not None)
+    return w._replace(**{name: getattr(w, name).to(x.dtype) for name in present})
 
 
 def _attention_options(c: HSTUConfig, given: dict[str, Any]) -> dict[str, Any]:

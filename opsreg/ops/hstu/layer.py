@@ -13,7 +13,7 @@ from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.layer import Layer
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of, rate
 from opsreg.ops.hstu.attention import TABLES, check_counts, check_sequences, hstu_attention
-from opsreg.ops.hstu.output import CONCATENATIONS, hstu_output
+from opsreg.ops.hstu.output import CONCATENATIONS, gated_parts, hstu_output
 from opsreg.ops.hstu.uvqk import hstu_uvqk
 from opsreg.registry import pins
 from opsreg.registry.call import Call
@@ -90,10 +90,7 @@ def _(**arguments: Any) -> Tensor:
     at_least("eps", layer.eps, 0)
     rate("dropout", layer.dropout)
     one_of("concat_attention", layer.concat_attention, CONCATENATIONS)
-    hv, parts = (
-        layer.heads * layer.v_width,
-        1 + layer.concat_u + (layer.concat_attention is not None),
-    )
+    hv, parts = layer.heads * layer.v_width, gated_parts(layer.concat_u, layer.concat_attention)
     shapes.define("columns", 2 * (hv + layer.heads * layer.qk_width), "heads, qk_width and v_width")
     shapes.define("gated", parts * hv, "heads, v_width, concat_u and concat_attention")
     shapes.define(

@@ -19,6 +19,11 @@ ACTIVATIONS: dict[str, Any] = {"none": lambda u: u, "silu": F.silu, "sigmoid": t
 CONCATENATIONS = (None, "raw", "normalized")
 
 
+def gated_parts(concat_u: bool, concat_attention: str | None) -> int:
+    """How many times as wide as the attention the output matrix's input is."""
+    return 1 + concat_u + (concat_attention is not None)
+
+
 @op(
     "opsreg::hstu_output",
     autocast="lower",
@@ -71,7 +76,7 @@ def _(attention: Tensor, residual: Tensor, norm_groups: int | None, **rest: Any)
     at_least("the width of attention", width, 1)
     if norm_groups is not None and width % norm_groups != 0:
         raise ArgumentError(f"norm_groups is {norm_groups}, but must divide the width, {width}")
-    parts = 1 + rest["concat_u"] + (rest["concat_attention"] is not None)
+    parts = gated_parts(rest["concat_u"], rest["concat_attention"])
     shapes.define("columns", parts * width, "attention, concat_u and concat_attention")
     shapes.define("scales", norm_groups or width, "attention and norm_groups")
     shapes.expect("weight", rest["weight"], "columns model_width", "attention")
