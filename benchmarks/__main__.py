@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, stack, streaming
+from benchmarks import attention, single_ops, stack
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, ceilings, measure
 
 FORMAT = 1
-WORKLOADS: dict[str, Any] = attention.WORKLOADS | stack.WORKLOADS | streaming.WORKLOADS
+WORKLOADS: dict[str, Any] = attention.WORKLOADS | stack.WORKLOADS | single_ops.WORKLOADS
 CONTENDERS = [
     OURS,
     f"{OURS} compiled",

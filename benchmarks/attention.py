@@ -106,7 +106,8 @@ def delta(batch: int, longest: int, queries: int) -> Workload:
             exact = attend(q.float(), k.float(), v.float())
         return relative_error([run()], [exact])
 
-    return Workload(ways.of(attend, (q, k, v)), error, ("forward",), bytes_moved=2 * k.nbytes)
+    moved = {"forward": 2.0 * k.nbytes}
+    return Workload(ways.of(attend, (q, k, v)), error, ("forward",), bytes_moved=moved)
 
 
 WORKLOADS = {

@@ -12,7 +12,8 @@ OURS = "opsreg"
 LARGEST_ERROR = 0.02
 """Relative, against float32. It guards the timings; the conformance suite is far stricter."""
 
-Run = Callable[[], Tensor]
+Run = Callable[[], Any]
+"""A forward pass, which gives a tensor or a tuple of them."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Workload:
     leaves: Callable[[Run], list[Tensor]] = lambda run: []
     """What the pass `"both"` differentiates by."""
     flops: dict[str, float] | None = None
-    bytes_moved: float = 0
+    bytes_moved: dict[str, float] | None = None
+
+
+def outputs(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else list(result)
 
 
 def ceilings() -> dict[str, float]:
@@ -43,14 +48,13 @@ def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) ->
     with torch.set_grad_enabled(which == "both"):
         work: Callable[[], Any] = run
         if which == "both":
-            grad, leaves = torch.randn_like(run()), workload.leaves(run)
+            grad, leaves = [torch.randn_like(x) for x in outputs(run())], workload.leaves(run)
             work = lambda: torch.autograd.grad(run(), leaves, grad)  # noqa: E731
         gpu = gpu_ms(work)
         result = {"wall_ms": do_bench(work, return_mode="median"), "gpu_ms": gpu}
         result["memory_mib"] = peak_mib(work)
-    at_ceiling = workload.bytes_moved / card["tb_per_s"]
-    if workload.flops:
-        at_ceiling = workload.flops[which] / card["tflops"]
+    floors = (workload.flops, card["tflops"]), (workload.bytes_moved, card["tb_per_s"])
+    at_ceiling = max(amount[which] / rate for amount, rate in floors if amount)
     return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
 
 

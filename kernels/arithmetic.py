@@ -26,18 +26,34 @@ def sigmoid(x):
 
 
 @triton.jit
+def _fast_tanh(x):
+    return tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def silu_of_half(h, FAST: tl.constexpr):
     """silu(2h) and its derivative with respect to 2h. FAST costs one special-function call."""
     if FAST:
-        t = tl.inline_asm_elementwise(
-            "tanh.approx.f32 $0, $1;", "=f,f", [h], dtype=tl.float32, is_pure=True, pack=1
-        )
+        t = _fast_tanh(h)
         gate = 0.5 * t + 0.5
         y = h * t + h
     else:
         gate = sigmoid(2.0 * h)
         y = 2.0 * h * gate
     return y, y * (1.0 - gate) + gate
+
+
+@triton.jit
+def half_silu_gradient(h, grad, FAST: tl.constexpr):
+    """The gradient of h, given that of silu(2h). Beside `silu_of_half`, FAST costs three FMAs."""
+    if FAST:
+        t = _fast_tanh(h)
+        grad_h = grad * (h * (1.0 - t * t) + t) + grad
+    else:
+        grad_h = 2.0 * grad * silu_of_half(h, False)[1]
+    return grad_h
 
 
 @triton.jit

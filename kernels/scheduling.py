@@ -8,11 +8,9 @@ from typing import Any
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp
-from opsreg.kernels.jagged.search import span
 
-_CHUNK, _BLOCK = 512, 16
-CHUNK, BLOCK = tl.constexpr(_CHUNK), tl.constexpr(_BLOCK)
-"""`jagged_tiles` orders CHUNK sequences at a time, and a program of it lists BLOCK tiles."""
+CHUNK = tl.constexpr(512)
+"""`jagged_tiles` orders this many sequences at a time."""
 
 
 @triton.jit
@@ -37,50 +35,46 @@ def swizzled(tile, row_tiles, column_tiles, SWIZZLE: tl.constexpr, ALONG_ROWS: t
     return (along if ALONG_ROWS else across), (across if ALONG_ROWS else along)
 
 
-def jagged_tile_count(rows: Any, batch: Any, tile: int) -> tuple[Any, Any]:
-    """How many tiles `jagged_tiles` numbers, idle ones too, and how many programs list them."""
-    tiles = rows // tile + batch + 2 + _BLOCK * ((batch + 1) // _CHUNK)
-    return tiles, (tiles + _BLOCK - 1) // _BLOCK
+def jagged_tile_count(rows: Any, batch: Any, tile: int) -> Any:
+    """How many tiles `jagged_tiles` numbers. That needs no bound on the lengths."""
+    return rows // tile + batch + 2
 
 
 @triton.jit
-def _first_program(offsets, rows, chunk, size):
-    start = clamp(tl.load(offsets + chunk * CHUNK - 1, chunk > 0, other=0).to(tl.int64), 0, rows)
-    return start // (size * BLOCK) + chunk * (CHUNK // BLOCK + 1)
+def _tiles_before(offsets, sequence, batch, rows, log_size):
+    """In the batch's own order. A sequence has room for its rows, and at most one idle tile."""
+    start = tl.load(offsets + sequence, (sequence >= 0) & (sequence <= batch), other=0)
+    start = tl.where(sequence <= batch, clamp(start.to(tl.int64), 0, rows), rows)
+    return (start >> log_size) + tl.minimum(sequence, batch + 1) + 1
 
 
 @triton.jit
-def jagged_tiles(offsets, batch, rows, size, LAST_FIRST: tl.constexpr):
-    """This program's BLOCK tiles of `size` rows: each one's sequence and first position there.
+def _tiles_of(offsets, sequence, batch, rows, log_size):
+    start = _tiles_before(offsets, sequence, batch, rows, log_size)
+    stop = _tiles_before(offsets, sequence + 1, batch, rows, log_size)
+    return tl.maximum(stop - start, 0).to(tl.int32)
 
-    Sequences run from -1 to `batch`, as in `span`, and an idle tile's position is negative. The
-    grid follows the row count, so needs no bound on the lengths. A sequence's tiles stay together
-    for the cache, and long sequences go first, so that the card does not end on one.
+
+@triton.jit
+def jagged_tiles(offsets, sequence, batch, rows, log_size):
+    """The start and stop of the numbers of a sequence's tiles, each of 2^log_size rows.
+
+    Sequences run from -1 to `batch`, as in `span`. A sequence's tiles stay together for the cache,
+    and long sequences go first, so that the card does not end on one. Whatever the offsets hold,
+    each number belongs to exactly one sequence.
     """
-    chunk = tl.zeros((), tl.int64)
-    remaining = (tl.cast(batch, tl.int32) + 1) // CHUNK + 1
-    while remaining > 1:
-        middle = chunk + remaining // 2
-        reached = _first_program(offsets, rows, middle, size) <= tl.program_id(0)
-        chunk = tl.where(reached, middle, chunk)
-        remaining -= remaining // 2
-    slot = tl.arange(0, CHUNK)
-    sequence = chunk * CHUNK - 1 + slot
-    _, length = span(offsets, tl.minimum(sequence, batch), batch, rows)
-    count = tl.where(sequence <= batch, tl.cdiv(length, size), 0).to(tl.int32)
+    chunk, slot = (sequence + 1) // CHUNK, tl.arange(0, CHUNK)
+    others = chunk * CHUNK - 1 + slot
+    count = _tiles_of(offsets, others, batch, rows, log_size)
+    own = _tiles_of(offsets, sequence, batch, rows, log_size)
+    earlier = (count > own) | ((count == own) & (others < sequence))
+    start = tl.sum(tl.where(earlier, count, 0).to(tl.int64))
 
-    # Four classes of length order the work about as well as a sort.
-    most, level = tl.max(count), tl.arange(0, 4)[:, None]
-    own = (count <= most // 2).to(tl.int32) + (count <= most // 4) + (count <= most // 8)
-    before = tl.cumsum(tl.where(own[None, :] == level, count[None, :], 0), 1)
-    totals = tl.max(before, 1)[:, None]
-    end = tl.sum(
-        tl.where(own[None, :] == level, before, tl.where(own[None, :] > level, totals, 0)), 0
-    )
-
-    program = (tl.program_id(0) - _first_program(offsets, rows, chunk, size)).to(tl.int32)
-    after = end[None, :] - 1 - (program * BLOCK + tl.arange(0, BLOCK))[:, None]
-    found = (after >= 0) & (after < count[None, :])
-    index = after if LAST_FIRST else count[None, :] - 1 - after
-    owner = tl.max(tl.where(found, slot[None, :], 0), 1)
-    return chunk * CHUNK - 1 + owner, tl.max(tl.where(found, index, -1), 1).to(tl.int64) * size
+    # The most before any chunk so far, since offsets that fall would make chunks overlap.
+    chunk_start = tl.zeros((), tl.int64)
+    for first in range(1, chunk + 1, CHUNK):
+        firsts = tl.minimum(first + slot, chunk) * CHUNK - 1
+        before = _tiles_before(offsets, firsts, batch, rows, log_size)
+        chunk_start = tl.maximum(chunk_start, tl.max(before))
+    chunk_stop = _tiles_before(offsets, (chunk + 1) * CHUNK - 1, batch, rows, log_size)
+    return chunk_start + start, tl.minimum(chunk_start + start + own, chunk_stop)

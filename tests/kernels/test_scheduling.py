@@ -7,13 +7,7 @@ import triton.language as tl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from opsreg.kernels.scheduling import (
-    BLOCK,
-    jagged_tile_count,
-    jagged_tiles,
-    persistent_tiles,
-    swizzled,
-)
+from opsreg.kernels.scheduling import jagged_tile_count, jagged_tiles, persistent_tiles, swizzled
 from opsreg.testing import simulation
 
 
@@ -52,34 +46,41 @@ def test_every_tile_is_taken_once(running, device, rows, columns, swizzle, along
 
 
 @triton.jit(do_not_specialize=["batch", "rows"])
-def list_kernel(offsets, out, batch, rows, LAST_FIRST: tl.constexpr):
-    sequence, first = jagged_tiles(offsets, batch, rows, 4, LAST_FIRST)
-    at = out + 2 * (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
-    tl.store(at, sequence)
-    tl.store(at + 1, first)
+def list_kernel(offsets, out, batch, rows):
+    start, stop = jagged_tiles(offsets, tl.program_id(0).to(tl.int64) - 1, batch, rows, 2)
+    tl.store(out + 2 * tl.program_id(0), start)
+    tl.store(out + 2 * tl.program_id(0) + 1, stop)
 
 
-def listed(running, device, lengths, before=0, after=0, last_first=False):
-    offsets = torch.tensor([*itertools.accumulate(lengths, initial=before)], device=device)
-    rows = before + sum(lengths) + after
-    tiles, programs = jagged_tile_count(rows, len(lengths), 4)
-    out = offsets.new_zeros(programs * BLOCK.value, 2)
+def numbers(running, device, offsets, rows):
+    """Each sequence's tiles of 4 rows, which must be numbered without a gap or an overlap."""
+    batch = len(offsets) - 1
+    out = torch.zeros(batch + 2, 2, dtype=torch.int64, device=device)
     with running():
-        list_kernel[(programs,)](offsets, out, len(lengths), rows, last_first)
-    return [(sequence, first) for sequence, first in out[:tiles].tolist() if first >= 0]
+        list_kernel[(batch + 2,)](torch.tensor(offsets, device=device), out, batch, rows)
+    ranges = [range(*ends) for ends in out.tolist()]
+    assert sorted(itertools.chain(*ranges)) == list(range(jagged_tile_count(rows, batch, 4)))
+    return ranges
 
 
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 90), max_size=9), st.integers(0, 9), st.integers(0, 9))
-@example([1] * 510, 1, 1)
 @example([5] * 511, 63, 1)
-@example([7, 0, 13] * 350, 5, 6)
-def test_jagged_tiles_cover_every_row_once(running, device, lengths, before, after):
-    sizes = enumerate([before, *lengths, after], start=-1)
-    expected = [(sequence, first) for sequence, size in sizes for first in range(0, size, 4)]
-    assert sorted(listed(running, device, lengths, before, after)) == expected
+@example([7, 0, 13] * 175, 5, 6)
+def test_jagged_tiles_have_room_for_every_row(running, device, lengths, before, after):
+    offsets = list(itertools.accumulate(lengths, initial=before))
+    ranges = numbers(running, device, offsets, offsets[-1] + after)
+    for tiles, length in zip(ranges, [before, *lengths, after], strict=True):
+        assert len(tiles) - -(-length // 4) in (0, 1)
 
 
-def test_long_sequences_and_last_tiles_can_go_first(running, device):
-    tiles = listed(running, device, [3, 8, 16], last_first=True)
-    assert tiles == [(2, 12), (2, 8), (2, 4), (2, 0), (1, 4), (1, 0), (0, 0)]
+@settings(max_examples=15)
+@given(st.lists(st.integers(-50, 150), min_size=1, max_size=9))
+@example([0] * 500 + [9000] * 500 + [7] * 560)
+def test_bad_offsets_still_give_each_tile_one_owner(running, device, offsets):
+    assert len(numbers(running, device, offsets, 100 * max(len(offsets) // 16, 1))) > 1
+
+
+def test_long_sequences_go_first(running, device):
+    ranges = numbers(running, device, [0, 4, 12, 28], 28)
+    assert ranges[1:4] == [range(8, 10), range(5, 8), range(5)]

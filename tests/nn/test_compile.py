@@ -127,3 +127,25 @@ def test_compiles_whole_and_once(make, way, monkeypatch):
     if way == "traced kernels":
         assert len(graphs) == 2
         assert all(list(_torch.triton_launches(graph)) for graph in graphs)
+
+
+@pytest.mark.gpu
+def test_16_bit_epilogues_and_split_keys_compile_to_eagers_results():
+    sizes = {"width": 128, "heads": 2, "qk_width": 96, "v_width": 64, "divisor": 40}
+    model = HSTUStack(HSTUConfig.nvidia(**sizes), layers=2).to("cuda", torch.bfloat16)
+    x, new = (torch.randn(n, 128, device="cuda").bfloat16() for n in (3000, 7))
+    args = x, torch.tensor([0, 2500, 3000]).cuda(), new, torch.tensor([0, 3, 7]).cuda()
+
+    def run(x, offsets, new, new_offsets):
+        _, cache = model.prefill(x, offsets, max_len=2600)
+        scores = model.score(new, new_offsets, cache, max_len=2600)
+        return torch.cat([model(x, offsets, max_len=2600), scores])
+
+    with opsreg.pin("triton"):
+        with simulation.recorded() as launches:
+            out, grads = with_gradients(model, run, args)
+        got, got_grads = with_gradients(model, torch.compile(run, fullgraph=True), args)
+    assert "_linear_silu_kernel" in {launch.kernel.fn.__name__ for launch in launches}
+    assert max(launch.arguments.get("splits") or 0 for launch in launches) > 1
+    for a, b in zip((got, *got_grads), (out, *grads), strict=True):
+        assert (a - b).float().norm() <= 2**-6 * b.float().norm()

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from opsreg import targets
+from opsreg.kernels import pieces
 from opsreg.kernels.hstu.attention import tiles
 from opsreg.kernels.hstu.attention.bias import bucket_edges
-from opsreg.kernels.hstu.attention.plan import LONGEST, plan_tiles
+from opsreg.kernels.hstu.attention.mask import group_size
+from opsreg.kernels.hstu.attention.plan import plan_tiles
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.launch import (
     hint,
@@ -141,13 +143,12 @@ class _Shared:
             "HEADS": heads,
             "A": a,
             "V": width,
-            "GROUP": min(int(p.target_group or 0), LONGEST),
+            "GROUP": group_size(p),
             "POSITIONS": 0 if p.position_bias is None else int(p.position_bias.shape[0]),
             "BUCKETS": 0 if p.time_bias is None else int(p.time_bias.shape[0]),
             "FAST": uses_fast_tanh(q),
             "TF32": self.key["precision"] == "tf32",
-            "BLOCK_A": power_of_two(a, 16),
-            "BLOCK_V": power_of_two(width, 16),
+            "SPLIT": pieces.may_split(self.target),
         }
 
     def over_queries(
@@ -166,7 +167,7 @@ class _Shared:
 
     def _launch(self, tunable: Tunable, outputs: Any, copies: int, /, **more: Any) -> None:
         c, of_keys = tunable.choose(self.target, **self.key), tunable is tiles.GRAD_KV
-        plan = plan_tiles(self.problem, c["held"], of_keys=of_keys)
+        plan = plan_tiles(self.problem, c["held"], c["step"], of_keys=of_keys)
         grid = (plan.shape[0] * (self.constants["HEADS"] * copies),)
         args, constants = (plan, *self.inputs, *outputs, *self.scalars), self.constants | more
         binary = launch(tunable.kernel, grid, *args, **constants, **_settings(c, of_keys))

@@ -1,7 +1,7 @@
-"""The mask as intervals, and the walk over the tiles that it leaves anything in.
+"""The mask as intervals, from a query's side and from a key's, and the walk over its tiles.
 
-Query i sees the keys low <= j < high (its past, or all history for a context token) and
-own <= j <= i (itself, or its group of targets). A `sequence` is (length, targets, context).
+A `sequence` is (length, targets, context, window, full_tail). GROUP is 0 where targets share a
+rank, or else their group size.
 
 A walk covers [begin, end) in tiles. One run of them is clear and needs no mask, one is a gap that
 the mask empties, and the rest are masked. A kernel takes the WHOLE walk in one loop, or peels it
@@ -10,8 +10,22 @@ into a loop over the CLEAR tiles and one over the MASKED ones.
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp
+from opsreg.kernels.hstu.attention.problem import Problem
 
+LONGEST = 2**29
+"""The longest sequence. Positions, and sums of a few of them, are 32-bit inside the kernels."""
+
+_MOST = tl.constexpr(LONGEST)
 CLEAR, MASKED, WHOLE = (tl.constexpr(n) for n in range(3))
+
+
+def group_size(p: Problem) -> int:
+    return min(int(p.target_group or 0), LONGEST)
+
+
+@triton.jit
+def as_count(x):
+    return clamp(tl.cast(x, tl.int64), 0, _MOST).to(tl.int32)
 
 
 @triton.jit
@@ -22,15 +36,19 @@ def _first_of_rank(rank, shift):
 @triton.jit
 def _ranks(sequence):
     """How far positions lie above their ranks, and the rank at which the targets begin."""
-    length, targets, context = sequence
+    length, targets, context = sequence[:3]
     shift = tl.maximum(context - 1, 0)
     return shift, length - shift - targets
 
 
 @triton.jit
-def visible_keys(i, sequence, window, full_tail, GROUP: tl.constexpr):
-    """(low, high, own, i). GROUP is 0 where targets share a rank, or else their group size."""
-    length, _, context = sequence
+def visible_keys(i, sequence, GROUP: tl.constexpr):
+    """(low, high, own, i).
+
+    Query i sees the keys low <= j < high (its past, or all history for a context token) and
+    own <= j <= i (itself, or its group of targets).
+    """
+    length, _, context, window, full_tail = sequence
     shift, m = _ranks(sequence)
     i = clamp(i, 0, length - 1)
     p = tl.maximum(i - shift, 0)
@@ -46,61 +64,95 @@ def visible_keys(i, sequence, window, full_tail, GROUP: tl.constexpr):
 
 
 @triton.jit
-def is_allowed(visible, j, QUERY_AXIS: tl.constexpr):
-    low, high, own, i = visible
-    low, high = tl.expand_dims(low, 1 - QUERY_AXIS), tl.expand_dims(high, 1 - QUERY_AXIS)
-    own, i = tl.expand_dims(own, 1 - QUERY_AXIS), tl.expand_dims(i, 1 - QUERY_AXIS)
-    j = tl.expand_dims(j, QUERY_AXIS)
+def sees(i, j, sequence, GROUP: tl.constexpr):
+    """The mask, for a column of queries and a row of keys."""
+    low, high, own, i = visible_keys(i, sequence, GROUP)
     return ((j >= low) & (j < high)) | ((j >= own) & (j <= i))
 
 
 @triton.jit
-def _walk(begin, end, clear_begin, clear_end, gap_begin, gap_end, BLOCK: tl.constexpr):
+def _viewers(j, sequence, GROUP: tl.constexpr):
+    """(context, end, tail). Key j is seen by queries i < context, j <= i < end and i >= tail."""
+    length, _, context, window, full_tail = sequence
+    shift, m = _ranks(sequence)
+    p, is_history = tl.maximum(j - shift, 0), j < _first_of_rank(m, shift)
+    reaches_all = window == 0
+    if GROUP == 0:
+        reaches_all |= p + window >= m
+    reach = tl.where(reaches_all, length, p + window + 1 + shift)
+    own_end = j + 1
+    if GROUP > 1:
+        own_end = p + (GROUP - (p - m) % GROUP) + shift
+        own_end = tl.where(full_tail > 0, own_end, tl.minimum(own_end, reach))
+    tail = tl.maximum(_first_of_rank(m - full_tail, shift), j)
+    return (
+        tl.where(is_history, context, 0),
+        tl.where(is_history, reach, own_end),
+        tl.where(is_history & (full_tail > 0), tail, length),
+    )
+
+
+@triton.jit
+def is_seen(j, i, sequence, GROUP: tl.constexpr):
+    """The mask, for a column of keys and a row of queries. Past the length it may be anything."""
+    context, end, tail = _viewers(j, sequence, GROUP)
+    allowed = (i < context) | ((i >= j) & (i < end)) | (i >= tail)
+    if GROUP > 1:  # Context tokens that count as targets see only themselves.
+        shift, m = _ranks(sequence)
+        allowed &= (m > 0) | (i > shift) | (i == j)
+    return allowed
+
+
+@triton.jit
+def _walk(begin, end, clear_begin, clear_end, gap_begin, gap_end, log_step):
     """(first tile, clear run's start, its length, gap's start, its length, masked tiles)."""
-    first = tl.maximum(begin, 0) // BLOCK
-    last = tl.maximum(tl.cdiv(tl.maximum(end, 0), BLOCK), first)
-    clear = clamp(tl.cdiv(tl.maximum(clear_begin, 0), BLOCK), first, last)
-    clear_count = clamp(tl.maximum(clear_end, 0) // BLOCK, clear, last) - clear
-    gap = clamp(tl.cdiv(tl.maximum(gap_begin, 0), BLOCK), first, last)
-    gap_count = clamp(tl.maximum(gap_end, 0) // BLOCK, gap, last) - gap
+    up = (1 << log_step) - 1
+    first = tl.maximum(begin, 0) >> log_step
+    last = tl.maximum((end + up) >> log_step, first)
+    clear = clamp((clear_begin + up) >> log_step, first, last)
+    clear_count = clamp(clear_end >> log_step, clear, last) - clear
+    gap = clamp((gap_begin + up) >> log_step, first, last)
+    gap_count = clamp(gap_end >> log_step, gap, last) - gap
     return first, clear, clear_count, gap, gap_count, last - first - clear_count - gap_count
 
 
 @triton.jit
-def walk_keys(visible, length, is_idle, BLOCK: tl.constexpr):
-    """The key tiles that a tile of queries sees. The gap is other queries' targets."""
-    low, high, own, i = visible
-    end = tl.where(is_idle, 0, tl.minimum(tl.max(tl.maximum(high, i + 1)), length))
-    return _walk(tl.min(low), end, tl.max(low), tl.min(high), tl.max(high), tl.min(own), BLOCK)
+def walk_keys(i_first, i_last, sequence, log_step, GROUP: tl.constexpr):
+    """The key tiles that queries i_first to i_last see. The gap is other queries' targets."""
+    length, _, _context, _window, full_tail = sequence
+    shift, m = _ranks(sequence)
+    # The intervals only rise, except after the context tokens and where the full tail begins.
+    turns = i_last, shift + 1, m - full_tail + shift - 1
+    least_low, least_high, least_own, _i = visible_keys(i_first, sequence, GROUP)
+    most_low, most_high = least_low, least_high
+    for n in tl.static_range(3):
+        low, high, own, _i = visible_keys(clamp(turns[n], i_first, i_last), sequence, GROUP)
+        least_low, most_low = tl.minimum(least_low, low), tl.maximum(most_low, low)
+        least_high, most_high = tl.minimum(least_high, high), tl.maximum(most_high, high)
+        least_own = tl.minimum(least_own, own)
+    end = tl.minimum(tl.maximum(most_high, i_last + 1), length)
+    return _walk(least_low, end, most_low, least_high, most_high, least_own, log_step)
 
 
 @triton.jit
-def walk_queries(
-    j_first, j_last, sequence, queries, window, full_tail, is_idle,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr,
-):
+def walk_queries(j_first, j_last, sequence, queries, log_step, GROUP: tl.constexpr):
     """The query tiles that see keys j_first to j_last. The gap follows the context tokens."""
-    length, _, context = sequence
+    length, _, _context, _window, _full_tail = sequence
     shift, m = _ranks(sequence)
     history = _first_of_rank(m, shift)
-    reach_first = tl.maximum(j_first - shift, 0) + window + 1
-    reach_last = tl.maximum(j_last - shift, 0) + window + 1
-
-    reaches_all = (window == 0) | (full_tail > 0)
-    if GROUP == 0:
-        reaches_all |= reach_last > m
-    end = tl.where(reaches_all, length, reach_last + shift)
-    end = tl.minimum(tl.where(j_first < history, end, j_last + 1 + GROUP), length)
-    begin = tl.where((context > 0) & (j_first < history), 0, j_first)
-    clear_end = tl.where(window == 0, length, tl.minimum(reach_first + shift, length))
-    clear_end = tl.where(j_last < history, clear_end, 0)
+    context, first_end, tail = _viewers(j_first, sequence, GROUP)
+    # The end only rises, except after the history.
+    history_end = _viewers(clamp(history - 1, j_first, j_last), sequence, GROUP)[1]
+    end = tl.maximum(history_end, _viewers(j_last, sequence, GROUP)[1])
+    end = tl.where(tail < length, length, tl.minimum(end, length))
+    begin = tl.where(context > 0, 0, j_first)
+    clear_end = tl.where(j_last < history, tl.minimum(first_end, length), 0)
 
     # Queries are numbered from the first one given, which in delta attention is not position 0.
     skip = length - queries
-    end = tl.where(is_idle, 0, end - skip)
     return _walk(
-        begin - skip, end, j_last + 1 - skip, clear_end - skip, context - skip, j_first - skip,
-        BLOCK,
+        begin - skip, end - skip, j_last + 1 - skip, clear_end - skip, context - skip,
+        j_first - skip, log_step,
     )
 
 

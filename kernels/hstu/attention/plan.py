@@ -4,62 +4,84 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import clamp, program_range
+from opsreg.kernels.arithmetic import block_range
+from opsreg.kernels.hstu.attention.mask import as_count, group_size, walk_keys, walk_queries
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.jagged.search import span
 from opsreg.kernels.launch import launch, packed
-from opsreg.kernels.scheduling import BLOCK, jagged_tile_count, jagged_tiles
+from opsreg.kernels.scheduling import jagged_tile_count, jagged_tiles
 
-LONGEST = 2**29
-"""The longest sequence. Positions, and sums of a few of them, are 32-bit inside the kernels."""
-
-FIELDS = tl.constexpr(8)
-FIRST, Q_START, QUERIES, K_START, LENGTH, TARGETS, CONTEXT = (tl.constexpr(n) for n in range(7))
-MOST = tl.constexpr(LONGEST)
+_COLUMNS = 16
+_ROW, _BLOCK = tl.constexpr(_COLUMNS), tl.constexpr(128)
 
 
-@triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "tiles", "size", "of_keys"])
+@triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "log_held", "log_step", "of_keys"])
 def _plan_kernel(
-    q_offsets, k_offsets, num_targets, context_lengths, plan, q_rows, k_rows, batch, tiles, context,
-    size, of_keys,
+    q_offsets, k_offsets, num_targets, context_lengths, plan, q_rows, k_rows, batch,
+    context, window, full_tail, log_held, log_step, of_keys, GROUP: tl.constexpr,
 ):
-    tile = program_range(0, BLOCK)
-    # A sequence's first keys and last queries have the most work.
-    if of_keys != 0:
-        sequence, first = jagged_tiles(k_offsets, batch, k_rows, size, False)
-    else:
-        sequence, first = jagged_tiles(q_offsets, batch, q_rows, size, True)
-    q_start, queries = span(q_offsets, sequence, batch, q_rows)
-    k_start, length = span(k_offsets, sequence, batch, k_rows)
-
+    """Each program lists the tiles of one sequence."""
+    number = tl.program_id(0).to(tl.int64) - 1
+    q_start, queries = span(q_offsets, number, batch, q_rows)
+    k_start, length = span(k_offsets, number, batch, k_rows)
     # Rows outside all sequences meet no rows of the other side, so zeros are written to them.
-    real = (sequence >= 0) & (sequence < batch)
-    queries = tl.where(real | (of_keys == 0), queries, 0)
-    length = tl.where(real | (of_keys != 0), length, 0)
-    targets, contexts = tl.zeros_like(tile), tl.zeros_like(tile) + context
+    real = (number >= 0) & (number < batch)
+    queries = as_count(tl.where(real | (of_keys == 0), queries, 0))
+    length = as_count(tl.where(real | (of_keys != 0), length, 0))
+    targets, contexts = tl.zeros_like(number), tl.zeros_like(number) + context
     if num_targets is not None:
-        targets += tl.load(num_targets + sequence, real, other=0)
+        targets += tl.load(num_targets + number, real, other=0)
     if context_lengths is not None:
-        contexts += tl.load(context_lengths + sequence, real, other=0)
+        contexts += tl.load(context_lengths + number, real, other=0)
+    sequence = length, as_count(targets), as_count(contexts), as_count(window), as_count(full_tail)
 
-    row, listed = plan + tile * FIELDS, tile < tiles
-    tl.store(row + FIRST, tl.where(first < 0, MOST, tl.minimum(first, MOST)), listed)
-    tl.store(row + Q_START, q_start, listed)
-    tl.store(row + QUERIES, tl.minimum(queries, MOST), listed)
-    tl.store(row + K_START, k_start, listed)
-    tl.store(row + LENGTH, tl.minimum(length, MOST), listed)
-    tl.store(row + TARGETS, clamp(targets, 0, MOST), listed)
-    tl.store(row + CONTEXT, clamp(contexts, 0, MOST), listed)
+    log_held, log_step = as_count(log_held), as_count(log_step)
+    if of_keys != 0:
+        start, stop = jagged_tiles(k_offsets, number, batch, k_rows, log_held)
+    else:
+        start, stop = jagged_tiles(q_offsets, number, batch, q_rows, log_held)
+    held = 1 << log_held
+    for block in range(start, stop, _BLOCK):
+        tile = block_range(block, _BLOCK)
+        # A sequence's first keys and last queries have the most work, so they start first.
+        first = as_count((tile - start) << log_held)
+        if of_keys != 0:
+            walk = walk_queries(first, first + held - 1, sequence, queries, log_step, GROUP)
+        else:
+            first = tl.where(first < queries, ((queries - 1) & -held) - first, first)
+            i = first + (length - queries)
+            walk = walk_keys(i, i + held - 1, sequence, log_step, GROUP)
+        fields = (first, q_start, queries, k_start) + sequence[:3] + walk
+        for n in tl.static_range(len(fields)):
+            tl.store(plan + tile * _ROW + n, fields[n], tile < stop)
 
 
-def plan_tiles(p: Problem, tile: int, *, of_keys: bool = False) -> Tensor:
-    """Tiles of `tile` queries, or keys, in the order in which they should start."""
+@triton.jit
+def _count(row, n):
+    return tl.load(row + n).to(tl.int32)
+
+
+@triton.jit
+def read_tile(plan, tile, window, full_tail):
+    """(first, q_start, queries, k_start, sequence, walk). An idle tile begins past its rows."""
+    row = plan + tile.to(tl.int64) * _ROW
+    sequence = _count(row, 4), _count(row, 5), _count(row, 6), as_count(window), as_count(full_tail)
+    walk = (
+        _count(row, 7), _count(row, 8), _count(row, 9), _count(row, 10), _count(row, 11),
+        _count(row, 12),
+    )
+    return _count(row, 0), tl.load(row + 1), _count(row, 2), tl.load(row + 3), sequence, walk
+
+
+def plan_tiles(p: Problem, held: int, step: int, *, of_keys: bool) -> Tensor:
+    """Tiles of `held` queries, or keys, in the order in which they should start."""
     batch, q_rows, k_rows = p.offsets.shape[0] - 1, p.q.shape[0], p.k.shape[0]
-    tiles, programs = jagged_tile_count(k_rows if of_keys else q_rows, batch, tile)
-    plan = p.q.new_empty(tiles, 8, dtype=torch.int64)
+    tiles = jagged_tile_count(k_rows if of_keys else q_rows, batch, held)
+    plan = p.q.new_empty(tiles, _COLUMNS, dtype=torch.int64)
     launch(
-        _plan_kernel, (programs,),
+        _plan_kernel, (batch + 2,),
         packed(p.q_offsets), packed(p.offsets), packed(p.num_targets), packed(p.context_lengths),
-        plan, q_rows, k_rows, batch, tiles, p.context, tile, int(of_keys),
+        plan, q_rows, k_rows, batch, p.context, p.window, p.full_tail,
+        held.bit_length() - 1, step.bit_length() - 1, int(of_keys), GROUP=group_size(p),
     )
     return plan

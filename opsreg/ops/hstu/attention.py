@@ -250,6 +250,8 @@ def _(make: Any) -> Iterator[Any]:
             offsets = make.random_offsets(batch, longest)
             targets = offsets.diff().clamp(max=20)
             yield _sample(make, offsets, 4, width, width, max_len=longest, num_targets=targets)
+        offsets = make.random_offsets(80, 3000)
+        yield _sample(make, offsets, 4, width, width, max_len=3000, window=400)
     for width, longest in itertools.product((64, 32, 128), (1000, 3600)):
         offsets = make.random_offsets(25, longest)
         sample = _sample(make, offsets, 4, width, width, max_len=longest)

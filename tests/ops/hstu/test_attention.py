@@ -166,7 +166,10 @@ def test_eager_attention_on_the_cpu_never_pads_the_batch():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [2, 60])
-@pytest.mark.parametrize(("a", "v"), [(24, 32), (64, 50), (64, 128), (128, 128), (256, 256)])
+@pytest.mark.parametrize(
+    ("a", "v"),
+    [(24, 32), (64, 50), (48, 40), (64, 128), (96, 80), (128, 128), (192, 160), (256, 256)],
+)
 def test_tuned_tiles_are_accurate_and_repeat_on_long_sequences(on_kernels, batch, a, v):
     """The larger batch takes the table's entries for long sequences."""
     offsets = offsets_of([2500] * batch, "cuda")
