@@ -1,5 +1,7 @@
 """What a workload is, and how a contender is checked and timed on it."""
 
+import statistics
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,9 +60,17 @@ def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) ->
     return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
 
 
-def gpu_ms(work: Callable[[], Any], repeats: int = 10) -> float:
-    """The mean of the summed kernel times."""
-    return sum(kernel_ms(work, repeats).values())
+def gpu_ms(work: Callable[[], Any]) -> float:
+    """The summed kernel times, as the median of three rounds.
+
+    Each round follows a pause, since at its power limit the card slows whatever comes next.
+    """
+    rounds = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        time.sleep(0.05)
+        rounds.append(sum(kernel_ms(work).values()))
+    return statistics.median(rounds)
 
 
 def kernel_ms(work: Callable[[], Any], repeats: int = 10) -> dict[str, float]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
-OURS, PEERS = "opsreg", ("Meta CUTLASS", "Meta Triton")
+OURS, REFERENCE, PEERS = "opsreg", "compiled reference", ("Meta CUTLASS", "Meta Triton")
 PASSES = {"forward": "forward", "both": "forward + backward"}
 
 Rows = dict[tuple[str, str, str], dict[str, Any]]
@@ -32,12 +32,12 @@ def tables(rows: Rows) -> dict[str, str]:
         own = (row for row in ordered if row["contender"] == OURS)
         return [row for row in own if re.fullmatch(pattern, row["workload"])]
 
-    others = [row for row in ordered if row["contender"] not in (OURS, *PEERS)]
+    others = [row for row in ordered if row["contender"] not in (OURS, REFERENCE, *PEERS)]
     return {
         "attention": _table(rows, ours(r"A\d"), PEERS),
         "stack": _table(rows, ours(r"M\d"), PEERS[1:]),
-        "neighbours": _table(rows, ours(r"A\d-.*|delta"), ()),
-        "streaming": _table(rows, ours(r"(?!delta)[a-z-]+"), ()),
+        "neighbours": _table(rows, ours(r"A\d-.*|delta"), (REFERENCE,)),
+        "single": _table(rows, ours(r"(?!delta)[a-z-]+"), (REFERENCE,)),
         "compiled": _table(rows, others, (OURS,)),
     }
 

@@ -1,6 +1,7 @@
 """The ops beside attention, each on about 256 MB of rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -82,24 +83,36 @@ def bmm() -> Workload:
     return _workload(partial(ops.jagged_bmm, max_len=LONGEST), args, products=len(values))
 
 
-def uvqk() -> Workload:
+def uvqk(silu_all: bool = False) -> Workload:
     x, _ = _jagged()
     shapes = (WIDTH, 4 * WIDTH), (4 * WIDTH,), (WIDTH,), (WIDTH,)
-    function = partial(ops.hstu_uvqk, heads=4, qk_width=WIDTH // 4, v_width=WIDTH // 4)
+    sizes = {"heads": 4, "qk_width": WIDTH // 4, "v_width": WIDTH // 4}
+    function = partial(ops.hstu_uvqk, **sizes, silu_all=silu_all)
     return _workload(function, (x, *(batches.rows(*s) for s in shapes)), products=4 * len(x))
 
 
-def output() -> Workload:
+def output(dropout: float = 0.0) -> Workload:
     attention, u, residual = (_jagged()[0] for _ in range(3))
 
     def function(*args: Tensor) -> Tensor:
-        return ops.hstu_output(*args[:4], None, *args[4:], concat_u=True, concat_attention="raw")
+        rate = dropout if torch.is_grad_enabled() else 0.0  # The check is of inference.
+        options: dict[str, Any] = {"concat_u": True, "concat_attention": "raw", "dropout": rate}
+        return ops.hstu_output(*args[:4], None, *args[4:], **options)
 
     weights = batches.rows(3 * WIDTH, WIDTH), batches.rows(WIDTH), batches.rows(WIDTH)
-    return _workload(function, (attention, u, residual, *weights), products=3 * len(u))
+    workload = _workload(function, (attention, u, residual, *weights), products=3 * len(u))
+    return replace(workload, passes=("both",)) if dropout else workload
 
 
 WORKLOADS = {
-    f.__name__.replace("_", "-"): f
-    for f in (concat, split, to_padded, from_padded, position, bmm, uvqk, output)
+    "concat": concat,
+    "split": split,
+    "to-padded": to_padded,
+    "from-padded": from_padded,
+    "position": position,
+    "bmm": bmm,
+    "uvqk": uvqk,
+    "uvqk-silu": partial(uvqk, silu_all=True),
+    "output": output,
+    "output-dropout": partial(output, dropout=0.1),
 }

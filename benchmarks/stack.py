@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -36,13 +37,19 @@ def stack(batch: int, longest: int, *, training: bool = False) -> Workload:
         try:
             from generative_recommenders.common import HammerKernel
             from generative_recommenders.modules import stu
+            from generative_recommenders.ops.triton import (
+                triton_hstu_preprocess_and_attention as stage,
+            )
         except ImportError:
             return None
         theirs = Model(stu, longest).to(x).train(training)
         theirs.load_state_dict(models[0].state_dict())
         theirs.stack.set_hammer_kernel(HammerKernel.TRITON)
         models.append(theirs)
-        return partial(theirs, *args)
+        # On Hopper it turns on TMA, and then misreads q, k and v as contiguous. Without TMA its
+        # backward's autotuning crashes, so training keeps it and fails the check.
+        without_tma = patch.object(stage, "_should_enable_tma", lambda: False)
+        return partial(theirs, *args) if training else without_tma(lambda: theirs(*args))
 
     def error(run: Run) -> float:
         """Of the first sequence's output, without dropout."""

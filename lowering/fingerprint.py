@@ -38,7 +38,8 @@ _TORCH_LITERALS = (torch.dtype, torch.device)
 _CONTENTS = (
     *("fn", "configs", "values", "kwargs", "num_warps", "num_stages", "value"),
     *("do_not_specialize", "func", "args", "keywords", "__wrapped__", "fget", "__func__"),
-    *("_entry", "holds", "forward", "backward", "requires", "name", "priority", "saves", "default"),
+    *("_entry", "holds", "advisory", "forward", "backward", "requires", "name", "priority"),
+    *("saves", "default"),
 )
 
 

@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, dot, program_range
 from opsreg.kernels.jagged.search import locate_rows, span
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride, uses_tf32
+from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, precision, unit_stride
+from opsreg.kernels.tables import Config, Tunable
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])
@@ -66,23 +68,46 @@ def _weight_gradient_kernel(
         tl.store(grad_bias + b * M + m, total, (m < M) & (tl.program_id(1) == 0))
 
 
-def _constants(values: Tensor, weight: Tensor) -> dict[str, Any]:
+def _default(target: targets.Target, precision: str) -> Config:
+    side = 64 if precision == "16-bit" else 32
+    return {"rows": side, "depth": side, "columns": 2 * side, "warps": 4, "stages": 3}
+
+
+def _tunable(name: str, kernel: Any, held: str, step: str) -> Tunable:
+    """A program sums a tile of `held` by columns, in steps of `step`."""
+
+    def worth_trying(c: Config, precision: str) -> bool:
+        sums = c[held] * c["columns"] // (32 * c["warps"])
+        return sums in ((64, 128) if precision == "16-bit" else (16, 32)) and c[step] <= 64
+
+    sides = {"rows": (32, 64, 128), "depth": (32, 64, 128), "columns": (64, 128, 256)}
+    space = sides | {"warps": (4, 8), "stages": (3, 4)}
+    return Tunable(name, kernel, ("precision",), space, _default, worth_trying)
+
+
+_PRODUCT = _tunable("jagged_bmm.product", _bmm_kernel, "rows", "depth")
+_GRAD_WEIGHT = _tunable("jagged_bmm.grad_weight", _weight_gradient_kernel, "depth", "rows")
+
+
+def _constants(tunable: Tunable, values: Tensor, weight: Tensor) -> dict[str, Any]:
     k, m = int(weight.shape[1]), int(weight.shape[2])
-    most = 64 if values.element_size() == 2 else 32
+    c = tunable.choose(targets.of(values.device), precision=precision(values))
     return {
         "K": k,
         "M": m,
-        "TF32": uses_tf32(values),
-        "BLOCK_R": most,
-        "BLOCK_K": min(power_of_two(k, 16), most),
-        "BLOCK_M": min(power_of_two(m, 16), 2 * most),
+        "TF32": precision(values) == "tf32",
+        "BLOCK_R": c["rows"],
+        "BLOCK_K": min(power_of_two(k, 16), c["depth"]),
+        "BLOCK_M": min(power_of_two(m, 16), c["columns"]),
+        "num_warps": c["warps"],
+        "num_stages": c["stages"],
     }
 
 
 def forward(
     values: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, **_: int
 ) -> Tensor:
-    values, rows, c = unit_stride(values), values.shape[0], _constants(values, weight)
+    values, rows, c = unit_stride(values), values.shape[0], _constants(_PRODUCT, values, weight)
     out = values.new_empty(rows, c["M"])
     launch(
         _bmm_kernel, (ceil_div(rows, c["BLOCK_R"]), ceil_div(c["M"], c["BLOCK_M"])),
@@ -95,8 +120,8 @@ def forward(
 def backward(
     grad: Tensor, values: Tensor, offsets: Tensor, weight: Tensor, needs_grad: tuple[str, ...]
 ) -> dict[str, Tensor | None]:
-    grad, values, c = unit_stride(grad), unit_stride(values), _constants(values, weight)
-    batch = weight.shape[0]
+    grad, values, batch = unit_stride(grad), unit_stride(values), weight.shape[0]
+    c = _constants(_GRAD_WEIGHT, values, weight)
     grad_weight = weight.new_empty(weight.shape)
     grad_bias = weight.new_empty(batch, c["M"]) if "bias" in needs_grad else None
     launch(

@@ -19,11 +19,13 @@ class Requirement:
 
     `holds` returns a comparison of sizes as it is, joined by `&` and `|`. Branching on one would
     fix a dynamic size to its example. `reason` and `remedy` are read only when it fails.
+    An `advisory` one says where the kernel pays, not where it is right, so a pin overrides it.
     """
 
     holds: Callable[[Call], Any]
     reason: Text
     remedy: Text = ""
+    advisory: bool = False
 
 
 def gpu(oldest: str = "sm80") -> Requirement:
@@ -124,4 +126,13 @@ def atomic_gradients(*names: str) -> Requirement:
         lambda call: not call.deterministic or call.needs_grad.isdisjoint(names),
         f"it sums the gradients of {' and '.join(names)} in no fixed order",
         "turn off torch.use_deterministic_algorithms, or freeze those tensors",
+    )
+
+
+def pays_in_compiled_training_with(name: str) -> Requirement:
+    """With gradients, Inductor's fusion of the reference is faster unless this option is on."""
+    return Requirement(
+        lambda call: call.mode != "compile" or not call.needs_grad or bool(call[name]),
+        f"with gradients and no {name}, the compiled reference is faster",
+        advisory=True,
     )

@@ -54,7 +54,7 @@ def route(entry: Entry, call: Call, pinned: str | None = None) -> Decision:
         )
     objections: tuple[Objection, ...] = ()
     for kernel in (k for k in entry.kernels if pinned in (None, k.name)):
-        against = tuple(_objections(entry, kernel, call))
+        against = tuple(_objections(entry, kernel, call, advised=pinned is None))
         if not against:
             reason = "pinned" if pinned else "its requirements hold"
             return Decision(op, target, kernel.name, reason, objections)
@@ -67,14 +67,18 @@ def route(entry: Entry, call: Call, pinned: str | None = None) -> Decision:
 
 
 def is_eligible(entry: Entry, call: Call, name: str) -> bool:
-    return not any(any(_objections(entry, k, call)) for k in entry.kernels if k.name == name)
+    """Whether the route can be pinned."""
+    named = (kernel for kernel in entry.kernels if kernel.name == name)
+    return not any(any(_objections(entry, kernel, call, advised=False)) for kernel in named)
 
 
-def _objections(entry: Entry, kernel: Kernel, call: Call) -> Iterator[Objection]:
+def _objections(entry: Entry, kernel: Kernel, call: Call, *, advised: bool) -> Iterator[Objection]:
     def read(text: Text) -> str:
         return text if isinstance(text, str) else text(call)
 
     for requirement in (*kernel.requires, *_implied(entry, kernel)):
+        if requirement.advisory and not advised:
+            continue
         condition = requirement.holds(call)
         if not isinstance(condition, bool | torch.SymBool):
             raise DeclarationError(

@@ -1,6 +1,7 @@
 """Times launches on the GPU."""
 
 import statistics
+import time
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,8 @@ def milliseconds(launches: Sequence[Launch], repeats: int) -> float:
                 launch.kernel[launch.grid](**launch.arguments)
         finally:
             graph.capture_end()
+    # At its power limit the card slows whatever comes next, which would favour earlier candidates.
+    time.sleep(0.002 * repeats)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
         graph.replay()

@@ -6,6 +6,8 @@ from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 import opsreg
+from opsreg import _torch
+from opsreg.testing import simulation
 
 
 @pytest.fixture
@@ -137,3 +139,26 @@ def test_compiled_code_guards_on_a_requirement_and_not_on_the_size(op, traced, g
     compiled = traced(op, dynamic=True)
     assert [ran(compiled, torch.ones(size)) for size in (3, 8, 9, 50, 4)] == [1, 1, 0, 0, 1]
     assert len(graphs) == 2
+
+
+def test_a_pin_overrides_an_advisory_requirement(op):
+    add(op, 1, requires=[opsreg.Requirement(lambda call: False, "it is slower", advisory=True)])
+    assert ran(op, torch.ones(2)) == 0
+    assert op.explain(torch.ones(2)).objections[0].reason == "it is slower"
+    with opsreg.pin("k1", op):
+        assert ran(op, torch.ones(2)) == 1
+
+
+@pytest.mark.parametrize(
+    ("dropout", "training", "launches"), [(0.0, True, 0), (0.1, True, 1), (0.0, False, 1)]
+)
+def test_the_output_stage_compiles_to_whichever_is_faster(dropout, training, launches):
+    graphs = []
+    x, weight = torch.ones(3, 8, requires_grad=training), torch.ones(8, 8)
+    backend = _torch.graph_collecting_backend(graphs)
+    torch.compiler.reset()
+    with simulation.simulated("sm90"):
+        torch.compile(
+            lambda x: opsreg.ops.hstu_output(x, x, x, weight, dropout=dropout), backend=backend
+        )(x)
+    assert len(list(_torch.triton_launches(graphs[0]))) == launches

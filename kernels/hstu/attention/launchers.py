@@ -125,7 +125,7 @@ class _Shared:
         self.target = targets.of(q.device)
         self.key: dict[str, Any] = {
             "precision": precision(q),
-            "width": power_of_two(max(a, width), 32),
+            "width": next(w for w in tiles.WIDTHS if w >= max(a, width)),
             "bias": p.position_bias is not None or p.time_bias is not None,
             "long": _is_long(p, heads),
         }

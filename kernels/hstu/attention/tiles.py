@@ -10,7 +10,9 @@ from opsreg.kernels.hstu.attention.kernels import attention_key_kernel, attentio
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
 
-WIDEST = 256
+WIDTHS = (32, 48, 64, 96, 128, 192, 256)
+"""The tables' classes of head width."""
+WIDEST = WIDTHS[-1]
 MOST_BUCKETS = 1024
 
 _KEY = ("precision", "width", "bias", "long")
@@ -42,7 +44,7 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
             small = step <= 32 <= held <= 64 and registers <= 170
             return small and not c["peel"] and stages == 2
         whole_groups = held == 16 * warps or (width > 128 and held == 64)
-        deep = stages >= (2 if width * step >= 128 * 64 else 3)
+        deep = stages >= (2 if width * step >= 96 * 64 else 3)
         fits = registers <= 230 and width * (2 * stages * step + operands * held) <= 227 * 512
         return whole_groups and deep and fits and step in (32, 64)
 

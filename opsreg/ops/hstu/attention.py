@@ -11,7 +11,7 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu.attention import blocks, launchers
 from opsreg.kernels.hstu.attention.problem import Problem
-from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST
+from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST, WIDTHS
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, counts_within, rate
 from opsreg.ops.hstu import attention_formula as formula
 from opsreg.registry.requirements import at_most, atomic_gradients, dtypes, eager_cpu, equals, gpu
@@ -245,14 +245,14 @@ def _(make: Any) -> Iterator[Any]:
 
 @hstu_attention.workloads
 def _(make: Any) -> Iterator[Any]:
-    for width in (128, 64, 32, 256):
+    for width in WIDTHS:
         for batch, longest in ((300, 900), (100, 2200), (10, 1800), (50, 3600), (20, 7000)):
             offsets = make.random_offsets(batch, longest)
             targets = offsets.diff().clamp(max=20)
             yield _sample(make, offsets, 4, width, width, max_len=longest, num_targets=targets)
         offsets = make.random_offsets(80, 3000)
         yield _sample(make, offsets, 4, width, width, max_len=3000, window=400)
-    for width, longest in itertools.product((64, 32, 128), (1000, 3600)):
+    for width, longest in itertools.product((32, 48, 64, 96, 128), (1000, 3600)):
         offsets = make.random_offsets(25, longest)
         sample = _sample(make, offsets, 4, width, width, max_len=longest)
         times = make.randint(0, 10**5, (len(sample["q"]),)).cumsum(0)

@@ -13,7 +13,7 @@ from opsreg.kernels.hstu import output as kernel
 from opsreg.kernels.hstu.norm import WIDEST
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of, rate
 from opsreg.ops.hstu.norm import layer_norm
-from opsreg.registry.requirements import at_most, dtypes, gpu
+from opsreg.registry.requirements import at_most, dtypes, gpu, pays_in_compiled_training_with
 
 ACTIVATIONS: dict[str, Any] = {"none": lambda u: u, "silu": F.silu, "sigmoid": torch.sigmoid}
 CONCATENATIONS = (None, "raw", "normalized")
@@ -88,7 +88,12 @@ def _(attention: Tensor, residual: Tensor, norm_groups: int | None, **rest: Any)
 
 hstu_output.kernel(
     "triton",
-    requires=[gpu(), dtypes(*KERNEL_FLOATS), at_most("attention", 1, WIDEST)],
+    requires=[
+        gpu(),
+        dtypes(*KERNEL_FLOATS),
+        at_most("attention", 1, WIDEST),
+        pays_in_compiled_training_with("dropout"),
+    ],
     backward=kernel.backward,
     saves=["seed"],
 )(kernel.forward)

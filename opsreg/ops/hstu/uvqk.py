@@ -11,7 +11,7 @@ from opsreg.kernels.hstu import uvqk as kernel
 from opsreg.kernels.hstu.norm import WIDEST
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least
 from opsreg.ops.hstu.norm import layer_norm
-from opsreg.registry.requirements import at_most, dtypes, gpu
+from opsreg.registry.requirements import at_most, dtypes, gpu, pays_in_compiled_training_with
 
 
 @op("opsreg::hstu_uvqk", autocast="lower", keep_dtype=("norm_weight", "norm_bias"))
@@ -63,7 +63,12 @@ def _(
 
 hstu_uvqk.kernel(
     "triton",
-    requires=[gpu(), dtypes(*KERNEL_FLOATS), at_most("x", 1, WIDEST)],
+    requires=[
+        gpu(),
+        dtypes(*KERNEL_FLOATS),
+        at_most("x", 1, WIDEST),
+        pays_in_compiled_training_with("silu_all"),
+    ],
     backward=kernel.backward,
     saves=["z"],
 )(kernel.forward)

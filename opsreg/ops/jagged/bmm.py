@@ -59,3 +59,12 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(110, make.offsets(70, 1, 33, start=3).int(), 96, 136, bias=False)
     yield sample(0, make.offsets(0, 0), 8, 8)
     yield sample(2, make.offsets(), 8, 8)
+
+
+@jagged_bmm.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width, batch, longest in ((128, 1000, 600), (256, 600, 300), (512, 100, 1500)):
+        offsets = make.random_offsets(batch, longest)
+        matrices = {"weight": make(batch, width, width), "bias": make(batch, width)}
+        values = make(int(offsets[-1]), width)
+        yield {"values": values, "offsets": offsets, "max_len": longest, **matrices}
