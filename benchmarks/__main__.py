@@ -9,20 +9,24 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, single_ops, stack
+from benchmarks import attention, rewriting, single_ops, stack
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, ceilings, measure
 
 FORMAT = 1
-WORKLOADS: dict[str, Any] = attention.WORKLOADS | stack.WORKLOADS | single_ops.WORKLOADS
+WORKLOADS: dict[str, Any] = (
+    attention.WORKLOADS | stack.WORKLOADS | single_ops.WORKLOADS | rewriting.WORKLOADS
+)
 CONTENDERS = [
     OURS,
     f"{OURS} compiled",
     f"{OURS} packaged",
+    f"{OURS} rewritten",
     "compiled reference",
+    "compiled formula",
     "Meta Triton",
     "Meta CUTLASS",
 ]
-_ROW = "{:13} {:18} {:7} {:>8} {:>8} {:>6} {:>7} {:>7}"
+_ROW = "{:14} {:18} {:7} {:>8} {:>8} {:>6} {:>7} {:>7}"
 
 
 def contend(
@@ -32,7 +36,7 @@ def contend(
     if not passes or who not in workload.contenders:
         return
     if (run := workload.contenders[who]()) is None:
-        print(f"{name:13} {who:18} cannot be imported", flush=True)
+        print(f"{name:14} {who:18} cannot be imported", flush=True)
         return
     error = workload.error(run)
     if not error <= LARGEST_ERROR:
@@ -86,7 +90,7 @@ def main() -> None:
                     rows.append(row)
                     show(row)
             except torch.OutOfMemoryError:
-                print(f"{name:13} {who:18} does not fit in memory", flush=True)
+                print(f"{name:14} {who:18} does not fit in memory", flush=True)
             results = {"format": FORMAT, **machine, "ceilings": card, "results": rows}
             options.json.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -32,12 +32,16 @@ def tables(rows: Rows) -> dict[str, str]:
         own = (row for row in ordered if row["contender"] == OURS)
         return [row for row in own if re.fullmatch(pattern, row["workload"])]
 
-    others = [row for row in ordered if row["contender"] not in (OURS, REFERENCE, *PEERS)]
+    others = [
+        row for row in ordered if row["contender"] in (f"{OURS} compiled", f"{OURS} packaged")
+    ]
+    rewritten = [row for row in ordered if row["contender"] == f"{OURS} rewritten"]
     return {
         "attention": _table(rows, ours(r"A\d"), PEERS),
         "stack": _table(rows, ours(r"M\d"), PEERS[1:]),
         "neighbours": _table(rows, ours(r"A\d-.*|delta"), (REFERENCE,)),
         "single": _table(rows, ours(r"(?!delta)[a-z-]+"), (REFERENCE,)),
+        "rewritten": _table(rows, rewritten, ("compiled formula",)),
         "compiled": _table(rows, others, (OURS,)),
     }
 

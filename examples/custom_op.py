@@ -47,6 +47,14 @@ class Gated(nn.Linear):
         return swiglu(*super().forward(x).chunk(2, dim=1))
 
 
+class PlainGated(nn.Linear):
+    """A model that knows nothing of the op. The rewriting pass finds the formula in it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = super().forward(x).chunk(2, dim=1)
+        return up * (gate * gate.sigmoid())
+
+
 def build() -> tuple[nn.Module, tuple[Tensor], object]:  # opsreg report examples/custom_op.py:build
     x = torch.randn(8, 64, device="cuda" if torch.cuda.is_available() else "cpu")
     return Gated(64, 128, device=x.device), (x,), ({0: torch.export.Dim("batch")},)
@@ -56,9 +64,13 @@ if __name__ == "__main__":
     model, (x,), shapes = build()
     print(swiglu.explain(x, x), swiglu.explain(x, x, target="sm90"), sep="\n")
     opsreg.testing.check(swiglu)
+    plain = PlainGated(64, 128, device=x.device)
+    (rewrite,) = opsreg.coverage.report(plain, (x,), target="sm90").rewrites
+    print(f"In the plain model, at {rewrite.source}: {rewrite.reason}")
     print("It conforms. Compiling and packaging, which takes a minute or two ...", flush=True)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
+        torch.testing.assert_close(torch.compile(plain, options=opsreg.rewriting())(x), plain(x))
         path = opsreg.export.package(model, (x,), f"{folder}/gated.pt2", dynamic_shapes=shapes)
         torch.testing.assert_close(opsreg.export.load(path)(x[:1]), model(x[:1]))
-    print("The compiled model and the package match eager.")
+    print("The compiled models and the package match eager.")

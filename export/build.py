@@ -11,16 +11,13 @@ import torch
 from torch import nn
 
 from opsreg import _torch
+from opsreg._torch import watching
 from opsreg.errors import ArgumentError, OpsregError, PackageError
-from opsreg.export import manifest
-from opsreg.export.tracing import for_inference, source_line, summary, trace
+from opsreg.export import manifest, sources
+from opsreg.export.tracing import LARGEST_SIZE, for_inference, trace
+from opsreg.lowering import rewriting
 
-# Inductor turns these into code, or libtorch has them.
-_STOCK = {"aten", "prims", "inductor", "inductor_prims", "mkl", "mkldnn", "onednn", "quantized"}
 _ONLY_IN_PYTHON = {"prims", "inductor", "inductor_prims"}
-
-# Without a bound Inductor assumes that indices fit 32 bits, and on 2.11 cannot lower `x[1:]`.
-_LARGEST_SIZE = 2**31 - 1
 
 
 def package(
@@ -29,11 +26,13 @@ def package(
     path: str | os.PathLike[str],
     *,
     dynamic_shapes: Any = None,
+    rewrite: bool = False,
 ) -> Path:
     """Compiles `model` for inference on the device of `args`, and writes it to `path`.
 
     `dynamic_shapes` is `torch.export`'s. Without it the package takes only the example's sizes.
-    The model is traced in evaluation mode. On failure `path` stays as it was.
+    `rewrite` puts ops in place of their formulas, as `opsreg.rewriting` does. The model is traced
+    in evaluation mode. On failure `path` stays as it was.
     """
     path = Path(path)
     if path.is_dir() or not path.parent.is_dir():
@@ -45,7 +44,10 @@ def package(
         raise PackageError(f"{path} cannot be written: {error.strerror}") from error
     with scratch, for_inference(model):
         program = trace(model, args, dynamic_shapes)
-        _torch.cap_sizes(program, _LARGEST_SIZE)
+        _torch.cap_sizes(program, LARGEST_SIZE)
+        if rewrite:
+            rewriting.rewrite(program.graph, "export")
+            program.graph_module.recompile()
         described = manifest.describe(program)
         built = Path(scratch.name, "model.pt2")
         _compile(program, built)
@@ -62,8 +64,8 @@ def _compile(program: torch.export.ExportedProgram, path: Path) -> None:
     def inspect(graph: torch.fx.Graph) -> None:
         for node in graph.nodes:
             for target in (node.target, *node.args):  # An in-place op is an argument of a wrapper.
-                if _torch.is_operator(target) and target.namespace not in _STOCK:
-                    blockers.append(f"{target.name()}, called at {source_line(node)}")
+                if _torch.is_operator(target) and watching.is_opaque(target):
+                    blockers.append(f"{target.name()}, called at {sources.of_node(node).source}")
         if blockers:
             raise _refusal(blockers)
 
@@ -75,7 +77,7 @@ def _compile(program: torch.export.ExportedProgram, path: Path) -> None:
     except Exception as error:
         if blockers:
             raise _refusal(blockers) from None
-        raise PackageError(f"the model cannot be compiled: {summary(error)}") from error
+        raise PackageError(f"the model cannot be compiled: {sources.summary(error)}") from error
 
 
 def _refuse_python_fallbacks(path: Path) -> None:

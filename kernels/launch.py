@@ -71,9 +71,8 @@ def precision(x: Tensor) -> str:
     return "16-bit" if x.element_size() == 2 else "tf32" if uses_tf32(x) else "float32"
 
 
-def hint(size: Any) -> int:
-    """A size, or under tracing its example's, for choices that are right at every size."""
-    return int(_torch.example_value(size) or 0) if isinstance(size, torch.SymInt) else size
+hint = _torch.example_size
+"""For choices that are right at every size."""
 
 
 def uses_fast_tanh(x: Tensor) -> bool:

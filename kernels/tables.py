@@ -11,11 +11,12 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opsreg import _files
 from opsreg.errors import TuningError
 from opsreg.targets import Target
 
@@ -116,16 +117,8 @@ def write(path: Path, table: Table) -> None:
         )
         return "{" + ",".join(items) + indent + "}"
 
-    path = path.resolve()
-    scratch = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_text(f'{{\n  "format": {FORMAT},\n  "targets": {nested(table, 1)}\n}}\n')
-        scratch.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            scratch.unlink()
-        raise TuningError(f"the tuning table {path} cannot be written: {error.strerror}") from error
+    text = f'{{\n  "format": {FORMAT},\n  "targets": {nested(table, 1)}\n}}\n'
+    _files.write(path, text, "the tuning table", TuningError)
     forget()
 
 
@@ -146,14 +139,7 @@ def _tables() -> list[Table]:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST + 1)
-    except OSError as error:
-        raise TuningError(f"the tuning table {path} cannot be read: {error.strerror}") from error
-    if len(data) > _LARGEST:
-        raise TuningError(f"the tuning table {path} is over the limit of {_LARGEST >> 20} MiB")
-    return data
+    return _files.read(path, _LARGEST, "the tuning table", TuningError)
 
 
 def _parse(path: Path, data: bytes) -> Table:

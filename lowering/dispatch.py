@@ -1,6 +1,8 @@
 """The body of every op: cast, check, route, run."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,16 @@ from opsreg.registry.symbolic import at_example_sizes
 
 _MOST_PLANS = 1024
 _SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+Watcher = Callable[[Entry, Arguments], Any]
+
+
+class _State(threading.local):
+    watcher: Watcher | None = None
+
+
+_state = _State()
 
 
 @dataclass(slots=True)
@@ -108,14 +120,32 @@ def _facts_key(arguments: Arguments) -> tuple[Any, ...] | None:
     return tuple(key)
 
 
+@contextmanager
+def watched(watcher: Watcher | None) -> Iterator[None]:
+    """Has `watcher` make this thread's calls on fake tensors, in place of `routed`."""
+    before, _state.watcher = _state.watcher, watcher
+    try:
+        yield
+    finally:
+        _state.watcher = before
+
+
 def _trace(entry: Entry, arguments: Arguments) -> Any:
+    return (_state.watcher or routed)(entry, arguments)
+
+
+def routed(entry: Entry, arguments: Arguments) -> Any:
+    """A traced call, on its route."""
     mode: Mode = "export" if _torch.exporting() else "compile"
     plan = _plan(entry, arguments, mode)
     results = plan.run(arguments)
     if mode == "compile":
-        # Dynamo runs this body on fake tensors before any cache is consulted.
-        _torch.add_to_cache_keys(entry.name, f"{fingerprint(entry)} {targets.assumed()}")
+        mark_for_caches(entry)  # Dynamo runs this body on fake tensors before it reads a cache.
     return results
+
+
+def mark_for_caches(entry: Entry) -> None:
+    _torch.add_to_cache_keys(entry.name, f"{fingerprint(entry)} {targets.assumed()}")
 
 
 def _unrecorded_fake(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]:

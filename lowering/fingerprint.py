@@ -56,7 +56,7 @@ def fingerprint(entry: Entry) -> str:
 def _core_digest() -> bytes:
     """The registry's own code goes by its files, since its globals hold every op."""
     package = Path(pins.__file__).parent.parent
-    folders = (package, package / "registry", Path(__file__).parent)
+    folders = (package, package / "_torch", package / "registry", Path(__file__).parent)
     files = [Path(tables.__file__), *(f for folder in folders for f in sorted(folder.glob("*.py")))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 

@@ -95,7 +95,7 @@ def fake_outputs(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]
             raise ArgumentError(f"{entry.name}: the reference refuses {given}: {error}") from error
 
 
-def stand_ins(arguments: Arguments, device: str | None = None) -> Arguments:
+def stand_ins(arguments: Arguments, device: str | torch.device | None = None) -> Arguments:
     """The arguments, with an empty tensor of the same layout for each tensor."""
     empty = {
         name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device or x.device)

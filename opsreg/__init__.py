@@ -9,7 +9,7 @@ if not Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 from opsreg import export, nn, ops
-from opsreg.declare import Op, op, pin
+from opsreg.declare import Op, op, pin, rewriting
 from opsreg.errors import (
     ArgumentError,
     DeclarationError,
@@ -56,6 +56,7 @@ __all__ = [
     "op",
     "ops",
     "pin",
+    "rewriting",
 ]
 
 

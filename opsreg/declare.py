@@ -10,12 +10,23 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
 import torch
 
+from opsreg._torch import graphs
 from opsreg.errors import ArgumentError, DeclarationError
 from opsreg.lowering import dispatch, library, validation
 from opsreg.lowering.autograd import NEEDS_GRAD, SHAPE_SUFFIX
+from opsreg.lowering.rewriting import rewrite
 from opsreg.registry import pins
 from opsreg.registry.call import tensors_among
-from opsreg.registry.entry import ENTRIES, REFERENCE, Autocast, Entry, Function, Kernel, find
+from opsreg.registry.entry import (
+    ENTRIES,
+    REFERENCE,
+    Autocast,
+    Entry,
+    Function,
+    Kernel,
+    Spelling,
+    find,
+)
 from opsreg.registry.requirements import Requirement
 from opsreg.registry.routing import Decision
 
@@ -24,7 +35,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Function)
 
 _revisions = itertools.count()
-_OPS: dict[str, "Op[..., Any]"] = {}
+OPS: dict[str, "Op[..., Any]"] = {}
 
 
 def op(
@@ -74,7 +85,7 @@ class Op(Generic[P, R]):
         self.name = entry.name
         self._entry = entry
         self._overload = library.register(entry)
-        ENTRIES[entry.name], _OPS[entry.name] = entry, self
+        ENTRIES[entry.name], OPS[entry.name] = entry, self
         self._revise()
 
     def __repr__(self) -> str:
@@ -148,11 +159,7 @@ class Op(Generic[P, R]):
             raise DeclarationError(f"{who} cannot have a backward, since the op works in place")
 
         def add(forward: F) -> F:
-            takes = _parameters(forward, 0, entry.defaults)
-            _require_known(who, takes, entry.defaults)
-            for argument, default in entry.defaults.items():
-                if argument not in takes and default is inspect.Parameter.empty:
-                    raise DeclarationError(f"{who} must take the op's argument {argument!r}")
+            takes = _arguments_taken(who, forward, entry)
             keeps: tuple[str, ...] = ()
             if callable(backward):
                 keeps = _parameters(backward, entry.outputs, [*takes, *saved])
@@ -164,7 +171,7 @@ class Op(Generic[P, R]):
             kernel = Kernel(name, forward, takes, requirements, priority, backward, keeps, saved)
             kernels = [kernel, *(k for k in entry.kernels if k.name != name)]
             entry.kernels = tuple(sorted(kernels, key=lambda k: -k.priority))
-            for declared in _OPS.values():  # Another op's reference may call this one.
+            for declared in OPS.values():  # Another op's reference may call this one.
                 declared._revise()
             return forward
 
@@ -195,6 +202,23 @@ class Op(Generic[P, R]):
         self._entry.workloads = function
         return function
 
+    def spelling(self, function: F) -> F:
+        """Adds another way to write the reference, which `opsreg.rewriting` also looks for.
+
+        It takes arguments by name. An optional one that it does not take is at its default.
+        """
+        takes = _arguments_taken(f"a spelling of {self.name}", function, self._entry)
+        self._entry.spellings += (Spelling(function, takes),)
+        return function
+
+    def flops(self, function: F) -> F:
+        """Sets the report's estimate of a forward call's FLOPs, from its arguments' shapes.
+
+        Without one the reference's operations are counted.
+        """
+        self._entry.flops = function
+        return function
+
     def _revise(self) -> None:
         self._entry.plans.clear()
         self._revision = str(next(_revisions))  # Dynamo would make an int dynamic.
@@ -217,6 +241,26 @@ def pin(route: str, op: "Op[..., Any] | str | None" = None) -> Iterator[None]:
         yield
 
 
+def rewriting(
+    options: Mapping[str, Any] | None = None, *, ops: "Iterable[Op[..., Any] | str] | None" = None
+) -> dict[str, Any]:
+    """`options` for `torch.compile`, with a pass that puts ops in place of their formulas.
+
+    The pass follows any `pre_grad_custom_pass` that is in `options`, or else set in Inductor's
+    config by now. `ops` defaults to every op with a kernel and samples that asks nothing of its
+    tensors' values.
+    """
+    named = None if ops is None else [find(getattr(op, "name", str(op))) for op in ops]
+    for entry in named or ():
+        if not entry.samples or entry.mutates or not entry.outputs:
+            raise ArgumentError(
+                f"{entry.name} needs samples, and no work in place, to be rewritten"
+            )
+    return graphs.with_pre_grad_pass(
+        dict(options or {}), lambda graph: rewrite(graph, "compile", named)
+    )
+
+
 def _names(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
@@ -227,6 +271,15 @@ def _parameters(function: Function, skip: int, rest: Iterable[str]) -> tuple[str
     for parameter in list(inspect.signature(function).parameters.values())[skip:]:
         names += rest if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]
     return tuple(dict.fromkeys(names))
+
+
+def _arguments_taken(who: str, function: Function, entry: Entry) -> tuple[str, ...]:
+    takes = _parameters(function, 0, entry.defaults)
+    _require_known(who, takes, entry.defaults)
+    for argument, default in entry.defaults.items():
+        if argument not in takes and default is inspect.Parameter.empty:
+            raise DeclarationError(f"{who} must take the op's argument {argument!r}")
+    return takes
 
 
 def _require_known(who: str, names: Iterable[str], known: Iterable[str]) -> None:

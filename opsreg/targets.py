@@ -32,6 +32,8 @@ class Target:
 CPU = Target("cpu")
 INTERPRETER = Target("interpreter", interpreted=True)
 _NAMED = {t.name: t for t in (CPU, INTERPRETER, *(Target(f"sm{a}", a) for a in _SHARED_MEMORY))}
+GPUS = tuple(name for name, target in _NAMED.items() if target.arch)
+"""From the oldest on."""
 
 
 class _State(threading.local):

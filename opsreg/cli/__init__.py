@@ -4,9 +4,11 @@ import sys
 
 import typer
 
-from opsreg.cli import demo, doctor, export, ops, report, tune
+from opsreg.cli import check, demo, doctor, export, ops, report, tune
 from opsreg.cli.console import errors
 from opsreg.errors import OpsregError
+
+_COMMANDS = demo.demo, ops.ops, report.report, check.check, export.export, tune.tune, doctor.doctor
 
 app = typer.Typer(
     help="A compiler-integrated op registry for PyTorch.",
@@ -14,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo.demo, ops.ops, report.report, export.export, tune.tune, doctor.doctor):
+for _command in _COMMANDS:
     app.command()(_command)
 
 

@@ -1,8 +1,11 @@
 """Results go to standard output, progress and errors to standard error. Text is never markup."""
 
+import ctypes
+import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 from rich import box
 from rich.console import Console
@@ -16,6 +19,22 @@ errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 def table(*headers: str) -> Table:
     columns = (Column(header, overflow="fold") for header in headers)
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+
+
+@contextmanager
+def printing_to_errors() -> Iterator[None]:
+    """Keeps what the user's code prints, from Python or C, out of the results."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(results, 1)
+        os.close(results)
 
 
 @contextmanager

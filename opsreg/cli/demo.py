@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.export import Dim
 
 from opsreg import coverage
+from opsreg.cli import terminal
 from opsreg.cli.console import out, step, table
 from opsreg.cli.models import Example
-from opsreg.cli.report import show
 from opsreg.errors import PackageError
 from opsreg.export import package
-from opsreg.export.tracing import summary
+from opsreg.export.sources import summary
 from opsreg.nn import HSTUConfig, HSTURanker
 
 _ITEMS, _ACTIONS, _EVENTS, _CANDIDATES = 10_000, 5, 60, 8
@@ -48,7 +48,7 @@ def demo() -> None:
     requests = [_request(batch, args[0].device) for batch in _BATCHES]
     with step("Tracing a two-layer HSTU ranker"):
         found = coverage.report(model, args, dynamic_shapes=dynamic_shapes)
-    show(found)
+    terminal.show(found.as_json(), out)
 
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         compiled = torch.compile(model, fullgraph=True, dynamic=True)

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from torch import nn
 
+from opsreg.declare import OPS, Op
 from opsreg.errors import ArgumentError
 
 ModelName = Annotated[
@@ -51,6 +52,25 @@ def build(name: str) -> Example:
     return Example(made[0], tuple(made[1]), *made[2:])
 
 
+def declared_by(places: Iterable[str]) -> list[Op[..., Any]]:
+    """The ops that each file, module or package declares, adds a kernel to, or holds by name."""
+    found: dict[str, Op[..., Any]] = {}
+    for place in places:
+        module = import_code(place)
+        held = [x for x in vars(module).values() if isinstance(x, Op)]
+        own = [op for op in OPS.values() if _is_from(module, op)]
+        if not (own or held):
+            raise ArgumentError(f"{place} declares no op; declare one with @opsreg.op")
+        found |= {op.name: op for op in own or held}
+    return list(found.values())
+
+
+def _is_from(module: ModuleType, op: Op[..., Any]) -> bool:
+    functions = op._entry.reference, *(kernel.forward for kernel in op._entry.kernels)
+    homes = (f"{getattr(function, '__module__', '')}." for function in functions)
+    return any(home.startswith(f"{module.__name__}.") for home in homes)
+
+
 def import_code(place: str) -> ModuleType:
     """Imports a module as `python -m` would find it, or a file as `python file.py` would."""
     if not place.endswith(".py"):
@@ -60,6 +80,8 @@ def import_code(place: str) -> ModuleType:
     path = Path(place).resolve()
     if not path.is_file():
         raise ArgumentError(f"the file {place} does not exist")
+    if Path(getattr(sys.modules.get(path.stem), "__file__", None) or "").resolve() == path:
+        return sys.modules[path.stem]  # Under a second name, its ops would be declared twice.
     sys.path.insert(0, str(path.parent))
     name = f"_opsreg_{path.stem}" if path.stem in sys.modules else path.stem
     spec: Any = importlib.util.spec_from_file_location(name, path)

@@ -1,12 +1,20 @@
 """`opsreg ops`."""
 
+import sys
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from opsreg.cli.console import out, table
+from opsreg.cli.console import out, printing_to_errors, table
 from opsreg.cli.models import import_code
+from opsreg.coverage import catalogue
 from opsreg.registry.entry import ENTRIES, REFERENCE
+
+
+class Format(StrEnum):
+    table = "table"
+    markdown = "markdown"
 
 
 def ops(
@@ -14,12 +22,25 @@ def ops(
         list[str] | None,
         typer.Argument(metavar="[MODULE]...", help="Files or modules that declare more ops."),
     ] = None,
+    form: Annotated[Format, typer.Option("--format")] = Format.table,
 ) -> None:
-    """List the ops, and their routes in the order in which they are tried."""
-    for module in modules or ():
-        import_code(module)
-    listing = table("op", "routes")
-    for name, entry in sorted(ENTRIES.items()):
+    """List the ops, their routes in order, and the route by target, dtype and backward."""
+    with printing_to_errors():
+        for module in modules or ():
+            import_code(module)
+    entries = [entry for _, entry in sorted(ENTRIES.items())]
+    if form is Format.markdown:
+        sys.stdout.write(catalogue.page(entries))
+        return
+    listing, alike = table("op", "routes"), dict[tuple[tuple[str, ...], ...], list[str]]()
+    for entry in entries:
         kernels = [k.name if k.backward else f"{k.name} (no backward)" for k in entry.kernels]
-        listing.add_row(name, ", ".join([*kernels, REFERENCE]))
+        listing.add_row(entry.name, ", ".join([*kernels, REFERENCE]))
+        alike.setdefault(tuple(catalogue.matrix(entry)), []).append(entry.name)
     out.print(listing)
+    for rows, names in alike.items():
+        matrix = table(*catalogue.HEADERS)
+        for row in rows:
+            matrix.add_row(*row)
+        out.print("", ", ".join(names), sep="\n", style="bold")
+        out.print(matrix)

@@ -1,42 +1,110 @@
 """`opsreg report`."""
 
-from collections import Counter
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
-from opsreg import coverage
-from opsreg.cli.console import out, step, table
-from opsreg.cli.models import ModelName, build
+from opsreg import _files, coverage, targets
+from opsreg.cli import terminal
+from opsreg.cli.console import errors, out, printing_to_errors, step
+from opsreg.cli.models import build, import_code
+from opsreg.coverage import locks
+from opsreg.coverage.formats import html, markdown, sections
+from opsreg.errors import ArgumentError
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    markdown = "markdown"
+    html = "html"
+
+
+_RENDERERS = {
+    Format.table: terminal.as_text,
+    Format.json: lambda data: json.dumps(data, indent=1) + "\n",
+    Format.markdown: markdown.render,
+    Format.html: html.render,
+}
 
 
 def report(
-    model: ModelName,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="file.py:function or module:function, which returns (model, args) or "
+            "(model, args, dynamic_shapes). Or a .pt2 from torch.export.save.",
+        ),
+    ],
     target: Annotated[
         str | None,
         typer.Option(help="Such as sm90, which needs no GPU. Default: the model's device."),
     ] = None,
+    train: Annotated[bool, typer.Option("--train", help="Add the backward.")] = False,
+    profile: Annotated[
+        bool,
+        typer.Option("--profile", help="Also run the model on its device, and time each call."),
+    ] = False,
+    form: Annotated[Format, typer.Option("--format")] = Format.table,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: standard output.")
+    ] = None,
+    lock: Annotated[Path | None, typer.Option(help="Record the routes and breaks here.")] = None,
+    check: Annotated[
+        Path | None, typer.Option(help="Exit 1 if anything is worse than in this lock.")
+    ] = None,
+    imports: Annotated[
+        list[str] | None,
+        typer.Option("--import", metavar="MODULE", help="Declares the ops of a saved program."),
+    ] = None,
 ) -> None:
-    """Show each op call's route for inference, and the reasons."""
-    module, args, dynamic_shapes = build(model)
-    with step("Tracing"):
-        found = coverage.report(module, args, dynamic_shapes=dynamic_shapes, target=target)
-    show(found)
+    """Show what each part of a model will run on, and what to change."""
+    if target is not None:
+        targets.named(target)
+    locked = None if check is None else locks.read(check)
+    if locked is not None:
+        if target not in (None, locked["target"]) or train > locked["train"]:
+            what = f"{locked['target']} {'with' if locked['train'] else 'without'} --train"
+            raise ArgumentError(f"the lock {check} is for {what}, so cannot be checked otherwise")
+        target, train = locked["target"], locked["train"]
+
+    with printing_to_errors():
+        for module in imports or ():
+            import_code(module)
+        is_file = model.endswith(".pt2") or (Path(model).is_file() and not model.endswith(".py"))
+        subject, args, shapes = (Path(model), (), None) if is_file else build(model)
+        with step("Tracing"):
+            found = coverage.report(
+                subject, args, dynamic_shapes=shapes, target=target, train=train, profile=profile
+            )
+
+    if output is not None:
+        _files.write(output, _RENDERERS[form](found.as_json()), "the report", ArgumentError)
+    elif form is not Format.table:
+        sys.stdout.write(_RENDERERS[form](found.as_json()))
+    elif locked is None:
+        terminal.show(found.as_json(), out)
+    if locked is not None:
+        _compare(locked, found, check, out if form is Format.table or output else errors)
+    if lock is not None:
+        locks.write(lock, locks.of(found))
 
 
-def show(found: coverage.Report) -> None:
-    if not found.calls:
-        out.print("The model calls no registry op.")
-        return
-    rows = Counter((call.op, call.source, tuple(call.decisions.items())) for call in found.calls)
-    listing = table("op", "source", "calls", "eager", "compile", "export")
-    reasons: dict[str, dict[str, None]] = {}
-    for (op, source, decisions), count in rows.items():
-        name = op.removeprefix("opsreg::")
-        listing.add_row(name, source, str(count), *(d.route for _, d in decisions))
-        for _, decision in decisions:
-            for reason in decision.objections or [f"{decision.route}: {decision.reason}"]:
-                reasons.setdefault(str(reason), {})[name] = None
-    out.print(f"Routes on {found.calls[0].decisions['eager'].target}\n", listing, "")
-    for reason, names in reasons.items():
-        out.print(f"{reason}\n  {', '.join(names)}", soft_wrap=True)
+def _compare(
+    locked: locks.Lock, found: coverage.Report, path: Path | None, console: Console
+) -> None:
+    if lines := locks.regressions(locked, found):
+        console.print(
+            "\n".join([f"Worse than {path}:", *map(sections.plain, lines)]), soft_wrap=True
+        )
+        raise typer.Exit(1)
+    changed = (
+        "" if locks.of(found) == locked else " Some things changed, which --lock would record."
+    )
+    console.print(f"Nothing is worse than {path}.{changed}", soft_wrap=True)

@@ -1,5 +1,6 @@
-"""What each op call in a model runs on, and why."""
+"""What each part of a model runs on, and what to change."""
 
-from opsreg.coverage.routes import OpCall, Report, report
+from opsreg.coverage.reporting import report
+from opsreg.coverage.results import Finding, OpCall, Report, Timing
 
-__all__ = ["OpCall", "Report", "report"]
+__all__ = ["Finding", "OpCall", "Report", "Timing", "report"]

@@ -27,6 +27,22 @@ class Kernel:
     saves: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """Another way to write the reference."""
+
+    function: Function
+    takes: tuple[str, ...]
+
+    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+        return self.function(**{name: arguments[name] for name in self.takes})
+
+    def fits(self, entry: "Entry", arguments: Mapping[str, Any]) -> bool:
+        """Whether each argument that it does not take is at its default."""
+        others = ((arguments[n], x) for n, x in entry.defaults.items() if n not in self.takes)
+        return all(type(given) is type(default) and given == default for given, default in others)
+
+
 @dataclass(eq=False)
 class Entry:
     name: str
@@ -43,6 +59,8 @@ class Entry:
     check_values: Function | None = None
     samples: Callable[[Any], Iterable[Any]] | None = None
     workloads: Callable[[Any], Iterable[Any]] | None = None
+    flops: Function | None = None
+    spellings: tuple[Spelling, ...] = ()
     kernels: tuple[Kernel, ...] = ()
     """From the highest priority down."""
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)

@@ -8,7 +8,7 @@ import torch
 
 from opsreg import _triton, targets
 from opsreg.registry.call import Call, TensorFacts, dtype_name
-from opsreg.registry.symbolic import show
+from opsreg.registry.symbolic import show, span
 
 Text = str | Callable[[Call], str]
 
@@ -79,20 +79,29 @@ def dtypes(*allowed: torch.dtype) -> Requirement:
 
 def at_most(name: str, dim: int, limit: int) -> Requirement:
     """`name.shape[dim] <= limit`, if that tensor is given."""
-    return _on_size(name, dim, lambda size: size <= limit, f"at most {limit}")
+    declare = f"bound it: give its Dim max={limit}"
+    return _on_size(name, dim, lambda size: size <= limit, f"at most {limit}", declare)
 
 
 def multiple_of(name: str, dim: int, factor: int) -> Requirement:
     """`name.shape[dim] % factor == 0`, if that tensor is given."""
-    return _on_size(name, dim, lambda size: size % factor == 0, f"a multiple of {factor}")
+    declare = f"declare it as {factor} * Dim(...)"
+    return _on_size(name, dim, lambda size: size % factor == 0, f"a multiple of {factor}", declare)
 
 
-def _on_size(name: str, dim: int, test: Callable[[Any], Any], need: str) -> Requirement:
+def _on_size(
+    name: str, dim: int, test: Callable[[Any], Any], need: str, declare: str
+) -> Requirement:
     size = f"{name}.shape[{dim}]"
+
+    def remedy(call: Call) -> str:
+        low, high = span(call[name].shape[dim])
+        return f"make {size} {need}" if low == high else declare
+
     return Requirement(
         lambda call: call[name] is None or test(call[name].shape[dim]),
         lambda call: f"{size} is {show(call[name].shape[dim])}, and must be {need}",
-        f"make {size} {need}, and declare that in its Dim if it is dynamic",
+        remedy,
     )
 
 

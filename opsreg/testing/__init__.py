@@ -8,8 +8,8 @@ With a GPU the kernels run on it. Without one they run in Triton's interpreter, 
 sm80, sm90 and sm100.
 """
 
+from opsreg.registry.samples import Maker
 from opsreg.testing.accuracy import assert_accurate
-from opsreg.testing.samples import Maker
 from opsreg.testing.simulation import interpreted
 from opsreg.testing.suite import Case, cases, check
 

@@ -14,7 +14,7 @@ from opsreg.lowering.validation import as_tuple, fake_outputs
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.testing.accuracy import identical, require
-from opsreg.testing.trial import Change, Trial, upstream
+from opsreg.testing.trial import Change, Trial, upstream, widened
 
 
 def accuracy(trial: Trial) -> None:
@@ -214,3 +214,20 @@ def _noting(circumstance: str) -> Iterator[None]:
         yield
     except AssertionError as error:
         raise AssertionError(f"{circumstance}, {error}") from error
+
+
+def spellings(trial: Trial) -> None:
+    """Each spelling is the reference's function, so a rewrite changes no meaning."""
+    arguments = widened(trial.arguments())
+    expected = trial.expected(arguments)
+    for number, spelling in enumerate(trial.entry.spellings, start=1):
+        if spelling.fits(trial.entry, arguments):
+            got = trial.evaluate(lambda **given: spelling(given), arguments)  # noqa: B023
+            for name, x in expected.items():
+                # A spelling may go through float32, so it is held to that type's precision.
+                bound = 2**-14 * x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
+                same = got[name].shape == x.shape and got[name].dtype == x.dtype
+                require(
+                    same and torch.allclose(got[name], x, 0, bound, equal_nan=True),
+                    f"spelling {number} differs from the reference in {name}",
+                )

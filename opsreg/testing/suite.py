@@ -1,8 +1,8 @@
 """Which checks run on which routes, samples and dtypes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,13 +11,22 @@ from opsreg.declare import Op
 from opsreg.errors import DeclarationError
 from opsreg.registry.call import dtype_name, tensors_among
 from opsreg.registry.entry import REFERENCE
-from opsreg.testing import compiler_checks, eager_checks, input_checks
-from opsreg.testing.samples import Maker, draw
+from opsreg.registry.samples import Maker, draw
+from opsreg.testing import compiler_checks, eager_checks, edges, input_checks
 from opsreg.testing.trial import Trial
 
 Check = Callable[[Trial], None]
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Outcome(NamedTuple):
+    op: str
+    route: str
+    check: str
+    case: str
+    fault: str
+    """Empty if the case holds."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,38 @@ class Case:
         t = self._trial
         return f"{t.op.name}-{t.route}-{self._check.__name__}-{t.sample}-{dtype_name(t.dtype)}"
 
+    @property
+    def labels(self) -> tuple[str, str, str, str]:
+        return self._trial.op.name, self._trial.route, self._check.__name__, str(self)
+
     def run(self) -> None:
         self._check(self._trial)
+
+    def outcome(self) -> Outcome:
+        try:
+            self.run()
+        except Exception as error:
+            return Outcome(*self.labels, f"{type(error).__name__}: {error}")
+        return Outcome(*self.labels, "")
+
+
+def tabulated(outcomes: Iterable[Outcome]) -> dict[str, list[tuple[str, ...]]]:
+    """For each op, a row of its routes and then a row for each check."""
+    faults: dict[str, dict[tuple[str, str], list[bool]]] = {}
+    for one in outcomes:
+        faults.setdefault(one.op, {}).setdefault((one.check, one.route), []).append(bool(one.fault))
+
+    def cell(failed: list[bool] | None) -> str:
+        if failed is None:
+            return "-"
+        return f"FAILS {sum(failed)}/{len(failed)}" if any(failed) else "holds"
+
+    tables = {}
+    for op, cells in faults.items():
+        checks, routes = (dict.fromkeys(names) for names in zip(*cells, strict=True))
+        rows = [(name, *(cell(cells.get((name, route))) for route in routes)) for name in checks]
+        tables[op] = [("check", *routes), *rows]
+    return tables
 
 
 def cases(op: Op[..., Any], *, full: bool = False) -> list[Case]:
@@ -46,13 +85,8 @@ def cases(op: Op[..., Any], *, full: bool = False) -> list[Case]:
 
 def check(op: Op[..., Any], *, full: bool = False) -> None:
     """Runs all the op's cases, and raises `AssertionError` with every fault found."""
-    faults = []
-    for case in cases(op, full=full):
-        try:
-            case.run()
-        except Exception as error:
-            faults.append(f"{case}: {type(error).__name__}: {error}")
-    if faults:
+    outcomes = (case.outcome() for case in cases(op, full=full))
+    if faults := [f"{one.case}: {one.fault}" for one in outcomes if one.fault]:
         raise AssertionError("\n".join(faults))
 
 
@@ -65,6 +99,8 @@ def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
         yield from (Case(eager_checks.accuracy, t) for t in runnable)
     one_dtype = [t for t in runnable if t.dtype == runnable[0].dtype]
     yield from (Case(eager_checks.fake, t) for t in one_dtype)
+    if route == REFERENCE and op._entry.spellings:
+        yield from (Case(eager_checks.spellings, t) for t in one_dtype)
     for trial in one_dtype if full else one_dtype[:1]:
         yield from (Case(one, trial) for one in _costly_checks(trial, full))
     if runnable and runnable[-1].on_triton and runnable[-1].dtype != runnable[0].dtype:
@@ -76,6 +112,7 @@ def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
         yield from (
             Case(compiler_checks.builds, t) for t in (simulated if full else last_dtype[:1])
         )
+        yield from (Case(edges.edge_builds, t) for t in last_dtype[:1] if full)
 
 
 def _trials(op: Op[..., Any], route: str) -> Iterator[Trial]:
@@ -114,6 +151,12 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
         yield compiler_checks.opcheck
     else:
         yield eager_checks.strides
+        if has_values:
+            yield edges.edge_sizes
+        wide = replace(trial, dtype=torch.float64)
+        has_floats = any(x.is_floating_point() for x in tensors)
+        if has_floats and wide.accepts(wide.arguments()):
+            yield edges.float64
         if any(not x.is_floating_point() for x in tensors):
             yield input_checks.empty
     if trial.on_triton:

@@ -14,9 +14,9 @@ from opsreg.lowering.validation import as_tuple
 from opsreg.registry.call import Arguments, Mode, describe, tensors_among
 from opsreg.registry.entry import REFERENCE, Entry
 from opsreg.registry.routing import is_eligible
+from opsreg.registry.samples import Maker, draw
 from opsreg.testing import simulation
 from opsreg.testing.accuracy import assert_accurate, require
-from opsreg.testing.samples import Maker, draw
 
 Results = dict[str, Tensor]
 Change = Callable[[Arguments], Arguments]
@@ -110,6 +110,10 @@ class Trial:
             require(launches, f"the kernel {self.route!r} launched nothing")
         return results
 
+    def expected(self, arguments: Arguments, *, summed: bool = False) -> Results:
+        with pin(REFERENCE):
+            return self.evaluate(self.entry.reference, arguments, summed=summed)
+
     def assert_accurate(
         self,
         run: Callable[[Arguments], Results] | None = None,
@@ -127,9 +131,8 @@ class Trial:
 
         def add_draw() -> None:
             arguments = change(self.arguments(seed=len(draws)))
-            with pin(REFERENCE):
-                rounded = self.evaluate(self.entry.reference, arguments, summed=summed)
-                exact = self.evaluate(self.entry.reference, widened(arguments), summed=summed)
+            rounded = self.expected(arguments, summed=summed)
+            exact = self.expected(widened(arguments), summed=summed)
             got = run(arguments)
             require(got.keys() == rounded.keys(), f"got {list(got)}, not {list(rounded)}")
             for name, x in got.items():

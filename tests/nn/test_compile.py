@@ -1,6 +1,7 @@
-"""Whole models compile with no graph break, once for all sizes, on the kernels and the reference."""
+"""Whole models compile with no graph break, once for all sizes, on the routes that are reported."""
 
 import contextlib
+from collections import Counter
 
 import pytest
 import torch
@@ -149,3 +150,87 @@ def test_16_bit_epilogues_and_split_keys_compile_to_eagers_results():
     assert max(launch.arguments.get("splits") or 0 for launch in launches) > 1
     for a, b in zip((got, *got_grads), (out, *grads), strict=True):
         assert (a - b).float().norm() <= 2**-6 * b.float().norm()
+
+
+def too_wide_for_attention():
+    model = HSTUStack(HSTUConfig.nvidia(**SIZES | {"qk_width": 272}), layers=2)
+    return model, lambda x, offsets, n: model(x, offsets, max_len=40, num_targets=n), stack()[2]
+
+
+class Whole(torch.nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.model, self.function, self.inputs = make()
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+FORWARD_LAUNCHES = {
+    "hstu_attention_layer": ["attention_query_kernel", *2 * ["_norm_forward_kernel"]],
+    "hstu_attention": ["attention_query_kernel"],
+    "hstu_delta_attention": ["attention_query_kernel"],
+    "hstu_uvqk": ["_norm_forward_kernel"],
+    "hstu_output": ["_norm_forward_kernel"],
+    "jagged_offsets": ["_offsets_kernel"],
+    "jagged_concat": ["_concat_kernel"],
+    "jagged_split": 2 * ["_repack_kernel"],
+    "jagged_to_padded": ["_repack_kernel"],
+    "jagged_from_padded": ["_repack_kernel"],
+}
+TELLING = sorted({name for names in FORWARD_LAUNCHES.values() for name in names})
+
+
+def reported_launches(make, mode, train):
+    """From the model on the CPU."""
+    model = Whole(make)
+    args = model.inputs(torch.tensor(BATCHES[0]))
+    calls = opsreg.coverage.report(model, args, target="sm90", train=train).as_json()["calls"]
+    on_kernels = [call for call in calls if call["routes"][mode] == "triton"]
+    return Counter(
+        name for call in on_kernels for name in call["count"] * FORWARD_LAUNCHES[call["op"][8:]]
+    )
+
+
+def telling(names):
+    return Counter(kernel for name in names for kernel in TELLING if name.startswith(kernel))
+
+
+@pytest.mark.parametrize("make", [*MODELS, too_wide_for_attention])
+def test_the_report_foretells_the_eager_launches(make):
+    model = Whole(make).eval()
+    with torch.no_grad(), simulation.simulated("sm90") as launches:
+        model(*model.inputs(torch.tensor(BATCHES[0])))
+    launched = telling(launch.kernel.fn.__name__ for launch in launches)
+    assert launched
+    assert launched == reported_launches(make, "eager", False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("make", "mode", "train"),
+    [
+        *(
+            (m, mode, False)
+            for mode in ("export", "compile", "eager")
+            for m in (*MODELS, too_wide_for_attention)
+        ),
+        (prefill_and_score, "compile", True),
+    ],
+)
+def test_the_report_foretells_what_the_profiler_sees(make, mode, train, tmp_path):
+    model = Whole(make).cuda().train(train)
+    args = tuple(x.cuda() for x in model.inputs(torch.tensor(BATCHES[0])))
+    run = torch.compile(model, fullgraph=True) if mode == "compile" else model
+    if mode == "export":
+        run = opsreg.export.load(opsreg.export.package(model, args, tmp_path / "model.pt2"))
+    with torch.set_grad_enabled(train):
+        run(*args)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            run(*args)
+            torch.cuda.synchronize()
+    on_gpu = (e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA)
+    launched = telling(event.name for event in on_gpu)
+    print(make.__name__, mode, train, sorted(launched.items()))
+    assert launched
+    assert launched == reported_launches(make, mode, train)

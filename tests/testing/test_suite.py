@@ -1,5 +1,7 @@
 """The suite bites: a kernel with one deliberate fault fails the check that is there for it."""
 
+import contextlib
+
 import pytest
 import torch
 import triton
@@ -74,7 +76,7 @@ def declare(name, fault):
     def backward(grad, offsets):
         return double._entry.reference(grad, offsets) * (1.01 if fault == "wrong gradient" else 1)
 
-    requires = [opsreg.gpu(), opsreg.dtypes(torch.float32)]
+    requires = [opsreg.gpu(), opsreg.dtypes(torch.float32), opsreg.at_most("x", 1, 8)]
     double.kernel("triton", requires=requires, backward=backward)(forward)
     double.samples(lambda make: [(make(9, 5), make.offsets(3, 0, 4, start=1))])
     return double
@@ -174,6 +176,41 @@ def test_a_tile_too_large_for_a_card_is_caught(name):
     same.samples(lambda make: [make(256, 128)])
     with pytest.raises(AssertionError, match="bytes of shared memory, and sm80 has 166912"):
         only(same, "builds").run()
+
+
+def in_whole_blocks(x, block=16):
+    return x[:, : x.shape[1] // block * block].sum(1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "requires", "check", "message"),
+    [
+        (lambda x: x[:, :1024].sum(1), [opsreg.at_most("x", 1, 1024)], "edge_sizes", None),
+        (lambda x: x[:, :1024].sum(1), [opsreg.at_most("x", 1, 1025)], "edge_sizes", "= 1025"),
+        (lambda x: x[:, :1024].sum(1), [], "edge_sizes", r"x.shape\[1\] = 16387"),
+        (lambda x: x[:99].sum(1), [opsreg.Requirement(lambda c: c["x"].shape[0] < 101, "")], "edge_sizes", r"x.shape\[0\] = 100"),
+        (lambda x: in_whole_blocks(x), [opsreg.multiple_of("x", 1, 16)], "edge_sizes", None),
+        (lambda x: in_whole_blocks(x), [opsreg.multiple_of("x", 1, 8)], "edge_sizes", "= 8,"),
+        (lambda x: x.flip(1).sum(1), [], "float64", None),
+        (lambda x: x.float().sum(1).to(x.dtype), [], "float64", "accept float64"),
+    ],
+)  # fmt: skip
+def test_a_kernel_that_claims_more_than_it_can_do_is_caught(name, kernel, requires, check, message):
+    @opsreg.op(name)
+    def total(x: Tensor) -> Tensor:
+        return x.sum(1)
+
+    total.kernel("triton", requires=requires)(kernel)
+    total.samples(lambda make: [make(3, 32)])
+    with pytest.raises(AssertionError, match=message) if message else contextlib.nullcontext():
+        only(total, check).run()
+
+
+def test_a_spelling_that_means_something_else_is_caught(name):
+    op = declare(name, "none")
+    op.spelling(lambda x, offsets: 2 * x)
+    with pytest.raises(AssertionError, match="spelling 1 differs from the reference in output 0"):
+        next(case for case in testing.cases(op) if "spellings" in str(case)).run()
 
 
 def test_check_lists_every_fault(name):

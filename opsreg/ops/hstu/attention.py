@@ -261,3 +261,12 @@ def _(make: Any) -> Iterator[Any]:
             "time_bias": make(129),
             "timestamps": times,
         }
+
+
+@hstu_attention.flops
+@hstu_delta_attention.flops
+def _(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, **_: Any) -> float:
+    """As if all sequences were equally long."""
+    queries, keys = (len(x) / max(len(offsets) - 1, 1) for x in (q, k))
+    seen = min(keys - queries / 2, window or keys)
+    return 2 * len(q) * seen * q.shape[1] * (q.shape[2] + v.shape[2])

@@ -1,6 +1,7 @@
 """The output stage: normalise, gate, project and add to the residual."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu import output as kernel
 from opsreg.kernels.hstu.norm import WIDEST
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of, rate
-from opsreg.ops.hstu.norm import layer_norm
+from opsreg.ops.hstu.norm import float32_norm, layer_norm, torch_norm
 from opsreg.registry.requirements import at_most, dtypes, gpu, pays_in_compiled_training_with
 
 ACTIVATIONS: dict[str, Any] = {"none": lambda u: u, "silu": F.silu, "sigmoid": torch.sigmoid}
@@ -54,11 +55,41 @@ def hstu_output(
     runs of columns are normalised apart. `activation` is `"none"`, `"silu"` or `"sigmoid"`.
     """
     normed = layer_norm(attention, norm_weight, norm_bias, eps, norm_groups)
+    return _gate_and_project(
+        normed,
+        attention,
+        u,
+        residual,
+        weight,
+        bias,
+        activation,
+        concat_u,
+        concat_attention,
+        dropout,
+    )
+
+
+def _gate_and_project(
+    normed: Tensor, attention: Tensor, u: Tensor, residual: Tensor, weight: Tensor,
+    bias: Tensor | None, activation: str, concat_u: bool, concat_attention: str | None,
+    dropout: float,
+) -> Tensor:  # fmt: skip
     parts = [u] if concat_u else []
     if concat_attention is not None:
         parts.append(attention if concat_attention == "raw" else normed)
     y = torch.cat([*parts, ACTIVATIONS[activation](u) * normed], dim=1)
     return F.linear(F.dropout(y, dropout), weight.T, bias) + residual
+
+
+def _with_norm(
+    norm: Any, /, norm_weight: Any, norm_bias: Any, eps: float, norm_groups: Any, **rest: Any
+) -> Tensor:
+    normed = norm(rest["attention"], norm_weight, norm_bias, eps, norm_groups)
+    return _gate_and_project(normed, **rest)
+
+
+hstu_output.spelling(partial(_with_norm, torch_norm))
+hstu_output.spelling(partial(_with_norm, float32_norm))
 
 
 @hstu_output.fake
@@ -113,6 +144,7 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(5, 1100, 3, 0, concat_u=True, concat_attention="normalized", bias=make(24))
     yield sample(9, 16, 2, 16, concat_attention="raw", activation="sigmoid", eps=1e-3)
     yield sample(0, 8, 2, 8, concat_u=True)
+    yield sample(7, 40, 1, 40, bias=make(24))
 
 
 @hstu_output.workloads

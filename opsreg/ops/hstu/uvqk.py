@@ -1,6 +1,7 @@
 """The UVQK stage: from a layer's input to its gate, queries, keys and values."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from opsreg.declare import op
 from opsreg.kernels.hstu import uvqk as kernel
 from opsreg.kernels.hstu.norm import WIDEST
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least
-from opsreg.ops.hstu.norm import layer_norm
+from opsreg.ops.hstu.norm import float32_norm, layer_norm, torch_norm
 from opsreg.registry.requirements import at_most, dtypes, gpu, pays_in_compiled_training_with
 
 
@@ -33,12 +34,30 @@ def hstu_uvqk(
     With H heads of widths A and V, `x` is [T, D] and `weight` [D, 2H(V + A)]. u is [T, HV], q and k
     are [T, H, A], and v is [T, H, V]. `silu_all` applies SiLU to q, k and v too.
     """
-    z = F.linear(layer_norm(x, norm_weight, norm_bias, eps), weight.T, bias)
+    normed = layer_norm(x, norm_weight, norm_bias, eps)
+    return _project(normed, weight, bias, heads, qk_width, v_width, silu_all)
+
+
+def _project(
+    normed: Tensor, weight: Tensor, bias: Tensor | None,
+    heads: int, qk_width: int, v_width: int, silu_all: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    z = F.linear(normed, weight.T, bias)
     if silu_all:
         z = F.silu(z)
     u, v, q, k = z.split([heads * v_width] * 2 + [heads * qk_width] * 2, dim=1)
     q, k, v = (part.unflatten(1, (heads, -1)) for part in (q, k, v))
     return u if silu_all else F.silu(u), q, k, v
+
+
+def _with_norm(
+    norm: Any, /, x: Tensor, norm_weight: Any, norm_bias: Any, eps: float, **rest: Any
+) -> tuple[Tensor, ...]:
+    return _project(norm(x, norm_weight, norm_bias, eps), **rest)
+
+
+hstu_uvqk.spelling(partial(_with_norm, torch_norm))
+hstu_uvqk.spelling(partial(_with_norm, float32_norm))
 
 
 @hstu_uvqk.fake

@@ -68,3 +68,8 @@ def _(make: Any) -> Iterator[Any]:
         matrices = {"weight": make(batch, width, width), "bias": make(batch, width)}
         values = make(int(offsets[-1]), width)
         yield {"values": values, "offsets": offsets, "max_len": longest, **matrices}
+
+
+@jagged_bmm.flops
+def _(values: Tensor, weight: Tensor, **_: Any) -> float:
+    return 2 * values.numel() * weight.shape[2]

@@ -127,6 +127,11 @@ def example_value(symbolic: Any) -> Any:
     return symbolic.node.hint
 
 
+def example_size(size: Any) -> int:
+    """A size, or its example's. One that depends on data counts as 0."""
+    return int(example_value(size) or 0) if isinstance(size, torch.SymInt) else size
+
+
 def expression(symbolic: Any) -> Any:
     return symbolic.node.expr
 

@@ -1,0 +1,251 @@
+"""Finds the regions of a graph that are an op, and replaces them."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opsreg import _torch
+from opsreg._torch import graphs
+from opsreg.errors import RouteError
+from opsreg.lowering import autocast, dispatch, validation
+from opsreg.lowering.rewriting import patterns
+from opsreg.lowering.rewriting.patterns import Pairs, Pattern, chain, core
+from opsreg.lowering.rewriting.reading import Reading, form, is_number
+from opsreg.registry.call import Arguments, Mode
+from opsreg.registry.entry import ENTRIES, REFERENCE, Entry
+
+_MOST_TRIES = 256
+
+Source = tuple[Node, bool]
+"""A tensor argument's node, and whether the op takes its transpose."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    entry: Entry
+    route: str
+    sources: dict[str, Source]
+    constants: Arguments
+    outputs: tuple[Node, ...]
+    copies: tuple[bool, ...]
+    """Whether each output has to be made contiguous, as it was."""
+    region: tuple[Node, ...]
+    """The nodes that go, in order."""
+    before: Node
+
+
+def rewritable() -> list[Entry]:
+    """The ops that are looked for by default. Others ask something of their tensors' values."""
+    plain = (entry for entry in ENTRIES.values() if not (entry.jagged or entry.check_values))
+    return [e for e in plain if e.kernels and e.samples and e.outputs and not e.mutates]
+
+
+def find(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> list[Rewrite]:
+    """Rewrites that share no node, the larger first. The graph is Dynamo's or export's."""
+    if (fake_mode := graphs.fake_mode_of(graph)) is None:
+        return []
+    found: list[Rewrite] = []
+    with fake_mode, graphs.without_guards(fake_mode):
+        reading = Reading(graph)
+        for entry in rewritable() if entries is None else entries:
+            for root in (node for node in reading.modes if node in reading.term):
+                found += _rewrites(reading, entry, root, mode)
+    chosen, taken = [], set[Node]()
+    for one in sorted(found, key=lambda one: -len(one.region)):
+        if taken.isdisjoint(one.region):
+            chosen.append(one)
+            taken.update(one.region)
+    return chosen
+
+
+def rewrite(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> None:
+    rewrites, replaced = find(graph, mode, entries), dict[Node, Node]()
+    for one in sorted(rewrites, key=lambda one: one.before):
+        with graph.inserting_before(one.before):
+            replaced |= _insert(graph, one, replaced)
+        if mode == "compile":
+            dispatch.mark_for_caches(one.entry)
+    for old, new in replaced.items():
+        old.replace_all_uses_with(new)
+    for node in sorted((node for one in rewrites for node in one.region), reverse=True):
+        graph.erase_node(node)
+    graph.lint()
+
+
+def _proposals(
+    reading: Reading, pattern: Pattern, root: Node
+) -> Iterator[tuple[dict[str, Source], Arguments]]:
+    for first in pattern.matches(pattern.outputs[0], reading.term[root]):
+        pairs = _with_other_outputs(reading, pattern, root, first)
+        choices = _sources(reading, pattern, pairs)
+        for constants in pattern.numbers(pairs):
+            for sources in itertools.product(*choices.values()):
+                yield dict(zip(choices, sources, strict=True)), constants
+
+
+def _rewrites(reading: Reading, entry: Entry, root: Node, mode: Mode) -> Iterator[Rewrite]:
+    """Of the op, with `root` as its first output."""
+    tried, was = set(), reading.values[root]
+    for pattern in patterns.of(entry, was.device):
+        for sources, constants in itertools.islice(_proposals(reading, pattern, root), _MOST_TRIES):
+            key = pattern.spelling, tuple(sources.items()), repr(constants)
+            if key in tried:
+                continue
+            tried.add(key)
+            with reading.modes[root].restored():
+                one = _proven(reading, entry, pattern, root, sources, constants, mode)
+            if one is not None:
+                yield one
+                break
+
+
+def _with_other_outputs(reading: Reading, pattern: Pattern, root: Node, first: Pairs) -> Pairs:
+    """Adds every match of the later outputs, among what is computed from the same inputs."""
+    if len(pattern.outputs) == 1:
+        return first
+    inputs = {core(found) for p, found in first if core(p) in pattern.inputs}
+    frontier, near = [n for term in inputs for n in reading.nodes.get(term, ())], set[Node]()
+    for _ in range(4 * len(first) + 8):
+        frontier = [u for n in frontier for u in n.users if u in reading.modes and u not in near]
+        near.update(frontier)
+        frontier = list(dict.fromkeys(frontier))
+    pairs = first
+    for output, node in itertools.product(pattern.outputs[1:], sorted(near & reading.term.keys())):
+        for more in pattern.matches(output, reading.term[node], first):
+            pairs += more[len(first) :]
+    return pairs
+
+
+def _sources(reading: Reading, pattern: Pattern, pairs: Pairs) -> dict[str, list[Source]]:
+    choices: dict[str, dict[Source, None]] = {name: {} for name in pattern.inputs.values()}
+    for want, found in pairs:
+        *_, (inner, wanted) = chain(want)
+        if inner in pattern.inputs:
+            for term, had in chain(found):
+                if nodes := reading.nodes.get(term):
+                    transposed = wanted != had and len(term.shape) == 2
+                    choices[pattern.inputs[inner]][nodes[0], transposed] = None
+    return {name: list(sources) for name, sources in choices.items()}
+
+
+def _proven(
+    reading: Reading, entry: Entry, pattern: Pattern, root: Node,
+    sources: dict[str, Source], constants: Arguments, mode: Mode,
+) -> Rewrite | None:  # fmt: skip
+    """The rewrite, if the formula on these arguments is the graph's and a kernel would run it."""
+    tensors = {name: reading.tensor(*source) for name, source in sources.items()}
+    arguments = entry.bind((), {**constants, **tensors})
+    try:
+        cast = autocast.cast(entry, arguments)
+        with _torch.autocast_disabled():
+            validation.check_types(entry, cast)
+            made = validation.fake_outputs(entry, cast)
+    except (ValueError, RuntimeError):  # The proposed arguments do not fit together.
+        return None
+    if form(made[0]) != form(reading.values[root]):
+        return None
+    try:
+        route = dispatch.explain(entry, arguments, None, mode).route
+    except RouteError:  # A pin that cannot run this call is no reason to refuse the model.
+        return None
+    if route == REFERENCE:
+        return None
+    try:
+        terms = patterns.traced(reading.terms, pattern.spelling, arguments)
+    except (ValueError, RuntimeError, IndexError):
+        return None
+    if terms[0] is not reading.term[root] or not all(term in reading.nodes for term in terms):
+        return None
+    outputs = (root, *(reading.nodes[term][0] for term in terms[1:]))
+    copies = _copies(made, [reading.values[node] for node in outputs])
+    inputs = {reading.term[node] for node, _ in sources.values()}
+    place = _place(reading, outputs, inputs, [node for node, _ in sources.values()])
+    if copies is None or place is None or len(set(outputs)) < len(outputs):
+        return None
+    return Rewrite(entry, route, sources, constants, outputs, copies, *place)
+
+
+def _copies(made: tuple[torch.Tensor, ...], old: list[torch.Tensor]) -> tuple[bool, ...] | None:
+    """None if a result of the op cannot stand for the old one, whose users may view it."""
+    copies = []
+    for new, was in zip(made, old, strict=True):
+        copies.append(str(new.stride()) != str(was.stride()))
+        if form(new) != form(was) or (copies[-1] and not was.is_contiguous()):
+            return None
+    return tuple(copies)
+
+
+def _place(
+    reading: Reading, outputs: tuple[Node, ...], inputs: set[Any], sources: list[Node]
+) -> tuple[tuple[Node, ...], Node] | None:
+    """The nodes between the inputs and the outputs, and where the op can stand for them."""
+    region, pending, edge = set[Node](), list(outputs), set(sources)
+    while pending:
+        node = pending.pop()
+        if reading.term.get(node) in inputs:
+            edge.add(node)
+        elif node not in region and not is_number(node):
+            region.add(node)
+            pending += node.all_input_nodes
+    if {reading.modes.get(node) for node in region} != {reading.modes[outputs[0]]}:
+        return None
+
+    def is_spare(node: Node) -> bool:
+        """Whether it is a size or an unused part that goes with the region."""
+        kind = is_number(node) or (node.target is operator.getitem and not node.users)
+        return node.op != "output" and kind and all(u in region or is_spare(u) for u in node.users)
+
+    pending = [user for node in region.difference(outputs) for user in node.users]
+    while pending:
+        if (node := pending.pop()) not in region:
+            if not is_spare(node):
+                return None
+            region.add(node)
+            pending += node.users
+    start = min(reading.position[node] for node in region)
+    last_input = max(reading.position[node] for node in sources)
+    plain = (node for node in region if node in reading.modes)
+    before = min((node for node in plain if reading.position[node] > last_input), default=None)
+    users = (user for node in outputs for user in node.users if user not in region)
+    if before is None or not region.issuperset(outputs) or any(user < before for user in users):
+        return None
+    if any(reading.is_written_after(node, start) for node in region):
+        return None
+    # An input may be an earlier node with the same term as the one that the region reads.
+    for node in edge:
+        is_read = node in sources and not region.isdisjoint(node.users)
+        if reading.is_written_after(node, start if is_read else reading.position[node]):
+            return None
+    return tuple(sorted(region)), before
+
+
+def _insert(graph: Graph, one: Rewrite, replaced: dict[Node, Node]) -> dict[Node, Node]:
+    key = "example_value" if "example_value" in one.outputs[0].meta else "val"
+
+    def call(target: Any, args: tuple[Any, ...], value: Any, kwargs: Any = None) -> Node:
+        node = graph.call_function(target, args, kwargs)
+        origin = ("stack_trace", "nn_module_stack")
+        node.meta = {k: v for k, v in one.outputs[0].meta.items() if k in origin} | {key: value}
+        return node
+
+    given = dict(one.constants)
+    for name, (node, transposed) in one.sources.items():
+        given[name] = replaced.get(node, node)
+        if transposed:
+            given[name] = call(torch.ops.aten.t.default, (given[name],), graphs.value(node).t())
+    values = tuple(graphs.value(node) for node in one.outputs)
+    namespace, name = one.entry.name.split("::")
+    overload = getattr(getattr(torch.ops, namespace), name).default
+    args = tuple(given.pop(name) for name in one.entry.positional)
+    op = call(overload, args, values if len(values) > 1 else values[0], given)
+    new = {}
+    for index, (old, copy) in enumerate(zip(one.outputs, one.copies, strict=True)):
+        new[old] = call(operator.getitem, (op, index), values[index]) if len(values) > 1 else op
+        if copy:
+            new[old] = call(torch.ops.aten.contiguous.default, (new[old],), values[index])
+    return new

@@ -1,0 +1,127 @@
+"""Torch's private APIs for reading graphs and the ATen calls behind them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode"]
+
+_ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+_EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+
+no_torch_function = torch._C.DisableTorchFunction
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [x for x in torch.utils._pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def fake_mode_of(graph: torch.fx.Graph) -> FakeTensorMode | None:
+    tensors = (x for node in graph.nodes for x in tensors_in(value(node)))
+    return next((x.fake_mode for x in tensors if isinstance(x, FakeTensor)), None)
+
+
+def value(node: torch.fx.Node) -> Any:
+    """The fake result of a node of Dynamo's or of export's."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def storage(x: torch.Tensor) -> int:
+    return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
+
+
+def named_arguments(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of an operator, with its defaults."""
+    return {
+        a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
+        for n, a in enumerate(function._schema.arguments)
+    }
+
+
+def written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    if not function._schema.is_mutable:
+        return []
+    given = named_arguments(function, args, kwargs)
+    found = [given[a.name] for a in function._schema.arguments if a.is_write]
+    return [x for x in torch.utils._pytree.tree_leaves(found) if x is not None]
+
+
+def bare_name(function: Any) -> str:
+    """`aten::add`, for any of its overloads."""
+    return function._schema.name
+
+
+def output_count(function: Any) -> int:
+    return len(function._schema.returns)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def namespace(target: Any) -> str | None:
+    """An operator's, and None for any other function."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return target._qualified_op_name.partition("::")[0]
+    return target.namespace if isinstance(target, torch._ops.OpOverload) else None
+
+
+def without_guards(mode: FakeTensorMode) -> AbstractContextManager[Any]:
+    return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+
+
+@contextmanager
+def uncached_casts() -> Iterator[None]:
+    """Autocast would keep its casts of parameters, and make them with gradients on."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+@contextmanager
+def following_modes() -> Iterator[Callable[[torch.fx.Node], bool]]:
+    """Gives a function that obeys a node if it switches autocast or gradients, and says so."""
+    entered: dict[Any, Any] = {}
+
+    def obey(node: torch.fx.Node) -> bool:
+        if node.target is _ENTER_AUTOCAST:
+            entered[node] = _ENTER_AUTOCAST(*node.args[:3], False)
+        elif node.target is _EXIT_AUTOCAST and node.args[0] in entered:
+            _EXIT_AUTOCAST(entered.pop(node.args[0]))
+        elif node.target is torch._C._set_grad_enabled:
+            torch.set_grad_enabled(bool(node.args[0]))
+        else:
+            return False
+        return True
+
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        try:
+            yield obey
+        finally:
+            for mode in reversed(entered.values()):
+                _EXIT_AUTOCAST(mode)
+
+
+def with_pre_grad_pass(
+    options: dict[str, Any], graph_pass: Callable[[torch.fx.Graph], None]
+) -> dict[str, Any]:
+    """Inductor's options, with `graph_pass` after the user's own and before any cache is read."""
+    from torch._inductor import config
+
+    users = options.get("pre_grad_custom_pass", config.pre_grad_custom_pass)
+
+    def run(graph: torch.fx.Graph) -> None:
+        for custom in users if isinstance(users, Sequence) else [users] if users else []:
+            custom(graph)
+        graph_pass(graph)
+
+    early = {"pre_grad_pass_timing": "early"} if hasattr(config, "pre_grad_pass_timing") else {}
+    return options | early | {"pre_grad_custom_pass": run}

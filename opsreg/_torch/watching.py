@@ -1,0 +1,217 @@
+"""Torch's private APIs for watching a model run on fake tensors, under Dynamo and under export."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from traceback import FrameSummary
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from opsreg._torch.graphs import FakeTensor, FakeTensorMode, TorchDispatchMode, named_arguments
+
+Interceptor = Callable[[FakeTensorMode, Any, Any, dict[str, Any], Callable[[], Any]], Any]
+"""Takes the mode, the operator, its arguments, and a function that makes the call."""
+
+# Inductor turns these into code, or libtorch has them.
+_STOCK = {"aten", "prims", "inductor", "inductor_prims", "mkl", "mkldnn", "onednn", "quantized"}
+_NOT_IN_GRAPHS = {"prim", "profiler"}
+# A pass turns these into Inductor's own generator before anything is lowered.
+_REPLACED = {"aten::rand", "aten::randn", "aten::randint"}
+_ONLY_ON_GPUS = {
+    f"aten::{name}" for name in ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin", "sort")
+}
+_LONGEST_SORT = 512
+
+sequence_number = torch.autograd._get_sequence_nr
+
+
+def fake_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(
+        allow_non_fake_inputs=True,
+        allow_fallback_kernels=False,
+        shape_env=ShapeEnv(),
+        static_shapes=True,
+    )
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def running_backward() -> int | None:
+    """The sequence number of the forward operation whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@contextmanager
+def _replacing(
+    owner: Any, name: str, replacement: Callable[..., Any], wrap: Any = lambda method: method
+) -> Iterator[None]:
+    """On this thread, `replacement` is called in place of a method, and is given it first."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return replacement(original, *args, **kwargs)
+
+    with patch.object(owner, name, wrap(method)):
+        yield
+
+
+def intercepting(interceptor: Interceptor) -> Any:
+    """Passes every fake mode's calls through `interceptor`. Dynamo would refuse another mode."""
+
+    def dispatch(
+        original: Any, mode: Any, f: Any, types: Any, args: Any = (), kw: Any = None
+    ) -> Any:
+        proceed = functools.partial(original, mode, f, types, args, kw or {})
+        if not isinstance(f, torch._ops.OpOverload) or f.namespace in _NOT_IN_GRAPHS:
+            return proceed()
+        return interceptor(mode, f, args, kw or {}, proceed)
+
+    return _replacing(FakeTensorMode, "dispatch", dispatch)
+
+
+@contextmanager
+def replacing_fake_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, replacement in methods.items():
+            stack.enter_context(_replacing(FakeTensor, name, replacement, torch.compiler.disable))
+        yield
+
+
+def lacks_fake(error: Exception) -> bool:
+    from torch._subclasses.fake_tensor import UnsupportedOperatorException
+
+    return isinstance(error, UnsupportedOperatorException) or "no fake impl" in str(error)
+
+
+def forget_unbacked(mode: FakeTensorMode) -> None:
+    """Of sizes that depend on data, and that have been given values."""
+    mode.shape_env.pending_fresh_unbacked_symbols.clear()  # type: ignore[union-attr]
+    mode.epoch += 1
+
+
+def is_opaque(operator: Any) -> bool:
+    """Whether the compiler must call out for it, having neither code nor a way to look inside."""
+    from torch._library.custom_ops import OPDEFS
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    if operator.namespace in _STOCK or operator._can_decompose():
+        return False
+    definition = OPDEFS.get(operator.name())  # A `triton_op` opens up under functionalization.
+    return definition is None or FunctionalTensorMode not in definition._torch_dispatch_fns
+
+
+def flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+    """Of a product or a convolution, and None for any other operator."""
+    from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+    if "scaled_dot_product" in operator.name() and "backward" not in operator.name():
+        return sdpa_flop_count(*(x.shape for x in args[:3]))
+    formula = flop_registry.get(operator.overloadpacket)
+    return formula and formula(*args, **kwargs, out_val=result)
+
+
+def inductors_fallbacks(operator: Any, args: Any, kwargs: dict[str, Any], on_gpu: bool) -> set[str]:
+    """What, of this call's decomposition, Inductor has no code for and leaves to ATen."""
+    from torch._inductor import lowering
+    from torch._inductor.decomposition import select_decomp_table
+
+    table, found = select_decomp_table(), set()
+
+    class Decomposing(TorchDispatchMode):
+        def __torch_dispatch__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs, name = kwargs or {}, f._schema.name
+            if f.namespace in _NOT_IN_GRAPHS:
+                return f(*args, **kwargs)
+            if f._schema.is_mutable and name.endswith("_"):
+                functional = getattr(torch.ops.aten, name[6:-1], None)
+                f = getattr(functional, f._overloadname, f)
+            if f in table:
+                with self:
+                    if (result := table[f](*args, **kwargs)) is not NotImplemented:
+                        return result
+            if f._can_decompose():
+                with self:
+                    return f.decompose(*args, **kwargs)
+            lowered = not getattr(
+                lowering.lowerings.get(f), "_is_fallback_handler", f not in lowering.lowerings
+            )
+            if name in _ONLY_ON_GPUS:
+                along = (
+                    args[0].shape[named_arguments(f, args, kwargs)["dim"]] if args[0].ndim else 1
+                )
+                lowered = on_gpu and (name != "aten::sort" or along <= _LONGEST_SORT)
+            free = f.is_view or name in _REPLACED
+            if not (lowered or free or "_assert" in name or "empty" in name):
+                found.add(f._schema.name)
+            return f(*args, **kwargs)
+
+    # A result that depends on data ends the call, and what was found by then stands.
+    with suppress(RuntimeError), torch.no_grad(), Decomposing():
+        operator(*args, **kwargs)
+    return found
+
+
+@contextmanager
+def graph_breaks(note: Callable[[list[FrameSummary], str], None]) -> Iterator[None]:
+    """Tells `note` the stack and the reason of each break that Dynamo logs."""
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._guards import TracingContext
+
+    def log(original: Any, self: Any, code_options: Any, reason: str, exc: Any) -> None:
+        if not exc.logged:
+            stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
+            note(stack, getattr(exc, "msg", reason))
+        original(self, code_options, reason, exc)
+
+    with _replacing(InstructionTranslatorBase, "log_graph_break", log):
+        yield
+
+
+@contextmanager
+def guards(
+    undecidable: Callable[[Any], dict[Any, Any]], changed: Callable[[Any | None], None]
+) -> Iterator[None]:
+    """Watches the tracer decide conditions on sizes.
+
+    One that depends on data is decided by the symbols' values that `undecidable` gives. `changed`
+    is told each new guard, and None when a symbol is replaced.
+    """
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+    def evaluate(original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        known = len(node.shape_env.guards)
+        try:
+            result = original(node, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            values = {**node.shape_env.backed_var_to_val, **undecidable(node.expr)}
+            return node.expr.xreplace({s: values.get(s, 2) for s in node.expr.free_symbols})
+        for guard in node.shape_env.guards[known:]:
+            changed(guard.expr)
+        return result
+
+    telling = threading.Lock()
+
+    def replace(original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if telling.acquire(blocking=False):  # Reading a size may replace a symbol again.
+            try:
+                changed(None)
+            finally:
+                telling.release()
+
+    with (
+        _replacing(SymNode, "evaluate", evaluate),
+        _replacing(ShapeEnv, "_set_replacement", replace),
+    ):
+        yield

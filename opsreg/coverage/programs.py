@@ -1,0 +1,120 @@
+"""An exported program's calls, read from its nodes without running the program."""
+
+import json
+import zipfile
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opsreg import _torch
+from opsreg._torch import graphs, saved, watching
+from opsreg._torch.graphs import tensors_in
+from opsreg.coverage.compiling import rewrites
+from opsreg.coverage.eager import Walk, opaque
+from opsreg.errors import ArgumentError
+from opsreg.export import sources
+from opsreg.registry.entry import ENTRIES
+
+_LARGEST_GRAPH = 2**28
+
+
+def read(path: Path) -> tuple[Graph, str]:
+    """The graph in a file of `torch.export.save`, and the type of its tensors' device."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            found = [x for x in archive.infolist() if x.filename.endswith("/models/model.json")]
+            if not found:
+                raise ValueError("it holds no graph. A compiled package has none")
+            if found[0].file_size > _LARGEST_GRAPH:
+                raise ValueError(f"its graph is over the limit of {_LARGEST_GRAPH >> 20} MiB")
+            program = json.loads(archive.read(found[0]))
+        tensors = program["graph_module"]["graph"]["tensor_values"].values()
+        on_gpu = any(meta["device"]["type"] == "cuda" for meta in tensors)
+        return saved.graph(program, ENTRIES.__contains__), "cuda" if on_gpu else "cpu"
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
+    except Exception as error:
+        cause = error if type(error) in (ValueError, zipfile.BadZipFile) else repr(error)
+        raise ArgumentError(f"{path} is no program from torch.export.save: {cause}") from error
+
+
+class ProgramWalk(Walk):
+    """Makes each node's call again, on the fake tensors that the graph records."""
+
+    def read(self, graph: Graph) -> None:
+        if (mode := graphs.fake_mode_of(graph)) is not None:
+            with self.running(), torch.no_grad(), mode, graphs.without_guards(mode):
+                self._read(graph)
+
+    def _read(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.place = lambda node=node: sources.of_node(node)  # type: ignore[misc]
+            target: Any = node.target
+            if isinstance(target, saved.Uncalled) and target.is_opaque:
+                self.top.findings.append(("blockers", opaque(self.place(), target.name)))
+            elif _is_ours(target) or (
+                _torch.is_operator(target) and tensors_in(graphs.value(node))
+            ):
+                self._call(node)
+            if _reads_data(node):
+                self.on_read("a number or a size")
+            for inner in _subgraphs(node):
+                with _autocast_of(node):
+                    self._read(inner)
+        self.top.findings += rewrites(graph, "export")
+
+    def _call(self, node: Node) -> None:
+        def twin(source: Node) -> Any:  # A call may change its arguments' shapes.
+            value = graphs.value(source)
+            return _torch.pytree.tree_map_only(torch.Tensor, torch.detach, value)
+
+        target: Any = node.target
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), twin)
+        try:
+            target(*args, **kwargs)
+        except RuntimeError:  # It leant on an assertion about data that came before it.
+            if _is_ours(target):
+                raise
+        watching.forget_unbacked(tensors_in((args, kwargs, graphs.value(node)))[0].fake_mode)  # type: ignore[attr-defined]
+
+
+def _is_ours(target: Any) -> bool:
+    return _torch.is_operator(target) and target.name() in ENTRIES
+
+
+def _reads_data(node: Node) -> bool:
+    """Whether a number or a size that depends on data first appears at this node."""
+
+    def unknown(value: Any) -> set[Any]:
+        leaves = _torch.pytree.tree_leaves(value)
+        sizes = [n for x in leaves for n in (x.shape if torch.is_tensor(x) else [x])]
+        symbolic = (
+            n for n in sizes if isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool)
+        )
+        unbacked = (n for n in symbolic if _torch.example_value(n) is None)
+        return {s for n in unbacked for s in _torch.expression(n).free_symbols if str(s)[0] != "s"}
+
+    inputs = [graphs.value(source) for source in node.all_input_nodes]
+    if not _torch.is_operator(node.target):
+        return False
+    return node.target is torch.ops.aten.item.default or bool(
+        unknown(graphs.value(node)) - unknown(inputs)
+    )
+
+
+def _subgraphs(node: Node) -> list[Graph]:
+    attributes = (x for x in node.all_input_nodes if x.op == "get_attr")
+    modules = (getattr(node.graph.owning_module, str(x.target), None) for x in attributes)
+    inline = (x for x in node.args if isinstance(x, Graph))
+    return [*inline, *(m.graph for m in modules if isinstance(m, torch.fx.GraphModule))]
+
+
+def _autocast_of(node: Node) -> AbstractContextManager[Any]:
+    if "wrap_with_autocast" not in str(node.target):
+        return nullcontext()
+    device, dtype, enabled = node.args[:3]
+    on = next(x.device.type for n in node.all_input_nodes for x in tensors_in(graphs.value(n)))
+    return torch.autocast(on, dtype, bool(enabled), False) if device else nullcontext()  # type: ignore[arg-type]
