@@ -45,6 +45,8 @@ class KernelCall:
     def forward(self, arguments: Arguments) -> tuple[Any, ...]:
         """The op's outputs, then the tensors that the kernel saves."""
         kernel = self.kernel
+        if NEEDS_GRAD in kernel.forward_takes:
+            arguments = {NEEDS_GRAD: self.needs_grad, **arguments}
         if len(kernel.forward_takes) < len(arguments):
             arguments = {name: arguments[name] for name in kernel.forward_takes}
         results = as_tuple(self.launching(kernel.forward, (), arguments))

@@ -135,6 +135,7 @@ class Op(Generic[P, R]):
         """Adds a route. The function takes the op's arguments by name and returns its outputs.
 
         An optional argument that it does not take must be at its default for it to be chosen.
+        It may also take `needs_grad`, to save nothing where no backward follows.
 
         Args:
             requires: what must hold of a call.
@@ -159,7 +160,7 @@ class Op(Generic[P, R]):
             raise DeclarationError(f"{who} cannot have a backward, since the op works in place")
 
         def add(forward: F) -> F:
-            takes = _arguments_taken(who, forward, entry)
+            takes = _arguments_taken(who, forward, entry, NEEDS_GRAD)
             keeps: tuple[str, ...] = ()
             if callable(backward):
                 keeps = _parameters(backward, entry.outputs, [*takes, *saved])
@@ -273,9 +274,9 @@ def _parameters(function: Function, skip: int, rest: Iterable[str]) -> tuple[str
     return tuple(dict.fromkeys(names))
 
 
-def _arguments_taken(who: str, function: Function, entry: Entry) -> tuple[str, ...]:
+def _arguments_taken(who: str, function: Function, entry: Entry, *more: str) -> tuple[str, ...]:
     takes = _parameters(function, 0, entry.defaults)
-    _require_known(who, takes, entry.defaults)
+    _require_known(who, takes, [*entry.defaults, *more])
     for argument, default in entry.defaults.items():
         if argument not in takes and default is inspect.Parameter.empty:
             raise DeclarationError(f"{who} must take the op's argument {argument!r}")

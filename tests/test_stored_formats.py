@@ -6,9 +6,12 @@ import zipfile
 from expecttest import assert_expected_inline
 
 import opsreg
+from opsreg.coverage import Finding, OpCall, Report, locks
+from opsreg.coverage.results import MODES
 from opsreg.export import manifest
 from opsreg.kernels import tables
 from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever
+from opsreg.registry.routing import Decision
 
 SIZES = {"width": 6, "heads": 2, "qk_width": 1, "v_width": 2, "divisor": 4}
 
@@ -116,3 +119,29 @@ def test_a_tuning_table_of_format_1(tmp_path):
     kernels["linear_silu"] = {"keeping=True": product}
     (tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"sm90": kernels}}))
     assert tables.read(tmp_path / "tuning.json") == {"sm90": kernels}
+
+
+def test_a_lock_of_format_1(tmp_path):
+    (tmp_path / "routes.lock").write_text("""{
+  "format": 1,
+  "target": "sm90",
+  "train": false,
+  "calls": [
+    {"op": "opsreg::jagged_offsets", "module": "", "count": 1, "eager": "triton", "compile": "triton", "export": "triton"}
+  ],
+  "graph_breaks": [
+    {"file": "model.py", "function": "forward", "code": "print(x)", "kind": "Failed to trace builtin operator"}
+  ],
+  "blockers": []
+}
+""")
+    routes = dict.fromkeys(MODES, Decision("opsreg::jagged_offsets", "sm90", "triton", ""))
+    printing = Finding(
+        "model.py:3", "Failed to trace builtin operator: print", "", "forward", "print(x)"
+    )
+    report = Report(
+        (OpCall("opsreg::jagged_offsets", "model.py:4", routes),), "sm90", graph_breaks=(printing,)
+    )
+    assert locks.regressions(locks.read(tmp_path / "routes.lock"), report) == []
+    locks.write(tmp_path / "again.lock", locks.of(report))
+    assert (tmp_path / "again.lock").read_text() == (tmp_path / "routes.lock").read_text()

@@ -176,7 +176,9 @@ def _norm_backward_kernel(
         grad_bias += d_normed
         d = d_normed * weight
         centering = (tl.sum(d, 1)[:, None] + standard * tl.sum(d * standard, 1)[:, None]) / WIDTH
-        tl.store(grad_x + element, d_x + (d - centering) * inverse_deviation, mask)
+        if WIDTH > 1:  # One column's is zero, but an FMA would leave a rounding over √eps.
+            d_x += (d - centering) * inverse_deviation
+        tl.store(grad_x + element, d_x, mask)
 
     if partial_sums is not None:
         sums = partial_sums + tl.program_id(0).to(tl.int64) * (2 * COLUMNS) + column

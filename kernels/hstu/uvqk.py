@@ -90,10 +90,11 @@ def forward(
     v_width: int,
     eps: float,
     silu_all: bool,
+    needs_grad: tuple[str, ...],
 ) -> tuple[Tensor, ...]:
     normed = Norm(x, norm_weight, norm_bias, eps).forward()
     if silu_all:
-        z, activated = project_and_activate(normed, weight, bias, keep=True)
+        z, activated = project_and_activate(normed, weight, bias, keep=bool(needs_grad))
         return *split(activated, heads, qk_width, v_width), z
     z = project(normed, weight, bias)
     u, q, k, v = split(z, heads, qk_width, v_width)

@@ -20,6 +20,7 @@ from opsreg.registry.call import Arguments, Mode
 from opsreg.registry.entry import ENTRIES, REFERENCE, Entry
 
 _MOST_TRIES = 256
+_BYSTANDERS = (operator.getitem, torch.ops.aten._assert_tensor_metadata.default)
 
 Source = tuple[Node, bool]
 """A tensor argument's node, and whether the op takes its transpose."""
@@ -66,6 +67,9 @@ def find(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> li
 def rewrite(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> None:
     rewrites, replaced = find(graph, mode, entries), dict[Node, Node]()
     for one in sorted(rewrites, key=lambda one: one.before):
+        numbers = (graphs.value(source) for node in one.region for source in node.all_input_nodes)
+        for number in (x for x in numbers if isinstance(x, torch.SymFloat)):
+            float(number)  # Guards on the value that was matched.
         with graph.inserting_before(one.before):
             replaced |= _insert(graph, one, replaced)
         if mode == "compile":
@@ -196,8 +200,8 @@ def _place(
         return None
 
     def is_spare(node: Node) -> bool:
-        """Whether it is a size or an unused part that goes with the region."""
-        kind = is_number(node) or (node.target is operator.getitem and not node.users)
+        """Whether it is a size, an unused part or export's note of a dtype, that can go too."""
+        kind = is_number(node) or (node.target in _BYSTANDERS and not node.users)
         return node.op != "output" and kind and all(u in region or is_spare(u) for u in node.users)
 
     pending = [user for node in region.difference(outputs) for user in node.users]

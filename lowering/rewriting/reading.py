@@ -14,7 +14,7 @@ from opsreg._torch import graphs
 from opsreg._torch.graphs import tensors_in
 from opsreg.lowering.rewriting.terms import Term, Terms
 
-_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = (int, float, torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Modes(NamedTuple):
@@ -126,7 +126,7 @@ def is_number(node: Node) -> bool:
 
 
 def form(x: Tensor) -> tuple[Any, ...]:
-    return str(x.shape), x.dtype, x.device
+    return str(x.shape), x.dtype
 
 
 def _stand_in(x: Tensor) -> Any:

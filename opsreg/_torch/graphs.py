@@ -110,6 +110,22 @@ def following_modes() -> Iterator[Callable[[torch.fx.Node], bool]]:
                 _EXIT_AUTOCAST(mode)
 
 
+class _Passes:
+    def __init__(self, passes: list[Callable[[torch.fx.Graph], None]]) -> None:
+        self._passes = passes
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for graph_pass in self._passes:
+            graph_pass(graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Torch 2.11 pickles it into cache keys, which already hold the graph that it left."""
+        return str, ("opsreg's rewriting",)
+
+    def __deepcopy__(self, memo: Any) -> "_Passes":
+        return self
+
+
 def with_pre_grad_pass(
     options: dict[str, Any], graph_pass: Callable[[torch.fx.Graph], None]
 ) -> dict[str, Any]:
@@ -118,10 +134,6 @@ def with_pre_grad_pass(
 
     users = options.get("pre_grad_custom_pass", config.pre_grad_custom_pass)
 
-    def run(graph: torch.fx.Graph) -> None:
-        for custom in users if isinstance(users, Sequence) else [users] if users else []:
-            custom(graph)
-        graph_pass(graph)
-
+    passes = [*(users if isinstance(users, Sequence) else [users] if users else []), graph_pass]
     early = {"pre_grad_pass_timing": "early"} if hasattr(config, "pre_grad_pass_timing") else {}
-    return options | early | {"pre_grad_custom_pass": run}
+    return options | early | {"pre_grad_custom_pass": _Passes(passes)}

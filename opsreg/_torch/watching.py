@@ -20,10 +20,12 @@ _STOCK = {"aten", "prims", "inductor", "inductor_prims", "mkl", "mkldnn", "onedn
 _NOT_IN_GRAPHS = {"prim", "profiler"}
 # A pass turns these into Inductor's own generator before anything is lowered.
 _REPLACED = {"aten::rand", "aten::randn", "aten::randint"}
+# These have lowerings that fall back, by the device and the size or by default.
 _ONLY_ON_GPUS = {
     f"aten::{name}" for name in ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin", "sort")
 }
 _LONGEST_SORT = 512
+_SELECTIONS = {f"aten::{name}" for name in ("median", "mode", "kthvalue", "topk")}
 
 sequence_number = torch.autograd._get_sequence_nr
 
@@ -145,6 +147,7 @@ def inductors_fallbacks(operator: Any, args: Any, kwargs: dict[str, Any], on_gpu
             lowered = not getattr(
                 lowering.lowerings.get(f), "_is_fallback_handler", f not in lowering.lowerings
             )
+            lowered &= name not in _SELECTIONS
             if name in _ONLY_ON_GPUS:
                 along = (
                     args[0].shape[named_arguments(f, args, kwargs)["dim"]] if args[0].ndim else 1

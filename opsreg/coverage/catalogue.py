@@ -72,7 +72,7 @@ def _span(names: list[str]) -> str:
 
 
 def _signature(entry: Entry) -> str:
-    lines, starred = [], False
+    lines, starred = list[str](), False
     for parameter in entry.signature.parameters.values():
         if parameter.kind is parameter.KEYWORD_ONLY and not starred:
             lines, starred = [*lines, "*"], True

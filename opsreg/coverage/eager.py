@@ -143,7 +143,7 @@ class Walk(Rehearsal):
         if watching.is_opaque(operator):
             if watching.running_backward() is None:
                 self._note("blockers", lambda place: opaque(place, graphs.bare_name(operator)))
-        elif outputs:
+        elif outputs or "check_errors" in operator.name():
             for name in self._fallbacks_of(operator, args, kwargs, inputs):
                 self._note("fallbacks", lambda place, name=name: finding(place, name))  # type: ignore[misc]
 
@@ -153,8 +153,8 @@ class Walk(Rehearsal):
         key = operator, tuple((x.dtype, str(x.shape)) for x in inputs)
         if key not in self._fallbacks:
             on_gpu = targets.of(inputs[0].device if inputs else torch.device("cpu")).arch > 0
-            twins = _torch.pytree.tree_map_only(Tensor, torch.empty_like, (args, kwargs))
-            self._fallbacks[key] = watching.inductors_fallbacks(operator, *twins, on_gpu)
+            args, kwargs = _torch.pytree.tree_map_only(Tensor, torch.empty_like, (args, kwargs))
+            self._fallbacks[key] = watching.inductors_fallbacks(operator, args, kwargs, on_gpu)
             watching.forget_unbacked(self.stand_ins.mode)
         return sorted(self._fallbacks[key])
 

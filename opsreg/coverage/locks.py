@@ -77,8 +77,9 @@ def regressions(lock: Lock, report: Report) -> list[str]:
     lines = []
     for (op, module), falls in _falls(lock["calls"], now["calls"]).items():
         at = "".join([f" in {module}" * bool(module), *(f" at {s}" for s in sources[op, module])])
-        lines += [f"{op}{at}", *(f"- {mode}: {was}" for mode, was, _ in falls)]
-        lines += (f"+ {mode}: {route}" for mode, _, route in falls)
+        lines.append(f"{op}{at}")
+        lines.append("- " + ", ".join(f"{mode}: {was}" for mode, was, _ in falls))
+        lines.append("+ " + ", ".join(f"{mode}: {route}" for mode, _, route in falls))
         lines += _reasons(report, op, module)
     for kind, name in _KINDS.items():
         locked = [tuple(entry[field] for field in _FINDING) for entry in lock[kind]]
@@ -97,27 +98,25 @@ def regressions(lock: Lock, report: Report) -> list[str]:
 def _falls(locked: list[Any], now: list[Any]) -> dict[tuple[str, str], list[tuple[str, str, str]]]:
     """By op and module: the mode, the kernel that was left, and the route that took its place."""
 
-    def tally(rows: list[Any], op: str, module: str | None, mode: str) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for row in rows:
-            if row["op"] == op and module in (None, row["module"]):
-                counts[row[mode]] += row["count"]
-        return counts
+    def routes(rows: list[Any], mode: str) -> Counter[str]:
+        return sum((Counter({row[mode]: row["count"]}) for row in rows), Counter())
 
-    falls = defaultdict(list)
+    falls: dict[tuple[str, str], list[tuple[str, str, str]]] = defaultdict(list)
     for op, module in dict.fromkeys((row["op"], row["module"]) for row in (*now, *locked)):
+        before, after = ([row for row in rows if row["op"] == op] for rows in (locked, now))
+        gone = [row for row in before if all(row["module"] != other["module"] for other in after)]
         for mode in MODES:
-            was, has = tally(locked, op, module, mode), tally(now, op, module, mode)
-            anywhere, still = tally(locked, op, None, mode), tally(now, op, None, mode)
-            if not was and REFERENCE not in anywhere:  # A new or a renamed module.
-                left, taken = anywhere, Counter({r: n for r, n in has.items() if r not in anywhere})
-            elif not was:
-                left, taken = anywhere - still, has - anywhere
-            else:
-                left, taken = was - has, has - was if still else Counter(["not called"])
-                left = left or (was if REFERENCE not in was else left)
+            was, has = (
+                routes([r for r in rows if r["module"] == module], mode) for rows in (before, after)
+            )
+            if was:
+                left = (was - has) or (Counter() if REFERENCE in was else was)
+                taken = list(has - was) if after else ["not called"]
+            else:  # A renamed module is held to those that are gone, and a new one to the others.
+                left = routes(gone or before, mode)
+                taken = [name for name in has if name not in left]
             kernels = [name for name in left if name not in (REFERENCE, FUSED)]
-            worse = [name for name in taken if name != FUSED and name not in kernels]
+            worse = [name for name in taken if name not in (FUSED, *kernels)]
             if kernels and worse:
                 falls[op, module].append((mode, ", ".join(kernels), ", ".join(worse)))
     return falls

@@ -48,6 +48,7 @@ class ProgramWalk(Walk):
         if (mode := graphs.fake_mode_of(graph)) is not None:
             with self.running(), torch.no_grad(), mode, graphs.without_guards(mode):
                 self._read(graph)
+            self.top.findings += rewrites(graph, "export")
 
     def _read(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -64,7 +65,6 @@ class ProgramWalk(Walk):
             for inner in _subgraphs(node):
                 with _autocast_of(node):
                     self._read(inner)
-        self.top.findings += rewrites(graph, "export")
 
     def _call(self, node: Node) -> None:
         def twin(source: Node) -> Any:  # A call may change its arguments' shapes.
@@ -108,7 +108,7 @@ def _reads_data(node: Node) -> bool:
 def _subgraphs(node: Node) -> list[Graph]:
     attributes = (x for x in node.all_input_nodes if x.op == "get_attr")
     modules = (getattr(node.graph.owning_module, str(x.target), None) for x in attributes)
-    inline = (x for x in node.args if isinstance(x, Graph))
+    inline: Any = (x for x in node.args if isinstance(x, Graph))
     return [*inline, *(m.graph for m in modules if isinstance(m, torch.fx.GraphModule))]
 
 

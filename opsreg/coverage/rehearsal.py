@@ -36,7 +36,7 @@ class Rehearsal:
         self, first: "Rehearsal | None" = None, denied: frozenset[str] = frozenset()
     ) -> None:
         """A later run takes the guesses of the `first`, and the shapes that it learnt."""
-        self.stand_ins = StandIns(first.stand_ins.denied if first else denied)
+        self.stand_ins: StandIns = StandIns(first.stand_ins.denied if first else denied)
         self.reads: dict[str, list[Any]] = defaultdict(list)
         """The numbers that each line read from tensors, in order."""
         self._results: dict[Any, Any] = first._results if first else {}

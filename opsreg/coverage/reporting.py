@@ -25,7 +25,7 @@ from opsreg.registry import pins
 from opsreg.registry.call import Mode, dtype_name
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.routing import Decision, route
-from opsreg.registry.symbolic import at_example_sizes, show
+from opsreg.registry.symbolic import at_example_sizes, show, span
 
 _MOST_RETRIES = 8
 _MODE_OF: dict[str, Mode] = {"blockers": "export", "fallbacks": "compile", "host_syncs": "eager"}
@@ -159,9 +159,7 @@ def _calls(
                 decisions[mode] = _decision(seen, "eager" if stays_eager else mode)
         opened = tuple(mode for mode in modes if decisions[mode].route == REFERENCE)
         shapes = {
-            name: f"{dtype_name(x.dtype)}[{', '.join(map(show, x.shape))}]".replace(
-                f"..{LARGEST_SIZE}", ".."
-            )
+            name: f"{dtype_name(x.dtype)}[{', '.join(map(_shown, x.shape))}]"
             for name, x in (twin or seen).call.tensors.items()
         }
         inner = _calls(seen, twin, opened, findings, uncompiled) if opened else ()
@@ -196,3 +194,9 @@ def _decision(seen: Seen, mode: Mode) -> Decision:
     call = replace(call, needs_grad=frozenset()) if mode == "export" else at_example_sizes(call)
     with pins.added(seen.pins):
         return route(seen.entry, call, pins.route_of(seen.entry.name, seen.pins))
+
+
+def _shown(size: Any) -> str:
+    """Without the bound that packaging gives to a size that has none."""
+    low, high = span(size)
+    return f"{low}.." if low != high and (high or 0) > LARGEST_SIZE // 64 else show(size)

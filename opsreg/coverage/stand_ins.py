@@ -120,7 +120,7 @@ class StandIns:
 
     def _fake(self, x: Tensor) -> Tensor:
         if not x.is_meta:
-            fake = self.mode.from_tensor(x, static_shapes=True)
+            fake: Tensor = self.mode.from_tensor(x, static_shapes=True)
             if not isinstance(x, graphs.FakeTensor):
                 self._real[id(fake)] = x
             return fake

@@ -19,7 +19,7 @@ from opsreg.lowering import validation
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.testing import compiler_checks
 from opsreg.testing.accuracy import require
-from opsreg.testing.trial import Trial
+from opsreg.testing.trial import Change, Trial
 
 _MOST_ELEMENTS = 2**22
 _LARGEST_STEP = 256
@@ -46,7 +46,8 @@ def edge_builds(trial: Trial) -> None:
         if trial.accepts(trial.arguments(), target=targets.named(name))
     )
     for card in itertools.islice(cards, 1):
-        for where, change in [("the sample", dict), *_probes(trial)]:
+        unchanged: Change = dict
+        for where, change in [("the sample", unchanged), *_probes(trial)]:
             try:
                 compiler_checks.build(trial, change(trial.arguments()), card)
             except Exception as error:
@@ -67,7 +68,7 @@ def float64(trial: Trial) -> None:
         )
 
 
-def _probes(trial: Trial) -> Iterator[tuple[str, Callable[[Arguments], Arguments]]]:
+def _probes(trial: Trial) -> Iterator[tuple[str, Change]]:
     """For each size in the sample. Axes of one size, or else its multiples too, change together."""
     sample = trial.arguments()
     tensors = tensors_among(sample)
@@ -83,7 +84,9 @@ def _probes(trial: Trial) -> Iterator[tuple[str, Callable[[Arguments], Arguments
         is_last = first.shape[-1:] == (size,) and not (trial.entry.jagged and first.ndim == 1)
         for multiples in (False, True):
             resizing = _Resizing(size, multiples)
-            edges = [n for n in _edges(partial(_accepts, trial, sample, resizing), is_last) if n != size]
+            edges = [
+                n for n in _edges(partial(_accepts, trial, sample, resizing), is_last) if n != size
+            ]
             valid = [n for n in edges if _is_valid(trial, resizing.drawn(sample, n))]
             yield from ((f"{axis} = {n}", partial(resizing.drawn, new=n)) for n in valid)
             if valid or not edges:

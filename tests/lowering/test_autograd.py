@@ -73,3 +73,19 @@ def test_a_second_derivative_needs_the_reference(op):
     with opsreg.pin("reference"):
         (first,) = torch.autograd.grad(op(x, weight), x, create_graph=True)
     assert torch.autograd.grad(first, x) == (5,)
+
+
+def test_a_forward_may_ask_whether_a_backward_follows(name):
+    @opsreg.op(name)
+    def double(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    asked = []
+    double.kernel("asks", backward=lambda grad: {"x": 2 * grad})(
+        lambda x, y, needs_grad: (asked.append(needs_grad), 2 * x)[1]
+    )
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2)
+    double(x, y)
+    with torch.no_grad():
+        double(x, y)
+    assert asked == [("x",), ()]

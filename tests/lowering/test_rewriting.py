@@ -141,6 +141,12 @@ def test_dynamic_sizes_stay_dynamic(op):
     assert len(graphs) == 1
 
 
+def test_a_float_that_varies_is_never_frozen(op):
+    compiled, x = rewritten(norm, dynamic=True), torch.randn(3, 4)
+    for eps in (0.5, 0.25, 0.5, 2.0):
+        torch.testing.assert_close(compiled(x, eps), norm(x, eps) + 100)
+
+
 class Stages(nn.Module):
     """HSTU's dense stages as people write them, around a stand-in for attention."""
 
@@ -203,8 +209,12 @@ def test_hstus_dense_stages_run_on_their_kernels_compiled_and_packaged(tmp_path)
     for three in zip(got, rounded, exact, strict=True):
         opsreg.testing.assert_accurate(*three)
     shapes = ({0: torch.export.Dim("rows")},)
-    path = opsreg.export.package(model, (x[:9],), tmp_path / "m.pt2", dynamic_shapes=shapes, rewrite=True)
-    opsreg.testing.assert_accurate(*on_kernels(opsreg.export.load(path), x.detach()), rounded[0], exact[0])
+    path = opsreg.export.package(
+        model, (x[:9],), tmp_path / "m.pt2", dynamic_shapes=shapes, rewrite=True
+    )
+    opsreg.testing.assert_accurate(
+        *on_kernels(opsreg.export.load(path), x.detach()), rounded[0], exact[0]
+    )
 
 
 def found(model, x, target="sm90"):
@@ -235,6 +245,29 @@ def test_it_fires_only_where_a_kernel_would_run():
         assert len(found(Stages().bfloat16(), x.bfloat16())) == 2
         with opsreg.pin("reference"):
             assert found(Stages(), x) == []
+
+
+class WideNorm(nn.Module):
+    """The output stage with a group norm in float32, and sizes read from the tensors."""
+
+    def forward(self, attention, u, x, weight, scale, shift):
+        rows, _ = attention.shape
+        wide = attention.to(torch.float32).view(rows, 4, -1)
+        y = F.group_norm(wide, 4, scale.float(), shift.float(), 1e-3).view(rows, -1).to(u.dtype)
+        return x + (F.silu(u) * y) @ weight
+
+
+def test_an_exported_graph_with_casts_is_matched():
+    args = [torch.randn(s).bfloat16() for s in ((6, 32), (6, 32), (6, 9), (32, 9), (4,), (4,))]
+    rows = {0: torch.export.Dim("rows")}
+    program = torch.export.export(WideNorm(), (*args,), dynamic_shapes=(*3 * [rows], *3 * [None]))
+    with targets.assume(targets.named("sm90")), torch.no_grad():
+        rewriting.rewrite(program.graph, "export")
+    program.graph_module.recompile()
+    (call,) = [node for node in program.graph.nodes if "hstu_output" in str(node.target)]
+    assert "group_norm" not in str(program.graph)
+    assert (call.kwargs["norm_groups"], call.kwargs["activation"]) == (4, "silu")
+    torch.testing.assert_close(program.module()(*args), WideNorm()(*args), atol=0.1, rtol=0.05)
 
 
 def test_it_fires_under_autocast():
@@ -272,6 +305,9 @@ def test_inductor_runs_it_after_the_users_pass_and_never_from_a_stale_cache(op):
     x, own = torch.randn(4, 8), {"pre_grad_custom_pass": sine_to_square}
     torch.testing.assert_close(run(own), norm(x, 1.0))
     torch.testing.assert_close(run(opsreg.rewriting(own)), norm(x, 1.0) + 100)
+    hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+    torch.testing.assert_close(run(opsreg.rewriting(own)), norm(x, 1.0) + 100)
+    assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
     op.kernel("newer")(lambda x, eps: x * 0)
     assert not run(opsreg.rewriting(own, ops=[op])).any()
     torch.testing.assert_close(run(opsreg.rewriting(own, ops=[])), norm(x, 1.0))

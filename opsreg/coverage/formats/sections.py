@@ -1,6 +1,7 @@
 """The report's content as plain text in tables."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from opsreg.coverage.results import MODES
@@ -143,5 +144,5 @@ def _short(op: str) -> str:
     return op.removeprefix("opsreg::")
 
 
-def _section(title: str, headers: tuple[str, ...], rows: list[tuple[str, ...]]) -> Section:
+def _section(title: str, headers: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Section:
     return Section(title, headers, [tuple(map(plain, row)) for row in rows])
