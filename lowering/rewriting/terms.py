@@ -195,7 +195,9 @@ def _plain(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return tuple(map(_plain, x))
     if isinstance(x, torch.SymFloat) and _torch.example_value(x) is not None:
-        return float(_torch.example_value(x))  # An op takes no symbolic float, so a rewrite fixes it.
+        return float(
+            _torch.example_value(x)
+        )  # An op takes no symbolic float, so a rewrite fixes it.
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
         expression = _torch.expression(x)
         return int(expression) if expression.is_Integer else expression

@@ -1,9 +1,9 @@
 """The eager run: op calls, FLOPs, host synchronisations, opaque ops and Inductor's fallbacks."""
 
 import bisect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from opsreg import _torch, targets
 from opsreg._torch import graphs, watching
 from opsreg._torch.graphs import tensors_in
+from opsreg.coverage import flops
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.coverage.results import Finding
 from opsreg.export import sources
 from opsreg.export.sources import Place
 from opsreg.lowering import validation
 from opsreg.registry import pins
-from opsreg.registry.call import Arguments, Call, describe, tensors_among
+from opsreg.registry.call import Arguments, Call, describe
 from opsreg.registry.entry import Entry
+
+_WAITS = {"cpu": "a copy to the CPU", "to": "a copy to the CPU", "__repr__": "a tensor to print"}
 
 
 @dataclass
@@ -64,6 +67,7 @@ class Walk(Rehearsal):
         self.top = Scope()
         self.place: Callable[[], Place] = sources.here
         self._scopes = [self.top]
+        self._opaque: dict[str, Place] = {}
         self._fallbacks: dict[Any, set[str]] = {}
         self._forward: list[tuple[int, Scope, Place]] = []
         """By autograd's sequence number, to give a backward operation its forward's line."""
@@ -81,71 +85,42 @@ class Walk(Rehearsal):
     def _backward(self, ends: list[Tensor]) -> None:
         try:
             torch.autograd.backward(ends, [torch.ones_like(x) for x in ends])
-        except RuntimeError as error:
-            name = str(error).partition("backward through ")[2].partition(" ")[0]
-            named = (
-                f
-                for _, f in self.top.findings
-                if name and ".".join(name.split(".")[:2]) in f.reason.replace("::", ".")
-            )
-            place = next(
-                (Place(f.source, f.function, f.code) for f in named), sources.of_error(error)
-            )
-            self.top.findings.append(
-                ("blockers", finding(place, f"the backward raises {sources.summary(error, 1)}"))
-            )
+        except Exception as error:
+            named = (place for op, place in self._opaque.items() if f" {op} " in str(error))
+            reason = f"on fake tensors the backward raises {sources.summary(error, 1)}"
+            place = next(named, sources.of_error(error))
+            self.top.findings.append(("blockers", finding(place, reason)))
 
     def run_op(self, entry: Entry, arguments: Arguments) -> Any:
-        seen, outer = Seen.now(entry, arguments, self.place()), self._scopes[-1]
-        if watching.running_backward() is None:  # Not a checkpoint's second run.
-            outer.calls.append(seen)
-        with self._inside(seen):
-            results = super().run_op(entry, arguments)
-        if entry.flops:
-            sizes = {
-                n: [*map(_torch.example_size, x.shape)] for n, x in tensors_among(arguments).items()
-            }
-            with _torch.on_real_tensors():
-                shaped = {name: torch.empty(size, device="meta") for name, size in sizes.items()}
-            numbers = {
-                n: _torch.example_size(x)
-                for n, x in arguments.items()
-                if isinstance(x, torch.SymInt)
-            }
-            seen.flops = entry.flops(**{**arguments, **numbers, **shaped}) * _passes(
-                bool(seen.call.needs_grad)
-            )
-        if watching.running_backward() is None:
-            outer.flops += seen.flops
-        return results
-
-    @contextmanager
-    def _inside(self, scope: Scope) -> Iterator[None]:
-        self._scopes.append(scope)
+        seen = Seen.now(entry, arguments, self.place())
+        self._scopes.append(seen)
         try:
-            yield
+            results = super().run_op(entry, arguments)
         finally:
             self._scopes.pop()
+        if entry.flops:
+            seen.flops = flops.as_declared(entry.flops, arguments)
+            seen.flops *= flops.passes(bool(seen.call.needs_grad))
+        if watching.running_backward() is None:  # Not a checkpoint's second run.
+            self._scopes[-1].calls.append(seen)
+            self._scopes[-1].flops += seen.flops
+        return results
 
     def on_call(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
-        if watching.running_backward() is None:
+        inputs, scope = tensors_in((args, kwargs)), self._scopes[-1]
+        is_forward = watching.running_backward() is None
+        if is_forward:
             tracked = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+            scope.flops += flops.of_operator(operator, args, kwargs, result) * flops.passes(tracked)
             if tracked:
-                self._forward.append((watching.sequence_number(), self._scopes[-1], self.place()))
-            flops = watching.flops(operator, args, kwargs, result)
-            if flops is None:  # One for each element of arithmetic, and none for a copy.
-                is_arithmetic = {torch.Tag.pointwise, torch.Tag.reduction} & {*operator.tags}
-                counts = is_arithmetic or "norm" in operator.name() or "softmax" in operator.name()
-                sizes = (_torch.example_size(x.numel()) for x in inputs + outputs)
-                flops = max(sizes, default=0) if counts else 0
-            self._scopes[-1].flops += _torch.example_size(flops) * _passes(tracked)
-        if watching.is_opaque(operator):
-            if watching.running_backward() is None:
-                self._note("blockers", lambda place: opaque(place, graphs.bare_name(operator)))
-        elif outputs or "check_errors" in operator.name():
-            for name in self._fallbacks_of(operator, args, kwargs, inputs):
-                self._note("fallbacks", lambda place, name=name: finding(place, name))  # type: ignore[misc]
+                self._forward.append((watching.sequence_number(), scope, self.place()))
+        if not watching.is_opaque(operator):
+            if tensors_in(result) or "check_errors" in operator.name():
+                for name in self._fallbacks_of(operator, args, kwargs, inputs):
+                    self._note("fallbacks", name)
+        elif is_forward:
+            self._opaque[str(operator)] = self.place()
+            scope.findings.append(("blockers", opaque(self.place(), graphs.bare_name(operator))))
 
     def _fallbacks_of(
         self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor]
@@ -159,40 +134,29 @@ class Walk(Rehearsal):
         return sorted(self._fallbacks[key])
 
     def on_read(self, how: str) -> None:
-        self._note("host_syncs", lambda place: finding(place, f"the host waits for {how}"))
+        self._note("host_syncs", f"the host waits for {how}")
 
     def on_missing_fake(self, operator: Any) -> None:
         reason = f"{graphs.bare_name(operator)} has no fake, so neither compiles nor exports"
-        remedy = "declare it with @opsreg.op, or use torch.library.register_fake"
-        self._note("blockers", lambda place: finding(place, reason, remedy))
+        self._note("blockers", reason, "declare it with @opsreg.op, or register a fake")
 
     def methods(self) -> dict[str, Callable[..., Any]]:
-        def noting(how: str, waits: Callable[..., bool] = lambda *_: True) -> Callable[..., Any]:
-            def method(original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-                if (
-                    waits(*args, *kwargs.values())
-                    and not self._depth
-                    and not sources.is_torchs_call()
-                ):
-                    self.on_read(how)
-                return original(x, *args, **kwargs)
+        """On CPU tensors these wait for nothing, so no operator shows them."""
 
-            return method
+        def noting(how: str, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            names_cpu = any(isinstance(a, str) and a == "cpu" for a in (*args, *kwargs.values()))
+            waits = names_cpu or original.__name__ != "to"
+            if waits and not self._depth and not sources.is_torchs_call():
+                self.on_read(how)
+            return original(x, *args, **kwargs)
 
-        names_cpu = lambda *args: any(isinstance(x, str) and x == "cpu" for x in args)  # noqa: E731
-        copies = {"cpu": noting("a copy to the CPU"), "to": noting("a copy to the CPU", names_cpu)}
-        return super().methods() | copies | {"__repr__": noting("a tensor to print")}
+        return super().methods() | {name: partial(noting, how) for name, how in _WAITS.items()}
 
-    def _note(self, kind: str, make: Callable[[Place], Finding]) -> None:
+    def _note(self, kind: str, reason: str, remedy: str = "") -> None:
         scope, number = self._scopes[-1], watching.running_backward()
         if number is None or not self._forward:
             place = self.place()
         else:
             after = bisect.bisect_right(self._forward, number, key=lambda step: step[0])
             _, scope, place = self._forward[min(after, len(self._forward) - 1)]
-        scope.findings.append((kind, make(place)))
-
-
-def _passes(has_backward: bool) -> int:
-    """A backward is taken to be twice its forward."""
-    return 3 if has_backward else 1
+        scope.findings.append((kind, finding(place, reason, remedy)))

@@ -49,6 +49,8 @@ def report(
     For a live model it calls `torch.compiler.reset()`.
     """
     assumed = None if target is None else targets.named(target)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError("model is TorchScript, which torch.compile and export do not take")
     if isinstance(model, nn.Module):
         if not isinstance(args, tuple | list):
             raise ArgumentError(f"args is of type {type(args).__name__}, but must be a tuple")

@@ -4,6 +4,7 @@ A value is computed for real only when the model asks for it, and only from smal
 """
 
 import copy
+import sys
 from collections import Counter
 from types import MethodType
 from typing import Any
@@ -17,6 +18,7 @@ from opsreg._torch.graphs import tensors_in
 
 MOST_ELEMENTS = 2**22
 """That are computed for one value, over all the tensors on the way."""
+_LIBRARIES = {"torch", "triton", *sys.stdlib_module_names} - {"__main__", "types"}
 _SAME_GUESSES = 128
 """Then a line gets the other answer, so that a loop on a value ends."""
 
@@ -101,7 +103,9 @@ class StandIns:
                 if hasattr(x, "_fields")
                 else x
             )
-        is_object = hasattr(x, "__dict__") and not callable(x)
+        # A cache or a config, in which a run could leave fake tensors.
+        is_users = type(x).__module__.partition(".")[0] not in _LIBRARIES
+        is_object = is_users and hasattr(x, "__dict__") and not callable(x)
         if not (isinstance(x, list | dict | set) or is_object):
             return x
         try:

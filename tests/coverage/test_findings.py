@@ -213,6 +213,26 @@ def test_training_names_an_op_without_a_backward():
     assert lines([one for one in found.blockers if "backward" in one.reason], model) == ["opaque"]
 
 
+class Leaving(nn.Module):
+    def forward(self, x):
+        x = x.to(torch.float64).to(x.device)
+        y = x.to("cpu")  # to
+        print(y)  # print
+        return y.tolist()  # tolist
+
+
+def test_copies_to_the_host_are_named_on_a_machine_without_a_gpu():
+    found = opsreg.coverage.report(Leaving(), (torch.ones(2),), target="sm90")
+    assert lines(found.host_syncs, Leaving()) == ["to", "print", "tolist"]
+
+
+def test_a_traced_module_is_reported_and_torchscript_is_refused():
+    model, args = nn.Sequential(nn.Linear(4, 3)), (torch.ones(2, 4),)
+    assert opsreg.coverage.report(torch.fx.symbolic_trace(model), args).flops == 2 * 2 * 4 * 3
+    with pytest.raises(opsreg.ArgumentError, match="TorchScript"):
+        opsreg.coverage.report(torch.jit.script(model), args)
+
+
 def test_a_model_that_raises_is_an_error():
     with pytest.raises(
         opsreg.ArgumentError, match=r"at test_findings.py:\d+ the model raised Runt"

@@ -15,6 +15,11 @@ FINDINGS = {
     "fallbacks": "Left by Inductor to ATen",
     "rewrites": "Formulas that can be rewritten",
 }
+_WORTH_DENYING = {
+    "blockers": "blockers",
+    "graph_breaks": "graph breaks",
+    "host_syncs": "host synchronisations",
+}
 
 Data = dict[str, Any]
 """A report's JSON."""
@@ -37,17 +42,10 @@ def sections(data: Data) -> list[Section]:
 
 
 def closing(data: Data) -> list[str]:
-    clean = [
-        FINDINGS[kind].lower() if kind != "blockers" else kind
-        for kind in ("blockers", "graph_breaks", "host_syncs")
-        if not data[kind]
-    ]
     lines = [] if data["calls"] else ["The model calls no registry op."]
-    return [
-        *lines,
-        *([f"None found: {', '.join(clean)}."] if clean else []),
-        *map(plain, data["notes"]),
-    ]
+    if absent := [name for kind, name in _WORTH_DENYING.items() if not data[kind]]:
+        lines.append(f"None found: {', '.join(absent)}.")
+    return [*lines, *map(plain, data["notes"])]
 
 
 def coverage(data: Data) -> Section:

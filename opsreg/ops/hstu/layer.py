@@ -128,6 +128,7 @@ def _redirected(call: Call) -> list[str]:
 _STAGES_AS_SHIPPED = Requirement(
     lambda call: not _redirected(call),
     lambda call: f"{_redirected(call)[0]} is pinned elsewhere or has a kernel ahead of ours",
+    "leave that op on 'triton', or let each stage take its own route",
 )
 _NARROW_HEADS = Requirement(
     lambda call: (
@@ -136,6 +137,7 @@ _NARROW_HEADS = Requirement(
         & (call["heads"] * call["v_width"] <= norm.WIDEST)
     ),
     f"it needs head widths of at most {tiles.WIDEST}, and {norm.WIDEST} value columns in all",
+    "use narrower heads; until then each stage takes its own route",
 )
 
 hstu_attention_layer.kernel(
