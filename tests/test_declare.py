@@ -165,7 +165,7 @@ def test_a_bad_kernel_is_named(name):
         """\
 OP's kernel 'reference' needs a one-word name other than 'reference'
 OP's kernel 'k': requires must hold Requirements, such as opsreg.gpu()
-OP's kernel 'k' names 'y', which is not among x, bias, scale
+OP's kernel 'k' names 'y', which is not among x, bias, scale, needs_grad
 OP's kernel 'k' must take the op's argument 'x'
 OP's kernel 'k' saves 'bias', but that name is taken
 the backward of OP's kernel 'k' names 'mean', which is not among x, bias, scale, x_shape, bias_shape, needs_grad""",

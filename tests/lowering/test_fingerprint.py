@@ -50,7 +50,7 @@ def _(x):
 
 
 def write(folder, name, old="", new=""):
-    for module, source in (("helpers", HELPERS), ("my_ops", OPS)):
+    for module, source in (("helpers", HELPERS), ("hashed_ops", OPS)):
         (folder / f"{module}.py").write_text(source.replace("NAME", name).replace(old, new))
 
 
@@ -63,9 +63,9 @@ def load(name, tmp_path, monkeypatch):
         write(tmp_path, name, old, new)
         importlib.invalidate_caches()
         try:
-            return importlib.import_module("my_ops").op._entry
+            return importlib.import_module("hashed_ops").op._entry
         finally:
-            del sys.modules["my_ops"], sys.modules["helpers"]
+            del sys.modules["hashed_ops"], sys.modules["helpers"]
 
     return load
 
@@ -90,10 +90,10 @@ def test_a_pin_changes_the_hash(load):
 def test_a_warm_cache_is_used_until_an_edit(python, tmp_path):
     """Each process's first call is the compiled one."""
     code = """
-        import torch, my_ops
+        import torch, hashed_ops
         from torch._dynamo.utils import counters
         x = torch.ones(1, requires_grad=True)
-        y = torch.compile(lambda x: my_ops.op(x), fullgraph=True)(x)
+        y = torch.compile(lambda x: hashed_ops.op(x), fullgraph=True)(x)
         y.backward()
         print(int(y.detach()), int(x.grad), counters["aot_autograd"]["autograd_cache_hit"])
     """

@@ -76,8 +76,8 @@ def test_an_ineligible_pin_raises_with_every_reason():
 opsreg::hstu_attention is pinned to 'triton', which cannot run this call:
   not triton: the target is cpu (use an NVIDIA GPU, sm80 or newer)
   not triton: q is float64 (cast to float32 or float16 or bfloat16)
-  not triton: q.shape[2] is 300, and must be at most 256 (make q.shape[2] at most 256, and declare that in its Dim if it is dynamic)
-  not triton: v.shape[2] is 300, and must be at most 256 (make v.shape[2] at most 256, and declare that in its Dim if it is dynamic)
+  not triton: q.shape[2] is 300, and must be at most 256 (make q.shape[2] at most 256)
+  not triton: v.shape[2] is 300, and must be at most 256 (make v.shape[2] at most 256)
   not triton: it needs dropout to be 0.0 (pass dropout=0.0)""",
     )
 

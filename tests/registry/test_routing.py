@@ -103,8 +103,8 @@ def test_explain_needs_no_data_and_no_gpu():
 opsreg::hstu_attention on sm75: reference (no kernel is eligible)
   not triton: the target is sm75 (use an NVIDIA GPU, sm80 or newer)
   not triton: q is float64 (cast to float32 or float16 or bfloat16)
-  not triton: q.shape[2] is 257, and must be at most 256 (make q.shape[2] at most 256, and declare that in its Dim if it is dynamic)
-  not triton: v.shape[2] is 257, and must be at most 256 (make v.shape[2] at most 256, and declare that in its Dim if it is dynamic)
+  not triton: q.shape[2] is 257, and must be at most 256 (make q.shape[2] at most 256)
+  not triton: v.shape[2] is 257, and must be at most 256 (make v.shape[2] at most 256)
   not blocks: it runs only on CPU tensors in eager mode""",
     )
     with pytest.raises(opsreg.ArgumentError, match="target is 'h100', but must be one of cpu"):
