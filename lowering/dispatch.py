@@ -163,7 +163,7 @@ def _plan(entry: Entry, arguments: Arguments, mode: Mode) -> _Plan:
     on_meta = device.type == "meta"
     pinned = REFERENCE if on_meta else pins.route_of(entry.name, pins.current())
     chosen = route(entry, call, pinned).route
-    has_values = bool(entry.jagged or entry.check_values) and not (on_meta or call.transformed)
+    has_values = entry.asks_of_values and not (on_meta or call.transformed)
     several = device.type == "cuda" and mode == "eager" and torch.cuda.device_count() > 1
     place = device.type == "cpu", device.index if several else None
     if chosen == REFERENCE:

@@ -12,7 +12,7 @@ import torch
 
 from opsreg.errors import ArgumentError, DeclarationError
 from opsreg.registry.call import Arguments, dtype_name, tensors_among
-from opsreg.registry.entry import Entry
+from opsreg.registry.entry import Bound, Entry
 
 _PYTHON_TYPES: dict[str, Any] = {
     "Tensor": torch.Tensor,
@@ -122,8 +122,20 @@ def check_values(entry: Entry, arguments: Arguments) -> None:
         for name, owners in entry.jagged.items():
             if arguments[name] is not None:
                 _check_offsets(name, arguments, owners)
+        for bound in entry.bounds(**arguments) if entry.bounds else ():
+            check_bound(bound)
         if entry.check_values is not None:
             entry.check_values(**arguments)
+
+
+def check_bound(bound: Bound) -> None:
+    """Reads the values, so on a GPU it waits."""
+    name, values, most, what, least = bound
+    if values is not None and (outside := (values < least) | (values > most)).any():
+        at = tuple(outside.nonzero()[0].tolist())
+        most = int(most.expand_as(outside)[at]) if isinstance(most, torch.Tensor) else most
+        need = f"{what}, {most}" if least == most != 0 else f"{least} to {what}, {most}"
+        raise ArgumentError(f"{name}{list(at) or ''} is {int(values[at])}, but must be {need}")
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

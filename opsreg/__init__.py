@@ -19,6 +19,7 @@ from opsreg.errors import (
     TuningError,
 )
 from opsreg.lowering.validation import checked
+from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import (
     Requirement,
     at_most,
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
+    "Bound",
     "DeclarationError",
     "Op",
     "OpsregError",

@@ -184,8 +184,18 @@ class Op(Generic[P, R]):
         self._revise()
         return function
 
+    def bounds(self, function: F) -> F:
+        """Sets the generator of an `opsreg.Bound` for each range that ids or counts must keep to.
+
+        They are checked where `opsreg.checked` applies, and by the loader of any package whose
+        inputs reach the op.
+        """
+        self._entry.bounds = function
+        self._revise()
+        return function
+
     def check_values(self, function: F) -> F:
-        """Sets the function that checks tensors' values where `opsreg.checked` applies."""
+        """Sets the function for other checks of values, where `opsreg.checked` applies."""
         self._entry.check_values = function
         self._revise()
         return function

@@ -25,14 +25,16 @@ opsreg::hstu_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, *, SymInt m
 opsreg::hstu_attention_layer(Tensor x, Tensor offsets, Tensor uvqk_weight, Tensor output_weight, *, Tensor? uvqk_bias=None, Tensor? output_bias=None, Tensor? input_norm_weight=None, Tensor? input_norm_bias=None, Tensor? output_norm_weight=None, Tensor? output_norm_bias=None, Tensor? position_bias=None, Tensor? time_bias=None, SymInt heads, SymInt qk_width, SymInt v_width, SymInt max_len, float alpha=1., SymInt divisor=1, float eps=9.9999999999999995e-07, bool silu_all=False, bool group_norm=False, bool concat_u=False, str? concat_attention=None, float dropout=0., bool recompute=True, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt? target_group=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
 opsreg::hstu_delta_attention(Tensor q, Tensor k, Tensor v, Tensor query_offsets, Tensor offsets, *, SymInt max_len, SymInt? max_queries=None, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
 opsreg::hstu_output(Tensor attention, Tensor u, Tensor residual, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, *, float eps=9.9999999999999995e-07, SymInt? norm_groups=None, str activation="none", bool concat_u=False, str? concat_attention=None, float dropout=0., str opsreg_pins="") -> Tensor
+opsreg::hstu_paged_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, Tensor key_cache, Tensor value_cache, Tensor page_table, Tensor cached_lengths, *, SymInt max_len, float alpha=1., SymInt divisor=1, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt? target_group=None, Tensor? position_bias=None, str opsreg_pins="") -> Tensor
 opsreg::hstu_position_time(Tensor x, Tensor offsets, Tensor timestamps, Tensor position_table, Tensor time_table, Tensor? num_targets=None, *, float alpha=1., SymInt context=0, str time_buckets="sqrt", str opsreg_pins="") -> Tensor
 opsreg::hstu_uvqk(Tensor x, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, *, SymInt heads, SymInt qk_width, SymInt v_width, float eps=9.9999999999999995e-07, bool silu_all=False, str opsreg_pins="") -> (Tensor, Tensor, Tensor, Tensor)
 opsreg::jagged_bmm(Tensor values, Tensor offsets, Tensor weight, Tensor? bias=None, *, SymInt max_len, str opsreg_pins="") -> Tensor
 opsreg::jagged_concat(Tensor left, Tensor right, Tensor left_offsets, Tensor right_offsets, *, str opsreg_pins="") -> Tensor
 opsreg::jagged_from_padded(Tensor padded, Tensor offsets, SymInt rows, *, str opsreg_pins="") -> Tensor
-opsreg::jagged_offsets(Tensor lengths, *, str opsreg_pins="") -> Tensor
+opsreg::jagged_offsets(Tensor lengths, *, SymInt? total=None, str opsreg_pins="") -> Tensor
 opsreg::jagged_split(Tensor values, Tensor left_offsets, Tensor right_offsets, SymInt left_rows, *, str opsreg_pins="") -> (Tensor, Tensor)
-opsreg::jagged_to_padded(Tensor values, Tensor offsets, SymInt length, *, float fill=0., str opsreg_pins="") -> Tensor""",
+opsreg::jagged_to_padded(Tensor values, Tensor offsets, SymInt length, *, float fill=0., str opsreg_pins="") -> Tensor
+opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Tensor v, Tensor slots, *, str opsreg_pins="") -> ()""",
     )
 
 

@@ -93,6 +93,11 @@ def add_to_cache_keys(name: str, value: str) -> None:
         config.unsafe_marked_cacheable_functions = dict(sorted({**marked, name: value}.items()))
 
 
+def writes_to(x: torch.Tensor) -> int:
+    """A count that rises with each operation in place, except in inference mode."""
+    return 0 if x.is_inference() else x._version
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

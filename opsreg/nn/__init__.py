@@ -2,8 +2,19 @@
 
 from opsreg.nn.config import HSTUConfig
 from opsreg.nn.layer import HSTULayer
+from opsreg.nn.pages import PagePool
 from opsreg.nn.ranker import HSTURanker
 from opsreg.nn.retriever import HSTURetriever
 from opsreg.nn.stack import HSTUStack, KVCache
+from opsreg.nn.user_cache import HSTUUserCache
 
-__all__ = ["HSTUConfig", "HSTULayer", "HSTURanker", "HSTURetriever", "HSTUStack", "KVCache"]
+__all__ = [
+    "HSTUConfig",
+    "HSTULayer",
+    "HSTURanker",
+    "HSTURetriever",
+    "HSTUStack",
+    "HSTUUserCache",
+    "KVCache",
+    "PagePool",
+]

@@ -3,17 +3,19 @@
 from torch import Tensor
 
 from opsreg.errors import ArgumentError
-from opsreg.ops.expect import counts_within, values_are_checked
+from opsreg.lowering.validation import check_bound
+from opsreg.ops.expect import values_are_checked
+from opsreg.registry.entry import Bound
 
 
 def check_ids(name: str, ids: Tensor | None, rows: int) -> None:
     if ids is not None and values_are_checked(ids):
-        counts_within(name, ids.flatten(), rows - 1, "the table's last row")
+        check_bound(Bound(name, ids.flatten(), rows - 1, "the table's last row"))
 
 
 def check_lengths(name: str, lengths: Tensor, ids_name: str, ids: Tensor) -> None:
     if values_are_checked(lengths):
-        counts_within(name, lengths, len(ids), f"the size of {ids_name}")
+        check_bound(Bound(name, lengths, len(ids), f"the size of {ids_name}"))
         if lengths.sum() != len(ids):
             raise ArgumentError(
                 f"{name} sums to {int(lengths.sum())}, but {ids_name} has {len(ids)}"

@@ -11,8 +11,10 @@ from opsreg.ops import (
     hstu_attention_layer,
     hstu_delta_attention,
     hstu_output,
+    hstu_paged_attention,
     hstu_uvqk,
     jagged_concat,
+    paged_write,
 )
 from opsreg.ops.hstu.output import gated_parts
 
@@ -38,6 +40,28 @@ class Past(NamedTuple):
     k: Tensor
     v: Tensor
     offsets: Tensor
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, **options: Any) -> Tensor:
+        k = jagged_concat(self.k, k, self.offsets, offsets)
+        v = jagged_concat(self.v, v, self.offsets, offsets)
+        return hstu_delta_attention(q, k, v, offsets, self.offsets + offsets, **options)
+
+
+class PagedPast(NamedTuple):
+    """The same in pages, to which the new rows that have a slot are added."""
+
+    key_cache: Tensor
+    value_cache: Tensor
+    page_table: Tensor
+    cached_lengths: Tensor
+    slots: Tensor
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, time_bias: None, **options: Any
+    ) -> Tensor:
+        # Reading only after the write lets the compiler keep the write in place.
+        paged_write(self.key_cache, self.value_cache, k.detach(), v.detach(), self.slots)
+        return hstu_paged_attention(q, k, v, offsets, *self[:4], **options)
 
 
 def initial_weights(c: HSTUConfig) -> Weights:
@@ -83,7 +107,7 @@ def run_stages(
     offsets: Tensor,
     *,
     training: bool,
-    past: Past | None = None,
+    past: Past | PagedPast | None = None,
     **attention: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The layer op by op, for a cache: its output, and the keys and values of x's rows."""
@@ -94,12 +118,8 @@ def run_stages(
     )  # fmt: skip
     tables = {"position_bias": w.position_bias, "time_bias": w.time_bias}
     options = _attention_options(c, tables | attention)
-    if past is None:
-        attended = hstu_attention(q, k, v, offsets, **options)
-    else:
-        all_k = jagged_concat(past.k, k, past.offsets, offsets)
-        all_v = jagged_concat(past.v, v, past.offsets, offsets)
-        attended = hstu_delta_attention(q, all_k, all_v, offsets, past.offsets + offsets, **options)
+    attend: Any = hstu_attention if past is None else past.attend
+    attended = attend(q, k, v, offsets, **options)
     out = hstu_output(
         attended.flatten(1), u, x, w.output_weight, w.output_bias,
         w.output_norm_weight, w.output_norm_bias,
@@ -149,9 +169,8 @@ class HSTULayer(nn.Module):
         )  # fmt: skip
 
     def _run(self, x: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return run_stages(
-            self.config, self._weights(), x, offsets, training=self.training, **options
-        )
+        options = {"training": self.training, **options}
+        return run_stages(self.config, self._weights(), x, offsets, **options)
 
     def _weights(self) -> Weights:
         return Weights(*[getattr(self, name) for name in Weights._fields])

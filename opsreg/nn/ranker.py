@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,15 @@ from opsreg.ops.expect import INTEGERS, Shapes, at_least, one_of, rate
 from opsreg.ops.jagged.rows import locate, take
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
+
+
+class _Batch(NamedTuple):
+    x: Tensor
+    offsets: Tensor
+    num_targets: Tensor
+    parts: tuple[Tensor, Tensor, int]
+    """What `jagged_split` takes to part the past from the targets."""
+    per_candidate: int
 
 
 class HSTURanker(nn.Module):
@@ -86,33 +96,15 @@ class HSTURanker(nn.Module):
             item_ids, action_ids, lengths, candidate_ids, num_candidates,
             context_ids, context_lengths, candidate_actions,
         )  # fmt: skip
-        past = self._tokens(item_ids, action_ids)
-        past_offsets = jagged_offsets(2 * lengths)
-        if self.contexts is not None and context_ids is not None and context_lengths is not None:
-            context_offsets = jagged_offsets(context_lengths)
-            context = self.context_mlp(self.contexts(context_ids))
-            past = jagged_concat(context, past, context_offsets, past_offsets)
-            past_offsets = past_offsets + context_offsets
-
-        per_candidate = 1 if candidate_actions is None else 2
-        num_targets = per_candidate * num_candidates
-        target_offsets = jagged_offsets(num_targets)
-        targets = self._tokens(candidate_ids, candidate_actions)
-        x = jagged_concat(past, targets, past_offsets, target_offsets)
-        offsets = past_offsets + target_offsets
-        if self.positions is not None:
-            sequence, i, owned = locate(offsets, x.shape[0])
-            row = i.minimum(take(past_offsets.diff(), sequence, owned))
-            x = x * x.shape[1] ** 0.5 + self.positions(
-                row.clamp(0, self.positions.num_embeddings - 1)
-            )
-
-        x = self.stack(
-            F.dropout(x, self.input_dropout, self.training), offsets,
-            max_len=self.max_len, num_targets=num_targets, context_lengths=context_lengths,
+        batch = self._embed(
+            item_ids, action_ids, lengths, candidate_ids, num_candidates,
+            context_ids, context_lengths, candidate_actions,
         )  # fmt: skip
-        _, targets = jagged_split(x, past_offsets, target_offsets, past.shape[0])
-        return self.head(F.normalize(targets[::per_candidate], dim=1, eps=1e-6)).float()
+        x = self.stack(
+            F.dropout(batch.x, self.input_dropout, self.training), batch.offsets,
+            max_len=self.max_len, num_targets=batch.num_targets, context_lengths=context_lengths,
+        )  # fmt: skip
+        return self._predict(x, batch)
 
     @staticmethod
     def loss(logits: Tensor, labels: Tensor, *, multiclass: bool = False) -> Tensor:
@@ -127,6 +119,47 @@ class HSTURanker(nn.Module):
             return F.cross_entropy(logits, labels.long())
         bits = (labels[:, None] >> torch.arange(logits.shape[1], device=labels.device)) & 1
         return F.binary_cross_entropy_with_logits(logits, bits.to(logits.dtype))
+
+    def _embed(
+        self,
+        item_ids: Tensor,
+        action_ids: Tensor,
+        lengths: Tensor,
+        candidate_ids: Tensor,
+        num_candidates: Tensor,
+        context_ids: Tensor | None,
+        context_lengths: Tensor | None,
+        candidate_actions: Tensor | None = None,
+        starts: Tensor | None = None,
+    ) -> _Batch:
+        """`starts` [B] counts the tokens that come before each user's given ones."""
+        past = self._tokens(item_ids, action_ids)
+        past_offsets = jagged_offsets(2 * lengths, total=past.shape[0])
+        if self.contexts is not None and context_ids is not None and context_lengths is not None:
+            context_offsets = jagged_offsets(context_lengths, total=context_ids.shape[0])
+            context = self.context_mlp(self.contexts(context_ids))
+            past = jagged_concat(context, past, context_offsets, past_offsets)
+            past_offsets = past_offsets + context_offsets
+
+        per_candidate = 1 if candidate_actions is None else 2
+        num_targets = per_candidate * num_candidates
+        targets = self._tokens(candidate_ids, candidate_actions)
+        target_offsets = jagged_offsets(num_targets, total=targets.shape[0])
+        x = jagged_concat(past, targets, past_offsets, target_offsets)
+        offsets = past_offsets + target_offsets
+        if self.positions is not None:
+            sequence, i, owned = locate(offsets, x.shape[0])
+            row = i.minimum(take(past_offsets.diff(), sequence, owned))
+            if starts is not None:
+                row = row + take(starts, sequence, owned)
+            row = row.clamp(0, self.positions.num_embeddings - 1)
+            x = x * x.shape[1] ** 0.5 + self.positions(row)
+        parts = past_offsets, target_offsets, past.shape[0]
+        return _Batch(x, offsets, num_targets, parts, per_candidate)
+
+    def _predict(self, x: Tensor, batch: _Batch) -> Tensor:
+        _, targets = jagged_split(x, *batch.parts)
+        return self.head(F.normalize(targets[:: batch.per_candidate], dim=1, eps=1e-6)).float()
 
     def _tokens(self, items: Tensor, actions: Tensor | None) -> Tensor:
         x = self.items(items)

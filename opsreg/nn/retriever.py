@@ -74,7 +74,7 @@ class HSTURetriever(nn.Module):
         shapes.expect("lengths", lengths, "batch", INTEGERS)
         check_ids("ids", ids, self.items.shape[0])
         check_lengths("lengths", lengths, "ids", ids)
-        offsets = jagged_offsets(lengths)
+        offsets = jagged_offsets(lengths, total=ids.shape[0])
         dropout = self.input_dropout if self.training else 0.0
         x = self.stack(
             embed(self.items, self.positions, ids, offsets, dropout), offsets,

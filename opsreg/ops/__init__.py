@@ -5,18 +5,21 @@ offsets[b] to offsets[b + 1] - 1. Rows that no sequence owns are never read, and
 from opsreg.ops.hstu.attention import hstu_attention, hstu_delta_attention
 from opsreg.ops.hstu.layer import hstu_attention_layer
 from opsreg.ops.hstu.output import hstu_output
+from opsreg.ops.hstu.paged_attention import hstu_paged_attention
 from opsreg.ops.hstu.position import hstu_position_time
 from opsreg.ops.hstu.uvqk import hstu_uvqk
 from opsreg.ops.jagged.bmm import jagged_bmm
 from opsreg.ops.jagged.concat import jagged_concat, jagged_split
 from opsreg.ops.jagged.offsets import jagged_offsets
 from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
+from opsreg.ops.paged.write import paged_write
 
 __all__ = [
     "hstu_attention",
     "hstu_attention_layer",
     "hstu_delta_attention",
     "hstu_output",
+    "hstu_paged_attention",
     "hstu_position_time",
     "hstu_uvqk",
     "jagged_bmm",
@@ -25,4 +28,5 @@ __all__ = [
     "jagged_offsets",
     "jagged_split",
     "jagged_to_padded",
+    "paged_write",
 ]

@@ -40,14 +40,6 @@ def rate(name: str, value: float) -> None:
         raise ArgumentError(f"{name} is {value}, but must be from 0 to 1")
 
 
-def counts_within(name: str, counts: Tensor | None, limits: Tensor | int, limit: str) -> None:
-    """Reads the values, so it belongs in `check_values`."""
-    if counts is not None and (outside := (counts < 0) | (counts > limits)).any():
-        at = int(outside.nonzero()[0])
-        most = int(limits[at]) if isinstance(limits, Tensor) else limits
-        raise ArgumentError(f"{name}[{at}] is {int(counts[at])}, but must be 0 to {limit}, {most}")
-
-
 def values_are_checked(x: Tensor) -> bool:
     """Whether a model should read `x` to check it, as `opsreg.checked` has the ops do."""
     return (

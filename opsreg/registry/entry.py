@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from opsreg.errors import ArgumentError
 from opsreg.registry.requirements import Requirement
@@ -13,6 +13,18 @@ REFERENCE = "reference"
 
 Function = Callable[..., Any]
 Autocast = Literal["lower", "float32", "promote"]
+
+
+class Bound(NamedTuple):
+    """Every element of the integer tensor `values`, if that is given, is from `least` to `most`."""
+
+    name: str
+    values: Any
+    most: Any
+    """A number, or a tensor like `values`."""
+    what: str
+    """What `most` is, for the error."""
+    least: Any = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,7 @@ class Entry:
     jagged: Mapping[str, tuple[str, ...]]
     dropout: str | None
     fake: Function | None = None
+    bounds: Callable[..., Iterable[Bound]] | None = None
     check_values: Function | None = None
     samples: Callable[[Any], Iterable[Any]] | None = None
     workloads: Callable[[Any], Iterable[Any]] | None = None
@@ -83,6 +96,10 @@ class Entry:
     @cached_property
     def tensors(self) -> tuple[str, ...]:
         return tuple(name for name, kind in self.types.items() if "Tensor" in kind)
+
+    @property
+    def asks_of_values(self) -> bool:
+        return bool(self.jagged or self.bounds or self.check_values)
 
     @property
     def routes(self) -> list[str]:

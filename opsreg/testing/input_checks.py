@@ -94,7 +94,10 @@ def empty(trial: Trial) -> None:
         integers = {n: x for n, x in tensors_among(arguments).items() if not x.is_floating_point()}
         return {**arguments, **{name: torch.zeros_like(x) for name, x in integers.items()}}
 
-    trial.assert_accurate(change=zeroed)
+    if trial.entry.mutates and not trial.entry.jagged:
+        trial.run(zeroed(trial.arguments()))  # All writes may go to one place, in any order.
+    else:
+        trial.assert_accurate(change=zeroed)
 
 
 def leaks(trial: Trial) -> None:

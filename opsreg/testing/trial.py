@@ -106,7 +106,10 @@ class Trial:
         with self.routed() as launches, simulation.poisoned_memory():
             results = self.evaluate(self.op, arguments, summed=summed)
         produced = (x for name, x in results.items() if not name.startswith("the gradient"))
-        if self.on_triton and any(x.numel() for x in produced):
+        has_input = not self.entry.mutates or all(
+            x.numel() for x in tensors_among(arguments).values()
+        )
+        if self.on_triton and has_input and any(x.numel() for x in produced):
             require(launches, f"the kernel {self.route!r} launched nothing")
         return results
 

@@ -26,7 +26,8 @@ from opsreg.kernels.hstu.attention.mask import (
     step_count,
     tile_of_step,
 )
-from opsreg.kernels.hstu.attention.plan import read_tile
+from opsreg.kernels.hstu.attention.plan import read_sequence, read_tile
+from opsreg.kernels.paged.pages import slots_of
 from opsreg.kernels.pieces import add_product, load_pieces, row_products, zero_pieces
 
 _HIDDEN = tl.constexpr(-1024.0)
@@ -43,6 +44,19 @@ def _load_tile(
     mask = None if PART == CLEAR else row < count - first
     base += first.to(tl.int64) * stride
     return load_pieces(base, row.to(tl.int64) * stride, mask, WIDTH, SPLIT)
+
+
+@triton.jit
+def _load_paged_tile(
+    cache, slot, found, base, stride, new_row, queries, head,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, SPLIT: tl.constexpr,
+):
+    """Each row from its slot of the cache, or from `new_row` 0 on from the call's own rows."""
+    is_new = (new_row >= 0)[:, None]
+    in_cache = cache + (slot[:, None] * HEADS + head) * WIDTH
+    rows = tl.where(is_new, base + new_row[:, None].to(tl.int64) * stride, in_cache)
+    mask = tl.where(is_new, (new_row < queries)[:, None], found[:, None])
+    return load_pieces(rows, 0, mask, WIDTH, SPLIT)
 
 
 @triton.jit
@@ -83,12 +97,13 @@ def _row_scale(scale, scale_stride, q_start, index, queries):
     return tl.load(at, index < queries, other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["divisor", "splits", "q_rows"])
+@triton.jit(do_not_specialize=["divisor", "splits", "q_rows", "table_width", "pages"])
 def attention_query_kernel(
     plan, q_ptr, k_ptr, v_ptr, scale, position_bias, time_bias, edges, q_times, k_times, grad_ptr,
     out, partial_out, before_silu, grad_scale, grad_positions, grad_times,
     q_row, q_head, k_row, k_head, v_row, v_head, grad_row, grad_head, scale_stride,
     alpha, divisor, window, full_tail, splits, q_rows,
+    key_cache, value_cache, page_table, table_width, pages, PAGE: tl.constexpr,
     HEADS: tl.constexpr, A: tl.constexpr, V: tl.constexpr, GROUP: tl.constexpr,
     POSITIONS: tl.constexpr, BUCKETS: tl.constexpr, FAST: tl.constexpr, TF32: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr, PEEL: tl.constexpr,
@@ -97,6 +112,7 @@ def attention_query_kernel(
     """Sums over a query tile's keys: the output, or given `grad_ptr` dq and the small gradients.
 
     With `splits` above 1, that many programs share the keys, and each fills part of `partial_out`.
+    With `page_table` the keys before the first query's are read from the caches.
     """
     program = tl.program_id(0)
     if splits is not None:
@@ -111,6 +127,8 @@ def attention_query_kernel(
     q_base = q_ptr + q_start * q_row + head * q_head
     k_base = k_ptr + k_start * k_row + head * k_head
     v_base = v_ptr + k_start * v_row + head * v_head
+    if page_table is not None:
+        page_table += read_sequence(plan, tile) * table_width
     q = _load_tile(q_base, q_row, first, queries, MASKED, BLOCK_M, A, SPLIT)
     half_alpha = 0.5 * tl.cast(alpha, tl.float32)
     if time_bias is not None:
@@ -137,8 +155,18 @@ def attention_query_kernel(
             start, masked = tile_of_step(walk, step, PART, False)
             start *= BLOCK_N
             j = start + tl.arange(0, BLOCK_N)
-            k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
-            v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
+            if page_table is None:
+                k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
+                v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
+            else:
+                new = j - (length - queries)
+                slot, found = slots_of(page_table, j, new < 0, pages, PAGE)
+                k = _load_paged_tile(
+                    key_cache, slot, found, k_base, k_row, new, queries, head, HEADS, A, SPLIT
+                )
+                v = _load_paged_tile(
+                    value_cache, slot, found, v_base, v_row, new, queries, head, HEADS, V, SPLIT
+                )
             gap = 0
             if time_bias is not None:
                 gap = q_time[:, None] - load_times(k_times, k_start, j, length)[None, :]

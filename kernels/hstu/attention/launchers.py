@@ -22,6 +22,7 @@ from opsreg.kernels.launch import (
     unit_stride,
     uses_fast_tanh,
 )
+from opsreg.kernels.paged.pages import paged_arguments
 from opsreg.kernels.tables import Config, Tunable
 
 _PROGRAMS_TO_FILL_A_CARD = 512
@@ -97,7 +98,7 @@ def _splits(p: Problem) -> int:
     """Among how many programs a query tile's keys are shared. Any number is right at any size."""
     batch, heads = max(hint(p.offsets.shape[0]) - 1, 1), int(p.q.shape[1])
     programs = max(hint(p.q.shape[0]) // 64, batch) * max(heads, 1)
-    keys = hint(p.k.shape[0]) // batch
+    keys = hint(p.k.shape[0]) // batch + (0 if p.paged is None else hint(p.paged.capacity))
     wanted = min(_PROGRAMS_TO_FILL_A_CARD // programs, keys // _FEWEST_KEYS_PER_SPLIT)
     # A dynamic graph keeps its example's number, and pays for the parts at any later batch size.
     most = _MOST_SPLITS if isinstance(p.q.shape[0], int) else 4
@@ -158,7 +159,7 @@ class _Shared:
     ) -> None:
         self._launch(
             tunable, (out, parts, before_silu, *small), splits or 1,
-            splits=splits, q_rows=self.problem.q.shape[0],
+            splits=splits, q_rows=self.problem.q.shape[0], **paged_arguments(self.problem.paged),
             OUT_ROW=row, OUT_AT=at, BLOCK_BUCKETS=power_of_two(self.constants["BUCKETS"]),
         )
 

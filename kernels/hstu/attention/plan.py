@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range
+from opsreg.kernels.arithmetic import block_range, clamp
 from opsreg.kernels.hstu.attention.mask import as_count, group_size, walk_keys, walk_queries
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.jagged.search import span
@@ -13,12 +13,14 @@ from opsreg.kernels.scheduling import jagged_tile_count, jagged_tiles
 
 _COLUMNS = 16
 _ROW, _BLOCK = tl.constexpr(_COLUMNS), tl.constexpr(128)
+_SEQUENCE = tl.constexpr(_COLUMNS - 1)
 
 
 @triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "log_held", "log_step", "of_keys"])
 def _plan_kernel(
     q_offsets, k_offsets, num_targets, context_lengths, plan, q_rows, k_rows, batch,
-    context, window, full_tail, log_held, log_step, of_keys, GROUP: tl.constexpr,
+    context, window, full_tail, log_held, log_step, of_keys, cached_lengths, capacity,
+    GROUP: tl.constexpr,
 ):
     """Each program lists the tiles of one sequence."""
     number = tl.program_id(0).to(tl.int64) - 1
@@ -26,6 +28,8 @@ def _plan_kernel(
     k_start, length = span(k_offsets, number, batch, k_rows)
     # Rows outside all sequences meet no rows of the other side, so zeros are written to them.
     real = (number >= 0) & (number < batch)
+    if cached_lengths is not None:
+        length += clamp(tl.load(cached_lengths + number, real, other=0).to(tl.int64), 0, capacity)
     queries = as_count(tl.where(real | (of_keys == 0), queries, 0))
     length = as_count(tl.where(real | (of_keys != 0), length, 0))
     targets, contexts = tl.zeros_like(number), tl.zeros_like(number) + context
@@ -52,6 +56,8 @@ def _plan_kernel(
             i = first + (length - queries)
             walk = walk_keys(i, i + held - 1, sequence, log_step, GROUP)
         fields = (first, q_start, queries, k_start) + sequence[:3] + walk
+        if cached_lengths is not None:
+            tl.store(plan + tile * _ROW + _SEQUENCE, number, tile < stop)
         for n in tl.static_range(len(fields)):
             tl.store(plan + tile * _ROW + n, fields[n], tile < stop)
 
@@ -73,15 +79,22 @@ def read_tile(plan, tile, window, full_tail):
     return _count(row, 0), tl.load(row + 1), _count(row, 2), tl.load(row + 3), sequence, walk
 
 
+@triton.jit
+def read_sequence(plan, tile):
+    """Which of the batch a tile belongs to. Only paged attention lists it."""
+    return tl.load(plan + tile.to(tl.int64) * _ROW + _SEQUENCE)
+
+
 def plan_tiles(p: Problem, held: int, step: int, *, of_keys: bool) -> Tensor:
     """Tiles of `held` queries, or keys, in the order in which they should start."""
     batch, q_rows, k_rows = p.offsets.shape[0] - 1, p.q.shape[0], p.k.shape[0]
     tiles = jagged_tile_count(k_rows if of_keys else q_rows, batch, held)
     plan = p.q.new_empty(tiles, _COLUMNS, dtype=torch.int64)
+    cached = (None, None) if p.paged is None else (packed(p.paged.lengths), p.paged.capacity)
     launch(
         _plan_kernel, (batch + 2,),
         packed(p.q_offsets), packed(p.offsets), packed(p.num_targets), packed(p.context_lengths),
         plan, q_rows, k_rows, batch, p.context, p.window, p.full_tail,
-        held.bit_length() - 1, step.bit_length() - 1, int(of_keys), GROUP=group_size(p),
+        held.bit_length() - 1, step.bit_length() - 1, int(of_keys), *cached, GROUP=group_size(p),
     )
     return plan

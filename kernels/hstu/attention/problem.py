@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from opsreg.kernels.paged.pages import Paged
+
 TIME_BUCKET_STEP = 0.301
 """The width of a relative time bucket, in the natural logarithm of the gap."""
 
@@ -33,6 +35,8 @@ class Problem:
     dropout: float = 0.0
     query_offsets: Tensor | None = None
     max_queries: int | None = None
+    paged: Paged | None = None
+    """Keys and values that come before those in `k` and `v`."""
 
     @property
     def q_offsets(self) -> Tensor:

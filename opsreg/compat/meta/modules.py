@@ -11,10 +11,12 @@ from opsreg import ops
 from opsreg.compat.meta.functions import even_shares
 from opsreg.compat.meta.hammer import HammerModule
 from opsreg.errors import ArgumentError
+from opsreg.lowering.validation import check_bound
 from opsreg.nn import HSTUConfig
 from opsreg.nn.layer import Past, Weights, initial_weights, run_layer, run_stages
 from opsreg.nn.stack import leading_rows
-from opsreg.ops.expect import INTEGERS, Shapes, counts_within, one_of, values_are_checked
+from opsreg.ops.expect import INTEGERS, Shapes, one_of, values_are_checked
+from opsreg.registry.entry import Bound
 
 _PARAMETERS = {
     "uvqk_weight": "_uvqk_weight",
@@ -143,7 +145,7 @@ def _check_caching_lengths(lengths: Tensor, offsets: Tensor) -> None:
     shapes.expect_offsets("x_offsets", offsets)
     shapes.expect("kv_caching_lengths", lengths, "batch", INTEGERS)
     if values_are_checked(lengths):
-        counts_within("kv_caching_lengths", lengths, offsets.diff(), "its sequence's length")
+        check_bound(Bound("kv_caching_lengths", lengths, offsets.diff(), "its sequence's length"))
 
 
 class STUStack(HammerModule):

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from opsreg import ops
 from opsreg.compat.checkpoints import load_exactly
+from opsreg.lowering.validation import check_bound
 from opsreg.nn import HSTUConfig
 from opsreg.nn.inputs import check_ids
 from opsreg.nn.layer import Weights, initial_weights, run_layer
 from opsreg.nn.retriever import OUTPUT_NORMS, embed, last_rows, normalize
-from opsreg.ops.expect import INTEGERS, Shapes, at_least, counts_within, one_of, values_are_checked
+from opsreg.ops.expect import INTEGERS, Shapes, at_least, one_of, values_are_checked
+from opsreg.registry.entry import Bound
 
 
 def research_hstu(
@@ -106,7 +108,7 @@ class ResearchHSTU(nn.Module):
         at_least("the model's N less the columns of past_ids", self._config.divisor - slots, 0)
         check_ids("past_ids", ids, items.shape[0])
         if values_are_checked(lengths):
-            counts_within("past_lengths", lengths, slots, "the columns of past_ids")
+            check_bound(Bound("past_lengths", lengths, slots, "the columns of past_ids"))
         offsets = ops.jagged_offsets(lengths)
 
         def rows(padded: Tensor) -> Tensor:  # Room for all slots spares a read from the device.

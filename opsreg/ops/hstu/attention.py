@@ -12,8 +12,9 @@ from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu.attention import blocks, launchers
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST, WIDTHS
-from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, counts_within, rate
+from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, rate
 from opsreg.ops.hstu import attention_formula as formula
+from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import at_most, atomic_gradients, dtypes, eager_cpu, equals, gpu
 
 TABLES = ("position_bias", "time_bias")
@@ -156,16 +157,17 @@ def _check_bias(p: Problem, shapes: Shapes, queries: str) -> None:
         raise ArgumentError(f"time_bias is given, but {missing}, which it needs, is None")
 
 
-def check_counts(p: Problem) -> None:
-    lengths, own = p.offsets.diff(), "its sequence's length"
-    counts_within("the length of sequence", lengths, p.max_len, "max_len")
-    counts_within("num_targets", p.num_targets, lengths, own)
-    counts_within("context_lengths", p.context_lengths, lengths, own)
+def count_bounds(p: Problem, lengths: Tensor | None = None) -> Iterator[Bound]:
+    """`lengths` are the whole sequences', by default those of `p.offsets`."""
+    lengths, own = p.offsets.diff() if lengths is None else lengths, "its sequence's length"
+    yield Bound("the length of sequence", lengths, p.max_len, "max_len")
+    yield Bound("num_targets", p.num_targets, lengths, own)
+    yield Bound("context_lengths", p.context_lengths, lengths, own)
     if p.query_offsets is not None:
         queries = p.query_offsets.diff()
-        counts_within("the query count of sequence", queries, lengths, own)
+        yield Bound("the query count of sequence", queries, lengths, own)
         if p.max_queries is not None:
-            counts_within("the query count of sequence", queries, p.max_queries, "max_queries")
+            yield Bound("the query count of sequence", queries, p.max_queries, "max_queries")
 
 
 def _by_blocks(**arguments: Any) -> Tensor:
@@ -185,7 +187,7 @@ _TRITON = [
 ]
 for _op, _more in (hstu_attention, [equals("dropout", 0.0)]), (hstu_delta_attention, []):
     _op.fake(_fake)
-    _op.check_values(lambda **arguments: check_counts(Problem(**arguments)))
+    _op.bounds(lambda **arguments: count_bounds(Problem(**arguments)))
     _op.kernel("blocks", requires=[eager_cpu()], backward="autograd", priority=-1)(_by_blocks)
     _op.kernel("triton", requires=_TRITON + _more, backward=launchers.backward)(launchers.forward)
 

@@ -12,11 +12,12 @@ from opsreg.kernels.hstu.attention import tiles
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.layer import Layer
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of, rate
-from opsreg.ops.hstu.attention import TABLES, check_counts, check_sequences, hstu_attention
+from opsreg.ops.hstu.attention import TABLES, check_sequences, count_bounds, hstu_attention
 from opsreg.ops.hstu.output import CONCATENATIONS, gated_parts, hstu_output
 from opsreg.ops.hstu.uvqk import hstu_uvqk
 from opsreg.registry import pins
 from opsreg.registry.call import Call
+from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import Requirement, at_most, atomic_gradients, dtypes, gpu
 
 _NORMS = ("input_norm_weight", "input_norm_bias", "output_norm_weight", "output_norm_bias")
@@ -108,9 +109,9 @@ def _(**arguments: Any) -> Tensor:
     return layer.x.new_empty(layer.x.shape)
 
 
-@hstu_attention_layer.check_values
-def _(**arguments: Any) -> None:
-    check_counts(_attention_of(Layer(**arguments)))
+@hstu_attention_layer.bounds
+def _(**arguments: Any) -> Iterator[Bound]:
+    return count_bounds(_attention_of(Layer(**arguments)))
 
 
 def _attention_of(layer: Layer) -> Problem:

@@ -8,16 +8,9 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.hstu import position as kernel
-from opsreg.ops.expect import (
-    FLOATS,
-    INTEGERS,
-    KERNEL_FLOATS,
-    Shapes,
-    at_least,
-    counts_within,
-    one_of,
-)
+from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, one_of
 from opsreg.ops.jagged.rows import locate, take
+from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import atomic_gradients, dtypes, gpu
 
 TABLES = ("position_table", "time_table")
@@ -76,9 +69,9 @@ def _(x: Tensor, **rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@hstu_position_time.check_values
-def _(offsets: Tensor, num_targets: Tensor | None, **_: Any) -> None:
-    counts_within("num_targets", num_targets, offsets.diff(), "its sequence's length")
+@hstu_position_time.bounds
+def _(offsets: Tensor, num_targets: Tensor | None, **_: Any) -> Iterator[Bound]:
+    yield Bound("num_targets", num_targets, offsets.diff(), "its sequence's length")
 
 
 hstu_position_time.kernel(

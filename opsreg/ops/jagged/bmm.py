@@ -7,8 +7,9 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.jagged import bmm as kernel
-from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, counts_within
+from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least
 from opsreg.ops.jagged.rows import pad, spoil, unpad
+from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import dtypes, gpu
 
 
@@ -38,9 +39,9 @@ def _(values: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, max_
     return values.new_empty(shapes["tokens"], shapes["M"])
 
 
-@jagged_bmm.check_values
-def _(offsets: Tensor, max_len: int, **_: Any) -> None:
-    counts_within("the length of sequence", offsets.diff(), max_len, "max_len")
+@jagged_bmm.bounds
+def _(offsets: Tensor, max_len: int, **_: Any) -> Iterator[Bound]:
+    yield Bound("the length of sequence", offsets.diff(), max_len, "max_len")
 
 
 jagged_bmm.kernel("triton", requires=[gpu(), dtypes(*KERNEL_FLOATS)], backward=kernel.backward)(

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from opsreg.declare import op
-from opsreg.errors import ArgumentError
 from opsreg.kernels.jagged import copy
 from opsreg.ops.expect import Shapes, at_least
 from opsreg.ops.jagged.padding import COPYABLE
 from opsreg.ops.jagged.rows import locate, take
+from opsreg.registry.entry import Bound
 
 
 @op("opsreg::jagged_concat", jagged={"left_offsets": "left", "right_offsets": "right"})
@@ -86,15 +86,13 @@ def _(
     return values.new_empty(left_rows, *rest), values.new_empty(right_rows, *rest)
 
 
-@jagged_split.check_values
-def _(values: Tensor, left_offsets: Tensor, right_offsets: Tensor, left_rows: int) -> None:
-    sides = ("left", left_offsets, left_rows), ("right", right_offsets, len(values) - left_rows)
-    for side, offsets, rows in sides:
-        if offsets[-1] > rows:
-            raise ArgumentError(
-                f"{side}_offsets ends at {int(offsets[-1])}, but values and left_rows "
-                f"leave the {side} side {rows} rows"
-            )
+@jagged_split.bounds
+def _(
+    values: Tensor, left_offsets: Tensor, right_offsets: Tensor, left_rows: int
+) -> Iterator[Bound]:
+    right_rows = values.shape[0] - left_rows
+    yield Bound("the end of left_offsets", left_offsets[-1], left_rows, "left_rows")
+    yield Bound("the end of right_offsets", right_offsets[-1], right_rows, "the other rows")
 
 
 jagged_split.kernel("triton", requires=COPYABLE, backward=copy.split_backward)(copy.split)

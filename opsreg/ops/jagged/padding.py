@@ -10,6 +10,7 @@ from opsreg.declare import op
 from opsreg.kernels.jagged import copy
 from opsreg.ops.expect import KERNEL_FLOATS, Shapes, at_least
 from opsreg.ops.jagged.rows import pad, unpad
+from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import dtypes, gpu
 
 COPYABLE = [gpu(), dtypes(*KERNEL_FLOATS, torch.float64)]
@@ -59,9 +60,9 @@ def _(padded: Tensor, offsets: Tensor, rows: int) -> Tensor:
     return padded.new_empty(rows, *padded.shape[2:])
 
 
-@jagged_from_padded.check_values
-def _(padded: Tensor, offsets: Tensor, rows: int) -> None:
-    at_least("rows", rows, int(offsets[-1]))
+@jagged_from_padded.bounds
+def _(offsets: Tensor, rows: int, **_: Any) -> Iterator[Bound]:
+    yield Bound("the end of offsets", offsets[-1], rows, "rows")
 
 
 jagged_from_padded.kernel("triton", requires=COPYABLE, backward=copy.from_padded_backward)(

@@ -1,0 +1,101 @@
+"""A ranker's request on the host, checked and divided by user."""
+
+from typing import Any, NamedTuple
+
+import numpy
+from torch import Tensor
+
+from opsreg.errors import ArgumentError
+from opsreg.nn.cached_scorer import Limits
+from opsreg.ops.expect import INTEGERS, Shapes
+
+Ids = Any
+"""A NumPy array of one axis."""
+
+NO_IDS = numpy.zeros(0, numpy.int64)
+
+
+class History(NamedTuple):
+    context: Ids
+    events: Ids
+    """Each event's item, then its action: an id for each token."""
+
+    @property
+    def tokens(self) -> int:
+        return len(self.context) + len(self.events)
+
+    def shared_with(self, other: "History", context: int) -> "History":
+        """The leading part whose keys and values are the same in both.
+
+        Context tokens see all of a history, so with any, a change anywhere changes every key.
+        """
+        length = min(len(self.events), len(other.events))
+        differs = numpy.flatnonzero(self.events[:length] != other.events[:length])
+        events = self.events[: differs[0] // 2 * 2 if len(differs) else length]
+        if context or len(self.context) or len(other.context):
+            same = len(events) == len(self.events) == len(other.events)
+            return self if same and numpy.array_equal(self.context, other.context) else NOTHING
+        return History(NO_IDS, events)
+
+
+NOTHING = History(NO_IDS, NO_IDS)
+
+_AXES = {
+    **dict.fromkeys(("user_ids", "lengths", "num_candidates", "context_lengths"), "batch"),
+    **{"item_ids": "events", "action_ids": "events"},
+    **{"candidate_ids": "candidates", "context_ids": "contexts"},
+}
+
+
+class Request(NamedTuple):
+    users: list[int]
+    histories: list[History]
+    candidate_ids: Ids
+    num_candidates: Ids
+
+
+def read_request(limits: Limits, **given: Tensor | None) -> Request:
+    """Raises for whatever the ranker would refuse."""
+    if (given["context_ids"] is None) != (given["context_lengths"] is None):
+        raise ArgumentError("context_ids and context_lengths must be given together")
+    if given["context_ids"] is not None and not limits.contexts:
+        raise ArgumentError("context_ids is given, but the model was built with contexts=0")
+    shapes, ids = Shapes(), dict[str, Ids]()
+    for name, x in given.items():
+        if not isinstance(x, Tensor):
+            if x is None and name.startswith("context"):
+                continue
+            raise ArgumentError(f"{name} is of type {type(x).__name__}, but must be a Tensor")
+        shapes.expect(name, x, _AXES[name], INTEGERS)
+        ids[name] = x.cpu().long().numpy()
+    ids = {"context_ids": NO_IDS, "context_lengths": numpy.zeros_like(ids["lengths"])} | ids
+    _check_values(limits, ids)
+
+    def divided(values: Ids, lengths: Ids) -> list[Ids]:
+        ends = lengths.cumsum().tolist()
+        return [values[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    events = numpy.stack([ids["item_ids"], ids["action_ids"]], 1).ravel()
+    contexts = divided(ids["context_ids"], ids["context_lengths"])
+    histories = list(map(History, contexts, divided(events, 2 * ids["lengths"])))
+    return Request(ids["user_ids"].tolist(), histories, ids["candidate_ids"], ids["num_candidates"])
+
+
+def _check_values(limits: Limits, ids: dict[str, Ids]) -> None:
+    def within(name: str, values: Ids, most: int, what: str) -> None:
+        if len(values) and (values.min() < 0 or values.max() > most):
+            at = numpy.flatnonzero((values < 0) | (values > most))[0]
+            raise ArgumentError(f"{name}[{at}] is {values[at]}, but must be 0 to {what}, {most}")
+
+    within("action_ids", ids["action_ids"], limits.actions - 1, "the table's last row")
+    for name, counts, rows in (
+        ("item_ids", "lengths", limits.items),
+        ("candidate_ids", "num_candidates", limits.items),
+        ("context_ids", "context_lengths", limits.contexts),
+    ):
+        within(name, ids[name], rows - 1, "the table's last row")
+        within(counts, ids[counts], len(ids[name]), f"the size of {name}")
+        if (total := ids[counts].sum()) != len(ids[name]):
+            raise ArgumentError(f"{counts} sums to {total}, but {name} has {len(ids[name])}")
+    tokens = ids["context_lengths"] + 2 * ids["lengths"] + ids["num_candidates"]
+    within("the length of sequence", tokens, limits.max_len, "max_len")

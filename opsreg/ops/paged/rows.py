@@ -1,0 +1,31 @@
+"""Where a paged cache keeps each row. Nothing here reads a value on the host."""
+
+import torch
+from torch import Tensor
+
+from opsreg.ops.jagged.rows import locate, take
+
+
+def slots_of(
+    page_table: Tensor, page_size: int, offsets: Tensor, rows: int, starts: Tensor | None = None
+) -> Tensor:
+    """The slot of each row of a jagged tensor, or -1 where it has no sequence or no page.
+
+    Sequence b's first row is at position `starts[b]`, by default 0.
+    """
+    sequence, position, owned = locate(offsets, rows)
+    if starts is not None:
+        position = position + take(starts, sequence, owned)
+    column, width = position // page_size, page_table.shape[1]
+    listed = owned & (column >= 0) & (column < width)
+    page = take(page_table.flatten(), sequence * width + column, listed, -1).long()
+    return torch.where(page >= 0, page * page_size + position % page_size, -1)
+
+
+def read(cache: Tensor, slots: Tensor) -> Tensor:
+    """The rows at `slots`, and zeros for a slot outside the cache."""
+    pages, page_size = cache.shape[:2]
+    inside = (slots >= 0) & (slots < pages * page_size)
+    slots = torch.where(inside, slots, 0)
+    rows = cache[slots // page_size, slots % page_size]
+    return rows.masked_fill(~inside.view(-1, *[1] * (rows.ndim - 1)), 0)
