@@ -2,20 +2,29 @@
 
 import json
 import os
-import tempfile
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from opsreg import _torch
-from opsreg._torch import watching
-from opsreg.errors import ArgumentError, OpsregError, PackageError
-from opsreg.export import manifest, sources
-from opsreg.export.tracing import LARGEST_SIZE, for_inference, trace
-from opsreg.lowering import rewriting
+from opsreg._torch import graphs, packages
+from opsreg.errors import OpsregError, PackageError
+from opsreg.export import archive, sources
+from opsreg.export.describe import describe, symbols_of
+from opsreg.export.lowered import Lowered
+from opsreg.export.manifest import Manifest, Route
+from opsreg.export.tracing import LARGEST_SIZE, examples, for_inference, trace
+from opsreg.export.verify import Verifier
+from opsreg.lowering import dispatch, rewriting
+from opsreg.registry.call import Arguments
+from opsreg.registry.entry import Entry
 
 _ONLY_IN_PYTHON = {"prims", "inductor", "inductor_prims"}
 
@@ -27,67 +36,121 @@ def package(
     *,
     dynamic_shapes: Any = None,
     rewrite: bool = False,
+    roles: Mapping[str, str] | None = None,
+    verify: bool = True,
 ) -> Path:
     """Compiles `model` for inference on the device of `args`, and writes it to `path`.
 
-    `dynamic_shapes` is `torch.export`'s. Without it the package takes only the example's sizes.
-    `rewrite` puts ops in place of their formulas, as `opsreg.rewriting` does. The model is traced
-    in evaluation mode. On failure `path` stays as it was.
+    The model is traced in evaluation mode. On failure `path` stays as it was.
+
+    Args:
+        dynamic_shapes: `torch.export`'s. Without it the package takes only the example's sizes.
+        rewrite: puts ops in place of their formulas, as `opsreg.rewriting` does.
+        roles: overrides what is inferred of integer inputs, by name: "offsets of x",
+            "lengths of x", "ids below 1000" or "unchecked".
+        verify: whether to compare the package with the model at the ends of its ranges.
     """
     path = Path(path)
-    if path.is_dir() or not path.parent.is_dir():
-        problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
-        raise ArgumentError(f"path {path} {problem}, but must name a file to write")
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix=".opsreg-", dir=path.parent)
-    except OSError as error:
-        raise PackageError(f"{path} cannot be written: {error.strerror}") from error
-    with scratch, for_inference(model):
+    with archive.replacing(path) as built, for_inference(model):
         program = trace(model, args, dynamic_shapes)
         _torch.cap_sizes(program, LARGEST_SIZE)
+        manifest, state = describe(program, roles or {}), _written_state(program)
+        lowered = Lowered(symbols_of(program), program.graph, keeps_state=bool(state))
         if rewrite:
             rewriting.rewrite(program.graph, "export")
             program.graph_module.recompile()
-        described = manifest.describe(program)
-        built = Path(scratch.name, "model.pt2")
-        _compile(program, built)
+        with _restoring(state):
+            routes = _compile(program, built, lowered)
         _refuse_python_fallbacks(built)
-        manifest.write(described, built)
-        built.replace(path)
+        manifest = replace(manifest, routes=routes, capturable=_is_capturable(manifest, lowered))
+        if verify:
+            manifest = _verified(manifest, lowered, model, examples(args), built, state)
+        archive.seal(built, manifest.as_json())
     return path
 
 
-def _compile(program: torch.export.ExportedProgram, path: Path) -> None:
-    """Looks at the graph after decomposition, so an opaque op is found inside a reference too."""
-    blockers: list[str] = []
+def _compile(program: ExportedProgram, path: Path, lowered: Lowered) -> tuple[Route, ...]:
+    routes: set[Route] = set()
+
+    def watch(entry: Entry, arguments: Arguments) -> Any:
+        if _torch.tracer_records():
+            decision = dispatch.explain(entry, arguments, None, "export")
+            reason = "; ".join([decision.reason, *map(str, decision.objections)])
+            routes.add(Route(decision.op, decision.route, reason))
+        return dispatch.routed(entry, arguments)
 
     def inspect(graph: torch.fx.Graph) -> None:
-        for node in graph.nodes:
-            for target in (node.target, *node.args):  # An in-place op is an argument of a wrapper.
-                if _torch.is_operator(target) and watching.is_opaque(target):
-                    blockers.append(f"{target.name()}, called at {sources.of_node(node).source}")
-        if blockers:
-            raise _refusal(blockers)
+        lowered.read(graph)
+        if lowered.blockers:
+            raise _refusal(lowered.blockers)
 
     try:
-        with _torch.inspecting_lowered_graphs(inspect):
-            _torch.compile_package(program, path)
+        with _torch.inspecting_lowered_graphs(inspect), dispatch.watched(watch):
+            packages.compile_package(program, path)
     except OpsregError:
         raise
     except Exception as error:
-        if blockers:
-            raise _refusal(blockers) from None
+        if lowered.blockers:
+            raise _refusal(lowered.blockers) from None
         raise PackageError(f"the model cannot be compiled: {sources.summary(error)}") from error
+    return tuple(sorted(routes))
+
+
+def _is_capturable(manifest: Manifest, lowered: Lowered) -> bool:
+    shapes = (item.shape for item in (*manifest.inputs, *manifest.outputs))
+    is_linear = not any(None in shape for shape in shapes)  # type: ignore[attr-defined]
+    return is_linear and len(lowered.devices) == 1 and not lowered.reads_data
+
+
+def _written_state(program: ExportedProgram) -> list[Tensor]:
+    written, held = packages.written_inputs(program), program.state_dict | program.constants
+    specs = (s for s in program.graph_signature.input_specs if s.arg.name in written)
+    return graphs.tensors_in([held[spec.target] for spec in specs if spec.target])
+
+
+@contextmanager
+def _restoring(state: list[Tensor]) -> Iterator[None]:
+    before = [x.clone() for x in state]
+    try:
+        yield
+    finally:
+        for x, old in zip(state, before, strict=True):
+            x.copy_(old)
+
+
+def _verified(
+    manifest: Manifest,
+    lowered: Lowered,
+    model: nn.Module,
+    args: tuple[Any, ...],
+    path: Path,
+    state: list[Tensor],
+) -> Manifest:
+    leaves, structure = _torch.pytree.tree_flatten(args)
+    example = graphs.tensors_in(leaves)
+    gpus = sorted({x.device.index for x in (*example, *model.parameters()) if x.is_cuda})
+    loaded = packages.loader(path, gpus[0] if gpus else -1)
+
+    def eager(tensors: list[Tensor]) -> list[Any]:
+        given = iter(tensors)
+        flat = [next(given) if isinstance(x, Tensor) else x for x in leaves]
+        with _restoring(state):
+            results = model(*_torch.pytree.tree_unflatten(flat, structure))
+            return [x.clone() if torch.is_tensor(x) else x for x in _torch.pytree.tree_leaves(results)]
+
+    def built(tensors: list[Tensor]) -> list[Any]:
+        return (packages.loader(path, gpus[0] if gpus else -1) if state else loaded).run(tensors)
+
+    with torch.random.fork_rng(gpus):
+        return Verifier(manifest, lowered, example, eager, built).verified()
 
 
 def _refuse_python_fallbacks(path: Path) -> None:
     """Inductor may yet have left one of its own ops to be looked up by name at run time."""
-    with zipfile.ZipFile(path) as archive:
-        for name in archive.namelist():
+    with zipfile.ZipFile(path) as built:
+        for name in built.namelist():
             if name.endswith("wrapper.json"):
-                called = [
-                    item["node"]["target"] for item in json.loads(archive.read(name))["nodes"]
-                ]
+                called = [item["node"]["target"] for item in json.loads(built.read(name))["nodes"]]
                 if blockers := [op for op in called if op.split("::")[0] in _ONLY_IN_PYTHON]:
                     raise _refusal(blockers)
 

@@ -1,29 +1,21 @@
 """What a package needs of its machine and its inputs, kept as JSON inside the `.pt2`."""
 
 import json
-import platform
-import zipfile
+import math
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from opsreg import _torch
 from opsreg.errors import PackageError
-from opsreg.registry.call import dtype_name
+from opsreg.export import archive
+from opsreg.export.rules import Part, Rule
+from opsreg.export.sizes import Size
 
-FORMAT = 1
-_ENTRY = "extra/opsreg.json"
-_LARGEST = 2**24
+FORMAT = 2
 
-
-@dataclass(frozen=True)
-class Size:
-    """constant + Σ factor · symbol."""
-
-    constant: int
-    factors: dict[str, int]
+Shape = tuple[Size | None, ...]
+"""None for a size that is not linear in the symbols."""
 
 
 @dataclass(frozen=True)
@@ -32,95 +24,119 @@ class Input:
     dtype: str | None = None
     """None for an input that is no tensor, whose `value` was compiled in."""
     device: str | None = None
-    shape: tuple[Size | None, ...] = ()
-    """None for a size that is not linear in the symbols."""
+    shape: Shape = ()
     written: bool = False
     value: Any = None
+    role: str | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str | None
+    shape: Shape
+
+
+@dataclass(frozen=True, order=True)
+class Route:
+    op: str
+    route: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Weight:
+    """An entry of the model's `state_dict`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    used: bool
+    tied_to: str | None
+    """An earlier entry that is the same tensor."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """Format 1 has only the fields without a default."""
+
+    format: int
     torch_version: str
     processor: str
     cpu_capability: str
     gpu: str | None
     inputs: tuple[Input, ...]
     ranges: dict[str, tuple[int, int | None]]
+    outputs: tuple[Output, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    routes: tuple[Route, ...] = ()
+    weights: tuple[Weight, ...] = ()
+    capturable: bool = False
+    """Whether the inputs' sizes decide every launch, so that a CUDA graph can replay them."""
+    paddable: tuple[str, ...] = ()
+    verified: tuple[dict[str, int], ...] = ()
+    checksum: str | None = None
+
+    @property
+    def tensors(self) -> list[Input]:
+        return [item for item in self.inputs if item.dtype]
+
+    def as_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        for item in fields["inputs"]:
+            if isinstance(item["value"], float) and not math.isfinite(item["value"]):
+                item["value"] = {"float": repr(item["value"])}  # JSON has no such number.
+        return json.loads(json.dumps({"format": self.format, "checksum": self.checksum} | fields))
 
 
-def gpu_name(device: torch.device | int) -> str:
-    return "sm{}{}".format(*torch.cuda.get_device_capability(device))
-
-
-def describe(program: torch.export.ExportedProgram) -> Manifest:
-    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    specs = [s.arg for s in program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
-    written = _torch.written_inputs(program)
-    devices = {x.device for x in values.values() if isinstance(x, torch.Tensor)}
-    gpus = [device for device in devices if device.type == "cuda"]
-    return Manifest(
-        torch_version=str(torch.__version__),
-        processor=platform.machine(),
-        cpu_capability=torch.backends.cpu.get_cpu_capability(),
-        gpu=gpu_name(gpus[0]) if gpus else None,
-        inputs=tuple(
-            _input(s.name, getattr(s, "value", values.get(s.name)), s.name in written)
-            for s in specs
-        ),
-        ranges={
-            str(symbol): (int(max(r.lower, 0)), int(r.upper) if r.upper < 2**62 else None)
-            for symbol, r in program.range_constraints.items()
-            if symbol.is_Symbol
-        },
-    )
-
-
-def _input(name: str, example: Any, written: bool) -> Input:
-    if isinstance(example, torch.Tensor):
-        shape = tuple(map(_size, example.shape))
-        return Input(name, dtype_name(example.dtype), example.device.type, shape, written)
-    if not isinstance(example, bool | int | float | str | None):
-        raise PackageError(
-            f"the input {name} is a dynamic {type(example).__name__}, which a package cannot take; "
-            "make it a constant, or take it from a tensor's size"
-        )
-    return Input(name, value=example)
-
-
-def _size(size: int | torch.SymInt) -> Size | None:
-    if isinstance(size, int):
-        return Size(size, {})
-    terms = _torch.expression(size).as_coefficients_dict()
-    if not all(factor.is_Integer and (t.is_Symbol or t == 1) for t, factor in terms.items()):
-        return None
-    factors = {str(term): int(factor) for term, factor in terms.items() if term != 1}
-    return Size(int(sum(factor for term, factor in terms.items() if term == 1)), factors)
-
-
-def write(manifest: Manifest, path: Path) -> None:
-    with zipfile.ZipFile(path, "a") as archive:
-        root = archive.namelist()[0].split("/")[0]
-        archive.writestr(f"{root}/{_ENTRY}", json.dumps({"format": FORMAT, **asdict(manifest)}))
-
-
-def read(path: Path) -> Manifest:
-    """Reads no code and unpickles nothing."""
+def read(path: str | os.PathLike[str]) -> Manifest:
+    """Reads no code and unpickles nothing. It does not test the checksum."""
+    text = archive.manifest_text(Path(path))
     try:
-        with zipfile.ZipFile(path) as archive:
-            found = [item for item in archive.infolist() if item.filename.endswith(f"/{_ENTRY}")]
-            if not found or found[0].file_size > _LARGEST:
-                raise PackageError(f"{path} was not written by opsreg.export.package")
-            fields = json.loads(archive.read(found[0]))
-        if (version := fields.pop("format")) != FORMAT:
+        fields = json.loads(text)
+        if type(version := fields["format"]) is not int or version < 1:
+            raise ValueError(f"its format is {version!r}")
+        if version > FORMAT:
             raise PackageError(
-                f"{path} has format {version}, but this opsreg reads {FORMAT}; upgrade"
+                f"{path} has format {version}, but this opsreg reads up to {FORMAT}; upgrade"
             )
-        inputs = tuple(
-            Input(**{**item, "shape": tuple(size and Size(**size) for size in item["shape"])})
-            for item in fields.pop("inputs")
-        )
-        return Manifest(inputs=inputs, **fields)
-    except OSError as error:
-        raise PackageError(f"{path} cannot be read: {error.strerror}") from error
-    except (zipfile.BadZipFile, ValueError, KeyError, TypeError, AttributeError) as error:
+        if (version > 1) != isinstance(fields.get("checksum"), str):
+            raise ValueError(f"its checksum does not fit format {version}")
+        return _manifest(**fields)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise PackageError(f"{path} is damaged, or is no package: {error}") from error
+
+
+def _manifest(**fields: Any) -> Manifest:
+    readers: dict[str, Any] = {
+        "inputs": _input,
+        "outputs": lambda shape, **rest: Output(shape=_shape(shape), **rest),
+        "rules": _rule,
+        "routes": Route,
+        "weights": _weight,
+        "verified": dict,
+    }
+    for key, reader in readers.items():
+        if key in fields:
+            fields[key] = tuple(reader(**item) for item in fields[key])
+    fields["ranges"] = {symbol: (low, high) for symbol, (low, high) in fields["ranges"].items()}
+    return Manifest(**fields | {"paddable": tuple(fields.get("paddable", ()))})
+
+
+def _shape(sizes: list[Any]) -> Shape:
+    return tuple(size and Size(**size) for size in sizes)
+
+
+def _input(shape: list[Any], value: Any, **rest: Any) -> Input:
+    value = float(value["float"]) if isinstance(value, dict) else value
+    return Input(shape=_shape(shape), value=value, **rest)
+
+
+def _rule(terms: list[Any], limit: dict[str, Any], **rest: Any) -> Rule:
+    parts = tuple((Part(**part), factor) for part, factor in terms)
+    return Rule(parts, limit=Size(**limit), **rest)
+
+
+def _weight(shape: list[int], strides: list[int], **rest: Any) -> Weight:
+    return Weight(shape=tuple(shape), strides=tuple(strides), **rest)

@@ -7,6 +7,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opsreg import _torch
+from opsreg._torch import packages
 
 
 class Doubler(torch.nn.Module):
@@ -169,7 +170,7 @@ def test_a_write_through_a_view_is_found():
             return x.clone().mul_(2)
 
     program = torch.export.export(Writer(), (torch.ones(2, 3), torch.ones(3)))
-    assert _torch.written_inputs(program) == {"cache"}
+    assert packages.written_inputs(program) == {"cache"}
 
 
 def test_a_marked_size_cannot_be_specialised(traced):

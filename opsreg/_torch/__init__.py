@@ -1,13 +1,11 @@
-"""Every private torch API that opsreg uses. `tests/test_torch.py` fails when one changes.
+"""Every private torch API that opsreg uses, here and in this package's modules.
 
 Imports of the compiler stay inside functions: they take seconds, and eager users need none.
 """
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -49,6 +47,11 @@ def tracer_active() -> bool:
         torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
+
+
+def tracer_records() -> bool:
+    """Whether calls are going into a graph, and not just onto fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def exporting() -> bool:
@@ -198,39 +201,6 @@ def inspecting_lowered_graphs(inspect: Callable[[torch.fx.Graph], None]) -> Iter
 
 def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
-
-
-def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
-    """The inputs that the program writes to, directly or through a view."""
-
-    def storage(node: torch.fx.Node) -> int:
-        return node.meta["val"].untyped_storage()._cdata
-
-    written = set()
-    for node in program.graph.nodes:
-        if is_operator(node.target):
-            for index, argument in enumerate(node.target._schema.arguments):
-                given = (
-                    node.args[index] if index < len(node.args) else node.kwargs.get(argument.name)
-                )
-                if argument.is_write:
-                    written |= {storage(x) for x in pytree.tree_leaves(given) if x is not None}
-    inputs = program.graph.find_nodes(op="placeholder")
-    tensors = (node for node in inputs if isinstance(node.meta.get("val"), torch.Tensor))
-    return {node.name for node in tensors if storage(node) in written}
-
-
-def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
-    from torch._inductor import aoti_compile_and_package
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
-        aoti_compile_and_package(program, package_path=str(path))
-
-
-def package_loader(path: Path, device_index: int) -> Any:
-    """The C++ loader. `aoti_load_package` would also unpickle entries and probe for a compiler."""
-    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, device_index)
 
 
 def mark_dynamic(x: torch.Tensor, dim: int) -> None:

@@ -51,6 +51,34 @@ def written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[
     return [x for x in torch.utils._pytree.tree_leaves(found) if x is not None]
 
 
+def written_storages(graph: torch.fx.Graph) -> set[int]:
+    """Of the fake tensors that the graph or its subgraphs write to."""
+    found: set[int] = set()
+    for node in graph.nodes:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value)
+        if isinstance(node.target, torch._ops.OpOverload):
+            found |= set(map(storage, written(node.target, args, kwargs)))
+        for at, inner in subgraphs(node).items():
+            inside, owns = written_storages(inner), inner.find_nodes(op="placeholder")
+            operands = torch.utils._pytree.tree_leaves(args[at + 1 :])
+            for outer, own in zip(operands[::-1], map(value, owns[::-1]), strict=False):
+                if torch.is_tensor(outer) and torch.is_tensor(own) and storage(own) in inside:
+                    found.add(storage(outer))
+            found |= inside
+    return found
+
+
+def subgraphs(node: torch.fx.Node) -> dict[int, torch.fx.Graph]:
+    """By their place among the node's arguments."""
+    found = {}
+    for at, x in enumerate(node.args):
+        if isinstance(x, torch.fx.Node) and x.op == "get_attr":
+            x = getattr(getattr(node.graph.owning_module, str(x.target), None), "graph", None)
+        if isinstance(x, torch.fx.Graph):
+            found[at] = x
+    return found
+
+
 def bare_name(function: Any) -> str:
     """`aten::add`, for any of its overloads."""
     return function._schema.name

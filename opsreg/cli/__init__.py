@@ -4,11 +4,14 @@ import sys
 
 import typer
 
-from opsreg.cli import check, demo, doctor, export, ops, report, tune
+from opsreg.cli import check, demo, doctor, export, inspect, ops, report, tune
 from opsreg.cli.console import errors
 from opsreg.errors import OpsregError
 
-_COMMANDS = demo.demo, ops.ops, report.report, check.check, export.export, tune.tune, doctor.doctor
+_COMMANDS = (
+    demo.demo, ops.ops, report.report, check.check, export.export, inspect.inspect,
+    tune.tune, doctor.doctor,
+)  # fmt: skip
 
 app = typer.Typer(
     help="A compiler-integrated op registry for PyTorch.",

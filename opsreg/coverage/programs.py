@@ -62,7 +62,7 @@ class ProgramWalk(Walk):
                 self._call(node)
             if _reads_data(node):
                 self.on_read("a number or a size")
-            for inner in _subgraphs(node):
+            for inner in graphs.subgraphs(node).values():
                 with _autocast_of(node):
                     self._read(inner)
 
@@ -103,13 +103,6 @@ def _reads_data(node: Node) -> bool:
     return node.target is torch.ops.aten.item.default or bool(
         unknown(graphs.value(node)) - unknown(inputs)
     )
-
-
-def _subgraphs(node: Node) -> list[Graph]:
-    attributes = (x for x in node.all_input_nodes if x.op == "get_attr")
-    modules = (getattr(node.graph.owning_module, str(x.target), None) for x in attributes)
-    inline: Any = (x for x in node.args if isinstance(x, Graph))
-    return [*inline, *(m.graph for m in modules if isinstance(m, torch.fx.GraphModule))]
 
 
 def _autocast_of(node: Node) -> AbstractContextManager[Any]:

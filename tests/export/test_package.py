@@ -111,7 +111,7 @@ lengths.shape[0] is 65, but must be from 1 to 64""",
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 99}, "has format 99, but this opsreg reads 1; upgrade"),
+        ({"format": 99}, "has format 99, but this opsreg reads up to 2; upgrade"),
         ({"torch_version": "2.3.0"}, "was built for torch 2.3.0, but this is torch"),
         ({"gpu": "sm12"}, "was built for an sm12 GPU"),
         ({"processor": "sparc"}, "was built for sparc"),

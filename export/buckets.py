@@ -1,0 +1,113 @@
+"""Rounds requests up to a few sizes, and replays a CUDA graph for each."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg.errors import ArgumentError, PackageError
+from opsreg.export import padding
+from opsreg.export.manifest import Manifest
+
+MOST_GRAPHS = 64
+
+Run = Callable[[list[Tensor]], list[Any]]
+
+
+@dataclass
+class _Bucket:
+    inputs: list[Tensor | None]
+    """None for one that is written, which the graph uses where it lies."""
+    graph: Any = None
+    results: Sequence[Any] = ()
+
+
+class Buckets:
+    """For one thread at a time."""
+
+    def __init__(self, manifest: Manifest, steps: Mapping[str, Sequence[int]], run: Run) -> None:
+        _check(manifest, steps)
+        self._manifest, self._run = manifest, run
+        self._steps = {symbol: sorted(sizes) for symbol, sizes in steps.items()}
+        self._fillers = [padding.filler(manifest, item) for item in manifest.tensors]
+        self._written = [n for n, item in enumerate(manifest.tensors) if item.written]
+        self._buckets: dict[tuple[int, ...], _Bucket] = {}
+        self._pool = self._stream = None
+
+    def __call__(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> list[Any]:
+        if (rounded := self._rounded(sizes)) is None:
+            return self._run(tensors)
+        key = (*rounded.values(), *(tensors[n].data_ptr() for n in self._written))
+        if key not in self._buckets:
+            if len(self._buckets) == MOST_GRAPHS:
+                return self._run(tensors)
+            self._buckets[key] = self._bucket(tensors, rounded)
+        bucket = self._buckets[key]
+        self._follow_last_stream()
+        given = zip(bucket.inputs, tensors, self._fillers, strict=True)
+        padded = [x if room is None else padding.pad(room, x, fill) for room, x, fill in given]
+        if bucket.graph is not None:
+            bucket.graph.replay()
+            return padding.cut(self._manifest, bucket.results, sizes)
+        # This run loads the kernels, which a capture may not. The capture itself runs nothing.
+        results = padding.cut(self._manifest, self._run(padded), sizes)
+        if self._manifest.gpu:
+            graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+                bucket.results = self._run(padded)
+            bucket.graph = graph
+        return results
+
+    def clear(self) -> None:
+        self._buckets.clear()
+        self._pool = None
+
+    def _rounded(self, sizes: Mapping[str, int]) -> dict[str, int] | None:
+        rounded = dict(sizes)
+        for symbol, steps in self._steps.items():
+            if (at := bisect.bisect_left(steps, sizes[symbol])) == len(steps):
+                return None
+            rounded[symbol] = steps[at]
+        return rounded if all(sizes.values()) else None
+
+    def _bucket(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> _Bucket:
+        with torch.inference_mode(False):
+            given = zip(self._manifest.tensors, tensors, strict=True)
+            shapes = ((item, x, padding.shape_at(item.shape, sizes)) for item, x in given)
+            return _Bucket([None if item.written else x.new_empty(s) for item, x, s in shapes])
+
+    def _follow_last_stream(self) -> None:
+        """All graphs share their memory, which another thread's stream may still be using."""
+        if self._manifest.gpu:
+            stream: Any = torch.cuda.current_stream()
+            if self._stream not in (None, stream):
+                stream.wait_stream(self._stream)
+            self._stream = stream
+
+
+def _check(manifest: Manifest, steps: Mapping[str, Sequence[int]]) -> None:
+    if not isinstance(steps, Mapping):
+        raise ArgumentError(f"buckets is {steps!r}, but must be like {{'tokens': [512, 1024]}}")
+    if not manifest.capturable:
+        raise PackageError(
+            "the package cannot use buckets: it has format 1, reads a number or a size from a "
+            "tensor's data, or has an input or output that is not on its GPU"
+        )
+    for symbol, sizes in steps.items():
+        if symbol not in manifest.ranges:
+            known = ", ".join(manifest.ranges) or "none"
+            raise ArgumentError(f"buckets names {symbol!r}, but the dynamic sizes are {known}")
+        if symbol not in manifest.paddable:
+            raise ArgumentError(
+                f"buckets names {symbol!r}, but packaging did not find that padding it leaves the "
+                f"results alone; it did for {', '.join(manifest.paddable) or 'no size'}"
+            )
+        low, high = manifest.ranges[symbol]
+        is_list = isinstance(sizes, Sequence) and len(sizes) > 0
+        if not is_list or not all(type(n) is int and low <= n <= (high or n) for n in sizes):
+            raise ArgumentError(
+                f"the buckets of {symbol} are {sizes!r}, but must be sizes from {low} to {high}"
+            )

@@ -1,0 +1,83 @@
+"""What packaging learns from the graphs that Inductor is about to lower."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from opsreg import _torch
+from opsreg._torch import graphs, watching
+from opsreg.export import sources
+
+_STEPS = "aten::round", "aten::floor", "aten::ceil", "aten::trunc", "aten::sign"
+_CHOICES = "aten::topk", "aten::sort", "aten::argmax", "aten::argmin", "aten::bucketize"
+
+
+class Lowered:
+    """It sees graphs after decomposition, so it finds an opaque op inside a reference too."""
+
+    def __init__(self, symbols: Mapping[str, str], program: Graph, keeps_state: bool) -> None:
+        self._symbols = symbols
+        self._bytes: set[Any] = set()
+        self.blockers: list[str] = []
+        self.devices: set[str] = set()
+        self.keeps_state = keeps_state
+        """Whether the model writes to its own buffers."""
+        self.makes_choices = any(map(_chooses, program.nodes))
+        """Whether rounding could tip a result from one value to a distant one."""
+        self.reads_data = False
+        self.epsilon = torch.finfo(torch.float64).eps
+        """Of the lowest precision in use."""
+
+    def read(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            for target in (node.target, *node.args):  # An in-place op is an argument of a wrapper.
+                if _torch.is_operator(target) and watching.is_opaque(target):
+                    self.blockers.append(
+                        f"{target.name()}, called at {sources.of_node(node).source}"
+                    )
+            self.reads_data |= _reads_data(node)
+            for x in graphs.tensors_in(graphs.value(node)):
+                sizes = (_torch.expression(n) if type(n) is not int else n for n in x.shape)
+                self._bytes.add(math.prod(sizes, start=x.itemsize))
+                self.devices.add(x.device.type)
+                if x.is_floating_point() or x.is_complex():
+                    is_tf32 = x.is_cuda and x.dtype == torch.float32 and _torch.tf32_enabled()
+                    self.epsilon = max(self.epsilon, 2**-10 if is_tf32 else torch.finfo(x.dtype).eps)
+
+    def largest_bytes(self, sizes: Mapping[str, int]) -> int:
+        """Of any one tensor. A size that depends on data counts as the largest input size."""
+
+        def at(size: Any) -> int:
+            names = {s: self._symbols.get(str(s), "") for s in getattr(size, "free_symbols", ())}
+            unknown = max(sizes.values(), default=1)
+            values = {symbol: sizes.get(name, unknown) for symbol, name in names.items()}
+            try:
+                return int(size.subs(values) if values else size)
+            except (ZeroDivisionError, TypeError):
+                return 0
+
+        return max(map(at, self._bytes), default=0)
+
+
+def _reads_data(node: Node) -> bool:
+    if graphs.is_higher_order(node.target):
+        return node.target.name() in ("cond", "while_loop")  # type: ignore[union-attr]
+    is_item = node.target is torch.ops.aten._local_scalar_dense.default
+    return is_item or bool(node.meta.get("unbacked_bindings"))
+
+
+def _chooses(node: Node) -> bool:
+    if any(_chooses(inner) for graph in graphs.subgraphs(node).values() for inner in graph.nodes):
+        return True
+    if not _torch.is_operator(node.target):
+        return False
+    given = graphs.tensors_in([graphs.value(source) for source in node.all_input_nodes[:1]])
+    if not any(x.is_floating_point() for x in given):
+        return False
+    name = graphs.bare_name(node.target)
+    is_made = "_like" in name or "new_" in name
+    discrete = (not x.is_floating_point() for x in graphs.tensors_in(graphs.value(node)))
+    return name in _STEPS or name in _CHOICES or (not is_made and any(discrete))

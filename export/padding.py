@@ -1,0 +1,48 @@
+"""Pads a request to larger sizes, and cuts the results back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from opsreg.export.manifest import Input, Manifest, Shape
+from opsreg.export.rules import Part
+from opsreg.export.sizes import Size
+
+
+def shape_at(shape: Shape, sizes: Mapping[str, int]) -> list[int]:
+    return [size.at(sizes) for size in shape if size is not None]
+
+
+def corner(x: Tensor, shape: Sequence[int]) -> Tensor:
+    for axis, (size, whole) in enumerate(zip(shape, x.shape, strict=True)):
+        if size != whole:
+            x = x.narrow(axis, 0, size)
+    return x
+
+
+def filler(manifest: Manifest, item: Input) -> int | None:
+    """What stands for nothing: 0, -1 where that is an id, and None for offsets' last value."""
+    if (item.role or "").startswith("offsets"):
+        return None
+    own = (rule for rule in manifest.rules if rule.terms == ((Part(item.name), 1),))
+    return -any(rule.relation == ">=" and rule.limit == Size(-1, {}) for rule in own)
+
+
+def pad(padded: Tensor, x: Tensor, fill: int | None) -> Tensor:
+    if padded.shape == x.shape:
+        return padded.copy_(x)
+    if fill is None and x.numel():
+        padded.copy_(x[-1])
+    else:
+        padded.fill_(fill or 0)
+    corner(padded, x.shape).copy_(x)
+    return padded
+
+
+def cut(manifest: Manifest, results: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+    """Copies, since the next request overwrites a graph's results."""
+    return [
+        corner(x, shape_at(output.shape, sizes)).clone() if output.dtype else x
+        for output, x in zip(manifest.outputs, results, strict=True)
+    ]

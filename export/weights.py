@@ -1,0 +1,48 @@
+"""Readies new weights for a loaded package."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from opsreg.errors import ArgumentError, PackageError
+from opsreg.export.manifest import Weight
+
+
+def staged(
+    state: Mapping[str, Tensor], weights: Sequence[Weight], held: Collection[str], device: str
+) -> dict[str, Tensor]:
+    """Those that the package holds, in its dtype and layout, since it copies raw bytes."""
+    _check(state, weights)
+    reached = {w.tied_to or w.name for w in weights if w.name in held}
+    if folded := [w.name for w in weights if w.used and (w.tied_to or w.name) not in reached]:
+        raise PackageError(f"{_listed(folded)} was compiled into the code; package the model again")
+    copies = {}
+    for w in (w for w in weights if w.name in held):
+        x = state[w.name].detach().to(device, getattr(torch, w.dtype))
+        if x.stride() != w.strides or x.storage_offset():
+            x = torch.empty_strided(w.shape, w.strides, dtype=x.dtype, device=device).copy_(x)
+        copies[w.name] = x
+    return copies
+
+
+def _check(state: Mapping[str, Tensor], weights: Sequence[Weight]) -> None:
+    if not isinstance(state, Mapping):
+        raise ArgumentError(f"state_dict is of type {type(state).__name__}, but must be a mapping")
+    names = {w.name for w in weights}
+    if missing := [w.name for w in weights if w.name not in state]:
+        raise ArgumentError(f"state_dict lacks {_listed(missing)}")
+    if extra := [str(name) for name in state if name not in names]:
+        raise ArgumentError(f"state_dict has {_listed(extra)}, which the package lacks")
+    for w in weights:
+        x = state[w.name]
+        if not isinstance(x, Tensor) or x.is_meta:
+            raise ArgumentError(f"{w.name} must be a Tensor with data")
+        if x.shape != w.shape:
+            raise ArgumentError(f"{w.name} has shape {list(x.shape)}, but must be {list(w.shape)}")
+        if w.tied_to and not torch.equal(x, state[w.tied_to].to(x)):
+            raise ArgumentError(f"{w.name} differs from {w.tied_to}, but the package ties them")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

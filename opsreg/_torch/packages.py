@@ -1,0 +1,58 @@
+"""Torch's private APIs for building and loading AOTInductor's packages."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opsreg._torch import graphs
+from opsreg.errors import PackageError
+
+
+def dim_names(size: torch.SymInt) -> dict[str, list[str]]:
+    """For each symbol in `size`, the names of the `Dim`s that it was declared by."""
+    shape_env: Any = size.node.shape_env
+    names = {}
+    for symbol in size.node.expr.free_symbols:
+        sources = (source.name for source in shape_env.var_to_sources.get(symbol, ()))
+        texts = (shape_env.source_name_to_debug_name.get(source, "") for source in sources)
+        names[str(symbol)] = re.findall(r"[^\W\d]\w*", " ".join(texts))
+    return names
+
+
+def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
+    """The inputs and buffers that the program writes to, directly or through a view."""
+    written = graphs.written_storages(program.graph)
+    inputs = ((node.name, graphs.value(node)) for node in program.graph.find_nodes(op="placeholder"))
+    return {name for name, x in inputs if torch.is_tensor(x) and graphs.storage(x) in written}
+
+
+def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
+    """Keeps small weights out of the code, where no new ones could reach them."""
+    from torch._inductor import aoti_compile_and_package
+
+    options: dict[str, Any] = {"always_keep_tensor_constants": True}
+    if any(x.numel() == 1 and x.is_floating_point() for x in program.state_dict.values()):
+        options["joint_graph_constant_folding"] = False
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+
+
+def loader(path: Path, device_index: int) -> Any:
+    """The C++ loader, for one thread at a time, which records no event and so can be captured.
+
+    `aoti_load_package` would also unpickle entries and probe for a compiler.
+    """
+    try:
+        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, device_index)
+    except RuntimeError as error:
+        raise PackageError(f"{path} cannot be loaded: {error}") from error
+
+
+def replace_constants(loaded: Any, constants: Mapping[str, torch.Tensor]) -> None:
+    """Copies them into the package's own buffer."""
+    loaded.load_constants(dict(constants), False, False, False)

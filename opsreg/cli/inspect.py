@@ -1,0 +1,64 @@
+"""`opsreg inspect`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opsreg.cli.console import out, table
+from opsreg.export import archive, manifest
+from opsreg.export.manifest import Input, Manifest, Output
+
+
+def inspect(
+    package: Annotated[Path, typer.Argument(help="A file of `opsreg export`.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False,
+) -> None:
+    """Show what a package takes, gives and needs, without loading its code."""
+    described = manifest.read(package)
+    archive.check(package, described.checksum)
+    if as_json:
+        print(json.dumps(described.as_json(), indent=2))
+        return
+    machine = described.gpu or described.cpu_capability
+    summary = [f"format {described.format}", f"torch {described.torch_version}"]
+    summary += filter(None, [f"{described.processor} with {machine}", described.checksum])
+    out.print(_plain(f"{package}: {', '.join(summary)}"), soft_wrap=True)
+    _section(["input", "type", "role"], map(_input, described.inputs))
+    _section(["output", "type"], ([x.name, _type(x)] for x in described.outputs))
+    _section(["size", "range", "verified at", "may be padded"], _sizes(described))
+    _section(["rule", "from"], ([str(rule), rule.why] for rule in described.rules))
+    _section(["op", "route", "why"], ([r.op, r.route, r.reason] for r in described.routes))
+
+
+def _section(headers: list[str], rows: Iterable[Sequence[str]]) -> None:
+    shown = table(*headers)
+    for row in rows:
+        shown.add_row(*map(_plain, row))
+    if shown.rows:
+        out.print()
+        out.print(shown)
+
+
+def _plain(text: object) -> str:
+    """The file's words must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def _type(x: Input | Output) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in x.shape)
+    return f"{x.dtype}[{sizes}]" if x.dtype else "constant"
+
+
+def _input(x: Input) -> list[str]:
+    notes = [x.role, x.written and "written", not x.dtype and f"always {x.value!r}"]
+    return [x.name, _type(x), ", ".join(str(note) for note in notes if note)]
+
+
+def _sizes(described: Manifest) -> Iterable[list[str]]:
+    for name, (low, high) in described.ranges.items():
+        tried = sorted({point[name] for point in described.verified})
+        paddable = "yes" if name in described.paddable else "no"
+        yield [name, f"{low} to {high or 'any'}", ", ".join(map(str, tried)) or "none", paddable]
