@@ -136,7 +136,9 @@ def _verified(
         flat = [next(given) if isinstance(x, Tensor) else x for x in leaves]
         with _restoring(state):
             results = model(*_torch.pytree.tree_unflatten(flat, structure))
-            return [x.clone() if torch.is_tensor(x) else x for x in _torch.pytree.tree_leaves(results)]
+            return [
+                x.clone() if torch.is_tensor(x) else x for x in _torch.pytree.tree_leaves(results)
+            ]
 
     def built(tensors: list[Tensor]) -> list[Any]:
         return (packages.loader(path, gpus[0] if gpus else -1) if state else loaded).run(tensors)

@@ -54,7 +54,9 @@ class Checks:
         if self._writes:
             spans = sorted((x.data_ptr(), x.nbytes, n) for n, x in enumerate(tensors) if x.numel())
             for at, (start, size, n) in enumerate(spans):
-                within = itertools.takewhile(lambda s, end=start + size: s[0] < end, spans[at + 1 :])  # type: ignore[misc]
+                within = itertools.takewhile(
+                    lambda s, end=start + size: s[0] < end, spans[at + 1 :]
+                )  # type: ignore[misc]
                 for a, b in ((self._tensors[n], self._tensors[span[2]]) for span in within):
                     if a.written or b.written:
                         raise ArgumentError(

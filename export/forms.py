@@ -124,10 +124,11 @@ class Follower(graphs.TorchDispatchMode):
                 return [self._sliced(x, given["dim"], given["start"] or 0, given["end"])]
             case "select" if type(index := given["index"]) is int:
                 return [self._sliced(x, given["dim"], index, index + 1 or None)]
-            case "diff" if (given["n"], x.ndim) == (1, 1) and given["prepend"] is given["append"]:
+            case "diff" if (given["n"], x.ndim) == (1, 1) and given["prepend"] is given[
+                "append"
+            ] is None:
                 later, earlier = self._sliced(x, 0, 1, None), self._sliced(x, 0, 0, -1)
-                is_plain = later and earlier and given["prepend"] is None
-                return [later.plus(earlier, -1)] if is_plain and later and earlier else []
+                return [later.plus(earlier, -1)] if later and earlier else []
             case "sum" if result.ndim == 0 and x.ndim == 1:
                 return [self._total(_running(self.exact(x)), x.shape[0])]
             case "cumsum" if x.ndim == 1:

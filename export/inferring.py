@@ -162,7 +162,7 @@ def rule_of(form: Form, relation: Relation, why: str) -> Rule | None:
     if not parts or RAMP in form.terms:
         return None
     sign = 1 if max(parts.values()) > 0 else -1
-    if len(parts) > 1 and relation == "<=" and min(parts.values()) < 0:
+    if len(parts) == len(form.terms) and relation == "<=" and min(parts.values()) < 0:
         sign = -1  # So that a - b >= 0 and b - a <= 0 are one rule.
     divisor = sign * math.gcd(*form.terms.values())
     sizes = {key: -f // divisor for key, f in form.terms.items() if isinstance(key, str)}

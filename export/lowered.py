@@ -45,7 +45,9 @@ class Lowered:
                 self.devices.add(x.device.type)
                 if x.is_floating_point() or x.is_complex():
                     is_tf32 = x.is_cuda and x.dtype == torch.float32 and _torch.tf32_enabled()
-                    self.epsilon = max(self.epsilon, 2**-10 if is_tf32 else torch.finfo(x.dtype).eps)
+                    self.epsilon = max(
+                        self.epsilon, 2**-10 if is_tf32 else torch.finfo(x.dtype).eps
+                    )
 
     def largest_bytes(self, sizes: Mapping[str, int]) -> int:
         """Of any one tensor. A size that depends on data counts as the largest input size."""

@@ -45,5 +45,7 @@ def free_bytes(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # A container's.
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     with suppress(OSError, ValueError, IndexError):
-        limits.append(int(Path("/proc/meminfo").read_text().split("Available:")[1].split()[0]) << 10)
+        limits.append(
+            int(Path("/proc/meminfo").read_text().split("Available:")[1].split()[0]) << 10
+        )
     return min(limits)

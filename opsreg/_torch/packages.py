@@ -26,7 +26,9 @@ def dim_names(size: torch.SymInt) -> dict[str, list[str]]:
 def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
     """The inputs and buffers that the program writes to, directly or through a view."""
     written = graphs.written_storages(program.graph)
-    inputs = ((node.name, graphs.value(node)) for node in program.graph.find_nodes(op="placeholder"))
+    inputs = (
+        (node.name, graphs.value(node)) for node in program.graph.find_nodes(op="placeholder")
+    )
     return {name for name, x in inputs if torch.is_tensor(x) and graphs.storage(x) in written}
 
 

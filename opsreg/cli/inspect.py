@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opsreg.cli.console import out, table
+from opsreg.coverage.formats.sections import plain
 from opsreg.export import archive, manifest
 from opsreg.export.manifest import Input, Manifest, Output
 
@@ -25,7 +26,7 @@ def inspect(
     machine = described.gpu or described.cpu_capability
     summary = [f"format {described.format}", f"torch {described.torch_version}"]
     summary += filter(None, [f"{described.processor} with {machine}", described.checksum])
-    out.print(_plain(f"{package}: {', '.join(summary)}"), soft_wrap=True)
+    out.print(plain(f"{package}: {', '.join(summary)}"), soft_wrap=True)
     _section(["input", "type", "role"], map(_input, described.inputs))
     _section(["output", "type"], ([x.name, _type(x)] for x in described.outputs))
     _section(["size", "range", "verified at", "may be padded"], _sizes(described))
@@ -36,15 +37,10 @@ def inspect(
 def _section(headers: list[str], rows: Iterable[Sequence[str]]) -> None:
     shown = table(*headers)
     for row in rows:
-        shown.add_row(*map(_plain, row))
+        shown.add_row(*map(plain, row))
     if shown.rows:
         out.print()
         out.print(shown)
-
-
-def _plain(text: object) -> str:
-    """The file's words must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def _type(x: Input | Output) -> str:

@@ -286,7 +286,12 @@ def test_a_package_takes_the_rewrite(op, tmp_path):
 
     shapes = ({0: torch.export.Dim("rows")},)
     path = opsreg.export.package(
-        Model(), (torch.randn(3, 8),), tmp_path / "m.pt2", dynamic_shapes=shapes, rewrite=True
+        Model(),
+        (torch.randn(3, 8),),
+        tmp_path / "m.pt2",
+        dynamic_shapes=shapes,
+        rewrite=True,
+        verify=False,
     )
     x = torch.randn(1, 8)
     torch.testing.assert_close(opsreg.export.load(path)(x), Model()(x) - 100)

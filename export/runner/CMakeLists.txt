@@ -1,0 +1,46 @@
+# Gives opsreg::package, which is the header and torch's libraries, and the program opsreg_run.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(opsreg_runner LANGUAGES CXX)
+
+# Torch's own CMake files need a CUDA toolkit wherever torch has CUDA, so these lines find it.
+set(TORCH_ROOT "" CACHE PATH "The folder that holds torch's include/ and lib/")
+if(NOT TORCH_ROOT)
+  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python3_EXECUTABLE}" -c "import torch; print(torch.__path__[0], end='')"
+    OUTPUT_VARIABLE TORCH_ROOT)
+endif()
+if(NOT EXISTS "${TORCH_ROOT}/lib/libtorch_cpu.so")
+  message(FATAL_ERROR "There is no torch in '${TORCH_ROOT}'; set TORCH_ROOT")
+endif()
+
+find_package(nlohmann_json 3.10 QUIET)
+if(NOT nlohmann_json_FOUND)
+  message(STATUS "Downloading nlohmann/json. To avoid that, install it (apt: nlohmann-json3-dev)")
+  include(FetchContent)
+  FetchContent_Declare(nlohmann_json
+    URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz
+    URL_HASH SHA256=d6c65aca6b1ed68e7a182f4757257b107ae403032760ed6ef121c9d55e81757d)
+  FetchContent_MakeAvailable(nlohmann_json)
+endif()
+find_package(Threads REQUIRED)
+
+add_library(opsreg_package INTERFACE)
+add_library(opsreg::package ALIAS opsreg_package)
+target_compile_features(opsreg_package INTERFACE cxx_std_20)
+target_include_directories(opsreg_package INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
+target_include_directories(opsreg_package SYSTEM INTERFACE
+  "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
+target_link_libraries(opsreg_package INTERFACE
+  nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+# No symbol is taken from the CUDA libraries, but they register the loader for GPUs.
+target_link_options(opsreg_package INTERFACE "LINKER:--no-as-needed")
+foreach(name torch torch_cpu c10 torch_cuda c10_cuda)
+  if(EXISTS "${TORCH_ROOT}/lib/lib${name}.so")
+    target_link_libraries(opsreg_package INTERFACE "${TORCH_ROOT}/lib/lib${name}.so")
+  endif()
+endforeach()
+
+add_executable(opsreg_run main.cpp)
+target_link_libraries(opsreg_run PRIVATE opsreg::package)
+target_compile_options(opsreg_run PRIVATE -Wall -Wextra)

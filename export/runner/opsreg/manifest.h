@@ -1,0 +1,146 @@
+// The part of a package's manifest that the checks need. It mirrors manifest.py.
+#pragma once
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dtypes.h"
+#include "errors.h"
+
+namespace opsreg {
+
+inline constexpr int kFormat = 2;
+
+// Each dynamic size of a request, by name.
+using Sizes = std::map<std::string, int64_t>;
+
+// constant + sum of factor * symbol.
+struct Size {
+  int64_t constant;
+  std::vector<std::pair<std::string, int64_t>> factors;
+
+  // A symbol that `sizes` lacks counts as zero.
+  int64_t at(const Sizes& sizes) const {
+    int64_t total = constant;
+    for (const auto& [symbol, factor] : factors) {
+      if (auto found = sizes.find(symbol); found != sizes.end()) total += factor * found->second;
+    }
+    return total;
+  }
+};
+
+struct Input {
+  std::string name, device;
+  c10::ScalarType dtype;
+  std::vector<std::optional<Size>> shape;
+  bool written;
+};
+
+// An input, sliced as Python would. Its kind is "each", "running" or "sum".
+struct Term {
+  size_t input;
+  std::string kind;
+  int64_t axis, start;
+  std::optional<int64_t> stop;
+  int64_t factor;
+
+  bool is_whole() const { return start == 0 && !stop; }
+};
+
+struct Rule {
+  std::vector<Term> terms;
+  std::string relation;
+  Size limit;
+  std::string why;
+};
+
+struct Manifest {
+  std::string torch_version, processor, cpu_capability;
+  std::optional<std::string> gpu, checksum;
+  std::vector<Input> inputs;         // The tensors alone. Other arguments were compiled in.
+  std::vector<std::string> outputs;  // Empty in format 1.
+  std::map<std::string, std::pair<int64_t, std::optional<int64_t>>> ranges;
+  std::vector<Rule> rules;
+};
+
+namespace detail {
+
+using Json = nlohmann::ordered_json;
+
+template <typename T>
+std::optional<T> nullable(const Json& value) {
+  return value.is_null() ? std::nullopt : std::optional<T>(value.get<T>());
+}
+
+inline Size read_size(const Json& fields) {
+  Size size{fields.at("constant"), {}};
+  for (const auto& item : fields.at("factors").items()) {
+    if (item.value() == 0) throw std::invalid_argument("a size has a factor of 0");
+    size.factors.emplace_back(item.key(), item.value());
+  }
+  return size;
+}
+
+inline Input read_input(const Json& fields) {
+  const std::string dtype = fields.at("dtype");
+  const Dtype* known = find_dtype(&Dtype::name, dtype);
+  if (!known) throw PackageError("an input is ", dtype, ", which only the Python loader takes");
+  Input input{fields.at("name"), fields.at("device"), known->type, {}, fields.at("written")};
+  for (const Json& size : fields.at("shape")) {
+    input.shape.push_back(size.is_null() ? std::nullopt : std::optional(read_size(size)));
+  }
+  return input;
+}
+
+inline Rule read_rule(const Json& fields, const std::map<std::string, size_t>& inputs) {
+  Rule rule{{}, fields.at("relation"), read_size(fields.at("limit")), fields.at("why")};
+  for (const Json& term : fields.at("terms")) {
+    const Json& part = term.at(0);
+    rule.terms.push_back({inputs.at(part.at("input")), part.at("kind"), part.at("axis"),
+                          part.at("start"), nullable<int64_t>(part.at("stop")), term.at(1)});
+  }
+  return rule;
+}
+
+inline Manifest read_fields(const Json& fields) {
+  Manifest manifest;
+  fields.at("torch_version").get_to(manifest.torch_version);
+  fields.at("processor").get_to(manifest.processor);
+  fields.at("cpu_capability").get_to(manifest.cpu_capability);
+  manifest.gpu = nullable<std::string>(fields.at("gpu"));
+  std::map<std::string, size_t> positions;
+  for (const Json& input : fields.at("inputs")) {
+    if (input.at("dtype").is_null()) continue;
+    positions[input.at("name")] = manifest.inputs.size();
+    manifest.inputs.push_back(read_input(input));
+  }
+  for (const auto& range : fields.at("ranges").items()) {
+    manifest.ranges[range.key()] = {range.value().at(0), nullable<int64_t>(range.value().at(1))};
+  }
+  if (fields.at("format") == 1 && !fields.contains("checksum")) return manifest;
+  manifest.checksum = fields.at("checksum").get<std::string>();
+  for (const Json& output : fields.at("outputs")) manifest.outputs.push_back(output.at("name"));
+  for (const Json& rule : fields.at("rules")) manifest.rules.push_back(read_rule(rule, positions));
+  return manifest;
+}
+
+inline Manifest read_manifest(const std::string& path, const std::string& text) {
+  try {
+    const Json fields = Json::parse(text);
+    if (int64_t format = fields.at("format"); format > kFormat) {
+      throw PackageError(path, " has format ", format, ", but this opsreg reads up to ", kFormat,
+                         "; upgrade");
+    }
+    return read_fields(fields);
+  } catch (const PackageError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw PackageError(path, " is damaged, or is no package: ", error.what());
+  }
+}
+
+}  // namespace detail
+}  // namespace opsreg
