@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import padding
+from opsreg.export import conditions, padding
 from opsreg.export.manifest import Manifest
 
 MOST_GRAPHS = 64
@@ -35,7 +35,8 @@ class Buckets:
         self._fillers = [padding.filler(manifest, item) for item in manifest.tensors]
         self._written = [n for n, item in enumerate(manifest.tensors) if item.written]
         self._buckets: dict[tuple[int, ...], _Bucket] = {}
-        self._pool = self._stream = None
+        self._pool: Any = None
+        self._stream: Any = None
 
     def __call__(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> list[Any]:
         if (rounded := self._rounded(sizes)) is None:
@@ -71,7 +72,9 @@ class Buckets:
             if (at := bisect.bisect_left(steps, sizes[symbol])) == len(steps):
                 return None
             rounded[symbol] = steps[at]
-        return rounded if all(sizes.values()) else None
+        if not all(sizes.values()) or conditions.breach(self._manifest.conditions, rounded):
+            return None
+        return rounded
 
     def _bucket(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> _Bucket:
         with torch.inference_mode(False):

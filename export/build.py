@@ -97,8 +97,8 @@ def _compile(program: ExportedProgram, path: Path, lowered: Lowered) -> tuple[Ro
 
 
 def _is_capturable(manifest: Manifest, lowered: Lowered) -> bool:
-    shapes = (item.shape for item in (*manifest.inputs, *manifest.outputs))
-    is_linear = not any(None in shape for shape in shapes)  # type: ignore[attr-defined]
+    shapes = [x.shape for x in manifest.inputs] + [x.shape for x in manifest.outputs]
+    is_linear = not any(None in shape for shape in shapes)
     return is_linear and len(lowered.devices) == 1 and not lowered.reads_data
 
 

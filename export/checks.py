@@ -1,7 +1,6 @@
 """Checks a request before any launch. The compiled code itself trusts whatever it is given."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError
+from opsreg.export import conditions
 from opsreg.export.manifest import Input, Manifest
 from opsreg.export.sizes import solve
 from opsreg.registry.call import dtype_name
@@ -51,17 +51,18 @@ class Checks:
 
     def apart(self, tensors: Sequence[Tensor]) -> None:
         """Of contiguous tensors: the compiler took it that what is written overlaps nothing."""
-        if self._writes:
-            spans = sorted((x.data_ptr(), x.nbytes, n) for n, x in enumerate(tensors) if x.numel())
-            for at, (start, size, n) in enumerate(spans):
-                within = itertools.takewhile(
-                    lambda s, end=start + size: s[0] < end, spans[at + 1 :]
-                )  # type: ignore[misc]
-                for a, b in ((self._tensors[n], self._tensors[span[2]]) for span in within):
-                    if a.written or b.written:
-                        raise ArgumentError(
-                            f"{a.name} and {b.name} share memory, but the package writes to one"
-                        )
+        if not self._writes:
+            return
+        spans = sorted((x.data_ptr(), x.nbytes, n) for n, x in enumerate(tensors) if x.numel())
+        for at, (start, size, n) in enumerate(spans):
+            for later_start, _, later in spans[at + 1 :]:
+                if later_start >= start + size:
+                    break
+                a, b = self._tensors[n], self._tensors[later]
+                if a.written or b.written:
+                    raise ArgumentError(
+                        f"{a.name} and {b.name} share memory, but the package writes to one"
+                    )
 
     def values(self, tensors: Sequence[Tensor], sizes: Mapping[str, int]) -> None:
         """On a GPU it waits for one copy to the host."""
@@ -123,4 +124,7 @@ def _sizes(manifest: Manifest, shapes: tuple[torch.Size, ...]) -> dict[str, int]
             )
         declared = ((axis, size) for axis, size in enumerate(item.shape) if size is not None)
         axes += [(f"{item.name}.shape[{axis}]", size, shape[axis]) for axis, size in declared]
-    return solve(axes, manifest.ranges)
+    sizes = solve(axes, manifest.ranges)
+    if problem := conditions.breach(manifest.conditions, sizes):
+        raise ArgumentError(problem)
+    return sizes

@@ -14,6 +14,7 @@ from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import PackageError
 from opsreg.export import inferring, machine
+from opsreg.export.conditions import Condition
 from opsreg.export.forms import is_integer
 from opsreg.export.manifest import FORMAT, Input, Manifest, Output, Shape, Weight
 from opsreg.export.roles import overridden, role_of
@@ -23,7 +24,7 @@ from opsreg.registry.call import dtype_name
 
 def symbols_of(program: ExportedProgram) -> dict[str, str]:
     """For each of torch's symbols in the inputs' sizes, its `Dim`'s name or else its axis's."""
-    axes = [
+    axes: list[tuple[str, Any]] = [
         (f"{name}.shape[{axis}]", size)
         for name, x in user_inputs(program).items()
         if isinstance(x, Tensor)
@@ -64,10 +65,11 @@ def describe(program: ExportedProgram, roles: Mapping[str, str]) -> Manifest:
         torch_version=str(torch.__version__),
         processor=platform.machine(),
         cpu_capability=torch.backends.cpu.get_cpu_capability(),
-        gpu=gpu and machine.gpu_name(gpu),
+        gpu=None if gpu is None else machine.gpu_name(gpu),
         inputs=tuple(replace(item, role=said.get(item.name)) for item in inputs),
         ranges={name: _range(known.get(symbol)) for symbol, name in symbols.items()},
         outputs=_outputs(program, symbols),
+        conditions=tuple(Condition.of(guard, symbols) for guard in packages.guards(program)),
         rules=tuple(rules),
         weights=_weights(program),
     )

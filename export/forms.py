@@ -89,7 +89,10 @@ class Follower(graphs.TorchDispatchMode):
         if isinstance(x, Tensor):
             return self._known.get(id(x), (x, []))[1]
         size = Size.of(x, self._symbols)
-        return [] if size is None else [Form().plus(Form({ONE: size.constant, **size.factors}))]
+        if size is None:
+            return []
+        terms: dict[Any, int] = {ONE: size.constant}
+        return [Form().plus(Form(terms | size.factors))]
 
     def exact(self, x: Any) -> Form | None:
         forms = self.forms(x)
@@ -97,7 +100,8 @@ class Follower(graphs.TorchDispatchMode):
 
     def follow(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         given = graphs.named_arguments(function, args, kwargs)
-        name, x = graphs.bare_name(function).removeprefix("aten::"), next(iter(args), None)
+        name = graphs.bare_name(function).removeprefix("aten::")
+        x: Any = next(iter(args), None)
         if name == "unbind":
             for index, row in enumerate(result):
                 self.note(row, [self._sliced(x, given["dim"], index, index + 1)])

@@ -9,6 +9,7 @@ from typing import Any
 
 from opsreg.errors import PackageError
 from opsreg.export import archive
+from opsreg.export.conditions import Condition
 from opsreg.export.rules import Part, Rule
 from opsreg.export.sizes import Size
 
@@ -69,6 +70,7 @@ class Manifest:
     inputs: tuple[Input, ...]
     ranges: dict[str, tuple[int, int | None]]
     outputs: tuple[Output, ...] = ()
+    conditions: tuple[Condition, ...] = ()
     rules: tuple[Rule, ...] = ()
     routes: tuple[Route, ...] = ()
     weights: tuple[Weight, ...] = ()
@@ -112,6 +114,7 @@ def _manifest(**fields: Any) -> Manifest:
     readers: dict[str, Any] = {
         "inputs": _input,
         "outputs": lambda shape, **rest: Output(shape=_shape(shape), **rest),
+        "conditions": Condition,
         "rules": _rule,
         "routes": Route,
         "weights": _weight,
@@ -121,7 +124,8 @@ def _manifest(**fields: Any) -> Manifest:
         if key in fields:
             fields[key] = tuple(reader(**item) for item in fields[key])
     fields["ranges"] = {symbol: (low, high) for symbol, (low, high) in fields["ranges"].items()}
-    return Manifest(**fields | {"paddable": tuple(fields.get("paddable", ()))})
+    fields["paddable"] = tuple(fields.get("paddable", ()))
+    return Manifest(**fields)
 
 
 def _shape(sizes: list[Any]) -> Shape:

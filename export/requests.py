@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from opsreg.export import conditions
 from opsreg.export.checks import on_host
 from opsreg.export.manifest import Input, Manifest
 from opsreg.export.padding import shape_at
@@ -22,7 +23,8 @@ def made(
 ) -> dict[str, Tensor] | None:
     """None if it finds none. An input that no rule names repeats the example's elements."""
     items = {item.name: item for item in manifest.tensors}
-    if any(None in item.shape for item in items.values()):
+    is_linear = not any(None in item.shape for item in items.values())
+    if not is_linear or conditions.breach(manifest.conditions, sizes):
         return None
     shapes = {name: shape_at(item.shape, sizes) for name, item in items.items()}
     ruled = {name for rule in manifest.rules for name in rule.inputs}

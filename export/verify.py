@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opsreg import _torch
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import machine, padding, requests, sources
+from opsreg.export import conditions, machine, padding, requests, sources
 from opsreg.export.checks import Checks
 from opsreg.export.lowered import Lowered
 from opsreg.export.manifest import Manifest
@@ -160,6 +160,7 @@ class Verifier:
             sizes = {s: max(n // divisor, ranges[s][0], 1) for s, n in self._sizes.items()}
             wide = sizes | {s: min(16 * sizes[s], ranges[s][1] or 2**31) for s in symbols}
             is_wide = all(wide[s] >= 2 * sizes[s] for s in symbols) and self._fits(wide)
+            is_wide = is_wide and not conditions.breach(manifest.conditions, wide)
             if is_wide and (request := self._made(sizes)) is not None:
                 break
         else:

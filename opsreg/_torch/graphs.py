@@ -70,7 +70,7 @@ def written_storages(graph: torch.fx.Graph) -> set[int]:
 
 def subgraphs(node: torch.fx.Node) -> dict[int, torch.fx.Graph]:
     """By their place among the node's arguments."""
-    found = {}
+    found: dict[int, torch.fx.Graph] = {}
     for at, x in enumerate(node.args):
         if isinstance(x, torch.fx.Node) and x.op == "get_attr":
             x = getattr(getattr(node.graph.owning_module, str(x.target), None), "graph", None)

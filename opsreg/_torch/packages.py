@@ -23,6 +23,13 @@ def dim_names(size: torch.SymInt) -> dict[str, list[str]]:
     return names
 
 
+def guards(program: torch.export.ExportedProgram) -> list[Any]:
+    """What tracing assumed of the sizes, and their ranges do not imply, as sympy's."""
+    mode = graphs.fake_mode_of(program.graph)
+    shape_env = mode and mode.shape_env
+    return list(dict.fromkeys(shape_env.get_nontrivial_guards())) if shape_env else []
+
+
 def written_inputs(program: torch.export.ExportedProgram) -> set[str]:
     """The inputs and buffers that the program writes to, directly or through a view."""
     written = graphs.written_storages(program.graph)

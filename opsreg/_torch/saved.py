@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,22 +43,56 @@ class Uncalled:
         raise NotImplementedError(self.name)
 
 
-def graph(program: dict[str, Any], is_trusted: Callable[[str], bool]) -> Graph:
-    """With fake tensors as its nodes' `val`. A subgraph is an argument of its node."""
+@dataclass(frozen=True)
+class Unread:
+    """Stands for an argument of a kind that is not read."""
+
+    kind: str
+
+
+def graph(
+    program: dict[str, Any],
+    is_trusted: Callable[[str], bool],
+    place: Callable[[str], torch.device] = lambda _: torch.device("cpu"),
+    sizes: Mapping[str, Any] | None = None,
+) -> Graph:
+    """With fake CPU tensors as its nodes' `val`. A subgraph is an argument of its node.
+
+    The output node's `symbols` gives each symbol's name in the file.
+
+    Args:
+        place: from a type of device that an argument names, to the device that it is given.
+        sizes: for some symbols, a "min" that is exact.
+    """
     from torch._export.serde.schema import SCHEMA_VERSION
 
     if (major := program["schema_version"]["major"]) != SCHEMA_VERSION[0]:
         raise ValueError(f"its schema is version {major}, but torch reads {SCHEMA_VERSION[0]}")
-    reader = _Reader(program, is_trusted)
+    reader = _Reader(program, is_trusted, place, sizes or {})
     with reader.mode:
-        return reader.graph(program["graph_module"]["graph"])
+        read = reader.graph(program["graph_module"]["graph"])
+    read.output_node().meta["symbols"] = reader.names
+    return read
+
+
+def dtype_of(code: int) -> torch.dtype:
+    from torch._export.serde import serialize
+
+    return serialize._SERIALIZE_TO_TORCH_DTYPE[code]
 
 
 class _Reader:
-    def __init__(self, program: dict[str, Any], is_trusted: Callable[[str], bool]) -> None:
-        self.mode, self._is_trusted = watching.fake_mode(), is_trusted
-        self._ranges = program["range_constraints"]
+    def __init__(
+        self,
+        program: dict[str, Any],
+        is_trusted: Callable[[str], bool],
+        place: Callable[[str], torch.device],
+        sizes: Mapping[str, Any],
+    ) -> None:
+        self.mode, self._is_trusted, self._place = watching.fake_mode(), is_trusted, place
+        self._ranges, self._sizes = program["range_constraints"], sizes
         self._symbols: dict[str, Any] = {}
+        self.names: dict[str, str] = {}
 
     def graph(self, data: dict[str, Any]) -> Graph:
         graph, nodes = Graph(), dict[str, Node]()
@@ -80,12 +114,15 @@ class _Reader:
             return node.meta.get("val")
 
         for argument in data["inputs"]:
-            define(graph.placeholder("input"), argument)
+            node = graph.placeholder("input")
+            if define(node, argument) is None:
+                node.meta["val"] = self._argument(argument, nodes)
         for call in data["nodes"]:
             given = [(x, self._argument(x["arg"], nodes)) for x in call["inputs"]]
             args = tuple(value for x, value in given if x.get("kind") != 2)
             kwargs = {x["name"]: value for x, value in given if x.get("kind") == 2}
             node = graph.call_function(self._target(call["target"]), args, kwargs)
+            node.meta["one_result"] = len(call["outputs"]) == 1
             node.meta["stack_trace"] = str(call["metadata"].get("stack_trace", ""))
             modules = (x.split(",") for x in call["metadata"].get("nn_module_stack", "").split(";"))
             node.meta["nn_module_stack"] = {x[0]: (x[1], "") for x in modules if len(x) > 1}
@@ -111,7 +148,8 @@ class _Reader:
 
         ((kind, x),) = argument.items()
         if isinstance(x, list):
-            return [self._argument({kind[:-1]: one}, nodes) for one in x]
+            item = kind.removesuffix("s").replace("_list", "s")
+            return [self._argument({item: one}, nodes) for one in x]
         if kind.startswith(("as_sym_", "as_optional_")):
             return self._argument(x, nodes)
         readers: dict[str, Callable[[], Any]] = {
@@ -121,17 +159,19 @@ class _Reader:
             "as_float": lambda: float(x),
             "as_bool": lambda: bool(x),
             "as_string": lambda: str(x),
-            "as_device": lambda: torch.device("cpu"),
+            "as_device": lambda: self._place(x["type"]),
+            "as_none": lambda: None,
+            "as_complex": lambda: complex(float(x["real"]), float(x["imag"])),
             "as_graph": lambda: self.graph(x["graph"]),
-            "as_scalar_type": lambda: serialize._SERIALIZE_TO_TORCH_DTYPE[x],
+            "as_scalar_type": lambda: dtype_of(x),
             "as_layout": lambda: serialize._SERIALIZE_TO_TORCH_LAYOUT[x],
             "as_memory_format": lambda: serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT[x],
         }
-        return readers.get(kind, lambda: None)()
+        return readers.get(kind, lambda: Unread(kind))()
 
     def _tensor(self, meta: dict[str, Any]) -> torch.Tensor:
         sizes, strides = ([self._size(x) for x in meta[key]] for key in ("sizes", "strides"))
-        dtype = self._argument({"as_scalar_type": meta["dtype"]}, {})
+        dtype = dtype_of(meta["dtype"])
         return torch.empty_strided(sizes, strides, dtype=dtype)
 
     def _size(self, size: dict[str, Any]) -> Any:
@@ -166,10 +206,12 @@ class _Reader:
             source = ConstantSource(f"size{len(shape_env.var_to_range)}")
             symbol = shape_env.create_unspecified_symbol(example, source, DimDynamic.DYNAMIC)
             size = shape_env.create_symintnode(symbol, hint=example)
+        self.names[str(size.node.expr)] = name
         known = self._ranges.get(name, {})
         low, high = known.get("min_val") or 0, known.get("max_val")
         # Stock export records a lower bound of 2 for a size that it accepts from 0.
-        bounds = ValueRanges(0 if low == 2 else low, int_oo if high is None else high)
+        low = self._sizes[name]["min"] if name in self._sizes else 0 if low == 2 else low
+        bounds = ValueRanges(low, int_oo if high is None else high)
         shape_env.var_to_range[size.node.expr] = bounds
         return size
 

@@ -30,7 +30,8 @@ def inspect(
     _section(["input", "type", "role"], map(_input, described.inputs))
     _section(["output", "type"], ([x.name, _type(x)] for x in described.outputs))
     _section(["size", "range", "verified at", "may be padded"], _sizes(described))
-    _section(["rule", "from"], ([str(rule), rule.why] for rule in described.rules))
+    traced = ([condition.text, "tracing"] for condition in described.conditions)
+    _section(["rule", "from"], [*traced, *([str(rule), rule.why] for rule in described.rules)])
     _section(["op", "route", "why"], ([r.op, r.route, r.reason] for r in described.routes))
 
 

@@ -16,13 +16,17 @@ from torch import nn
 from opsreg.declare import OPS, Op
 from opsreg.errors import ArgumentError
 
-ModelName = Annotated[
+ModelOrProgram = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="file.py:function or module:function. The function returns (model, args) "
-        "or (model, args, dynamic_shapes).",
+        help="file.py:function or module:function, which returns (model, args) or "
+        "(model, args, dynamic_shapes). Or a .pt2 from torch.export.save.",
     ),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="Declares the ops of a saved program."),
 ]
 
 
@@ -30,6 +34,10 @@ class Example(NamedTuple):
     model: nn.Module
     args: tuple[Any, ...]
     dynamic_shapes: Any = None
+
+
+def is_program(name: str) -> bool:
+    return name.endswith(".pt2") or (Path(name).is_file() and not name.endswith(".py"))
 
 
 def build(name: str) -> Example:

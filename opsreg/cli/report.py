@@ -12,7 +12,7 @@ from rich.console import Console
 from opsreg import _files, coverage, targets
 from opsreg.cli import terminal
 from opsreg.cli.console import errors, out, printing_to_errors, step
-from opsreg.cli.models import build, import_code
+from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program
 from opsreg.coverage import locks
 from opsreg.coverage.formats import html, markdown, sections
 from opsreg.errors import ArgumentError
@@ -34,14 +34,7 @@ _RENDERERS = {
 
 
 def report(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="file.py:function or module:function, which returns (model, args) or "
-            "(model, args, dynamic_shapes). Or a .pt2 from torch.export.save.",
-        ),
-    ],
+    model: ModelOrProgram,
     target: Annotated[
         str | None,
         typer.Option(help="Such as sm90, which needs no GPU. Default: the model's device."),
@@ -59,10 +52,7 @@ def report(
     check: Annotated[
         Path | None, typer.Option(help="Exit 1 if anything is worse than in this lock.")
     ] = None,
-    imports: Annotated[
-        list[str] | None,
-        typer.Option("--import", metavar="MODULE", help="Declares the ops of a saved program."),
-    ] = None,
+    imports: Imports = None,
 ) -> None:
     """Show what each part of a model will run on, and what to change."""
     if target is not None:
@@ -77,8 +67,7 @@ def report(
     with printing_to_errors():
         for module in imports or ():
             import_code(module)
-        is_file = model.endswith(".pt2") or (Path(model).is_file() and not model.endswith(".py"))
-        subject, args, shapes = (Path(model), (), None) if is_file else build(model)
+        subject, args, shapes = (Path(model), (), None) if is_program(model) else build(model)
         with step("Tracing"):
             found = coverage.report(
                 subject, args, dynamic_shapes=shapes, target=target, train=train, profile=profile

@@ -1,7 +1,5 @@
 """An exported program's calls, read from its nodes without running the program."""
 
-import json
-import zipfile
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -14,31 +12,14 @@ from opsreg._torch import graphs, saved, watching
 from opsreg._torch.graphs import tensors_in
 from opsreg.coverage.compiling import rewrites
 from opsreg.coverage.eager import Walk, opaque
-from opsreg.errors import ArgumentError
-from opsreg.export import sources
+from opsreg.export import program_files, sources
 from opsreg.registry.entry import ENTRIES
-
-_LARGEST_GRAPH = 2**28
 
 
 def read(path: Path) -> tuple[Graph, str]:
     """The graph in a file of `torch.export.save`, and the type of its tensors' device."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            found = [x for x in archive.infolist() if x.filename.endswith("/models/model.json")]
-            if not found:
-                raise ValueError("it holds no graph. A compiled package has none")
-            if found[0].file_size > _LARGEST_GRAPH:
-                raise ValueError(f"its graph is over the limit of {_LARGEST_GRAPH >> 20} MiB")
-            program = json.loads(archive.read(found[0]))
-        tensors = program["graph_module"]["graph"]["tensor_values"].values()
-        on_gpu = any(meta["device"]["type"] == "cuda" for meta in tensors)
-        return saved.graph(program, ENTRIES.__contains__), "cuda" if on_gpu else "cpu"
-    except OSError as error:
-        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
-    except Exception as error:
-        cause = error if type(error) in (ValueError, zipfile.BadZipFile) else repr(error)
-        raise ArgumentError(f"{path} is no program from torch.export.save: {cause}") from error
+    with program_files.opened(path) as file:
+        return saved.graph(file.program, ENTRIES.__contains__), file.device_type
 
 
 class ProgramWalk(Walk):

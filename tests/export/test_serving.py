@@ -180,7 +180,7 @@ def test_weights_that_are_tiny_tied_or_transposed_are_replaced_too(tmp_path, dev
     loaded, new = load(package(model, (x,), tmp_path / "model.pt2")), retrained(model)
     loaded.load_state_dict(new.state_dict())
     torch.testing.assert_close(loaded(x), new(x))
-    with pytest.raises(opsreg.ArgumentError, match="differs from first.weight, but the package"):
+    with pytest.raises(opsreg.ArgumentError, match=r"differs from first\.weight, but the package"):
         loaded.load_state_dict(new.state_dict() | {"second.weight": torch.ones(4, 4)})
 
 

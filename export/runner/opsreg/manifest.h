@@ -57,12 +57,18 @@ struct Rule {
   std::string why;
 };
 
+struct Condition {
+  std::string text;
+  nlohmann::ordered_json tree;
+};
+
 struct Manifest {
   std::string torch_version, processor, cpu_capability;
   std::optional<std::string> gpu, checksum;
   std::vector<Input> inputs;         // The tensors alone. Other arguments were compiled in.
   std::vector<std::string> outputs;  // Empty in format 1.
   std::map<std::string, std::pair<int64_t, std::optional<int64_t>>> ranges;
+  std::vector<Condition> conditions;
   std::vector<Rule> rules;
 };
 
@@ -123,6 +129,9 @@ inline Manifest read_fields(const Json& fields) {
   if (fields.at("format") == 1 && !fields.contains("checksum")) return manifest;
   manifest.checksum = fields.at("checksum").get<std::string>();
   for (const Json& output : fields.at("outputs")) manifest.outputs.push_back(output.at("name"));
+  for (const Json& condition : fields.value("conditions", Json::array())) {
+    manifest.conditions.push_back({condition.at("text"), condition.at("tree")});
+  }
   for (const Json& rule : fields.at("rules")) manifest.rules.push_back(read_rule(rule, positions));
   return manifest;
 }

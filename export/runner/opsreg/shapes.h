@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "conditions.h"
 #include "manifest.h"
 
 namespace opsreg::detail {
@@ -94,6 +95,7 @@ inline Sizes check_sizes(const Manifest& manifest, const Tensors& tensors) {
     sizes[symbol] = value;
     sources.emplace(symbol, axis);
   }
+  check_conditions(manifest, sizes);
   return sizes;
 }
 
