@@ -19,6 +19,7 @@ _SEPARATORS = ("::", "\t", ";", "|", ",", " ")
 _HEADINGS = {
     "user": r"(user|customer|member)(id)?|uid",
     "item": r"(item|movie|film|product)(id)?|[im]id",
+    "rating": r"(user|star)?(rating|score)s?|stars",
     "time": r"(unix|rating|rated|event)?(timestamp|time|date|datetime)(utc)?|ts|ratedat|createdat",
 }
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE]\+?\d{1,2})?")
@@ -38,7 +39,9 @@ class Rating(NamedTuple):
     user: int
     item: int
     time: int
-    """Seconds since 1970. Every rating counts, whatever its value."""
+    """Seconds since 1970."""
+    stars: float | None = None
+    """Only if it was asked for."""
 
 
 class _Row(NamedTuple):
@@ -46,14 +49,17 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-def read_ratings(path: Path, date_order: str | None = None) -> list[Rating]:
-    """`date_order`, `"dmy"` or `"mdy"`, settles dates that could be read either way."""
+def read_ratings(path: Path, date_order: str | None = None, stars: bool = False) -> list[Rating]:
+    """`date_order`, `"dmy"` or `"mdy"`, settles dates that could be read either way.
+
+    With `stars`, each row must give its rating's value.
+    """
     try:
         lines = _lines(path)
-        rows, columns = _table(lines)
+        rows, columns = _table(lines, stars)
         times = [_Row(row.line, [row.cells[columns["time"]]]) for row in rows]
         order = date_order or _date_order(times)
-        return [_rating(row, columns, order) for row in rows]
+        return [_rating(row, columns, order, stars) for row in rows]
     except RatingsError as error:
         raise RatingsError(f"{path}: {error}") from None
 
@@ -84,14 +90,14 @@ def _split(line: str, separator: str) -> list[str]:
     return cells
 
 
-def _table(lines: list[tuple[int, str]]) -> tuple[list[_Row], dict[str, int]]:
+def _table(lines: list[tuple[int, str]], stars: bool) -> tuple[list[_Row], dict[str, int]]:
     """The data rows and each field's column. Titles above the table are passed over."""
     for start, (number, line) in enumerate(lines[:100]):
         for separator in _SEPARATORS:
             cells = _split(_COMMENT.sub("", line, 1) if _COMMENT.match(line) else line, separator)
             if _COMMENT.match(line) and not _names_the_columns(cells):
                 continue
-            if columns := _header(number, cells):
+            if columns := _header(number, cells, stars):
                 rows = _rows(lines[start + 1 :], separator, cells, max(columns.values()) + 1)
                 return _some(list(rows)), columns
             filled = [n for n, cell in enumerate(cells) if cell]
@@ -122,16 +128,17 @@ def _some(rows: list[_Row]) -> list[_Row]:
 def _names_the_columns(cells: list[str]) -> bool:
     """Whether a comment is a header, as NumPy writes one, and not a sentence about the table."""
     try:
-        return len(cells) <= 4 and _header(0, cells) is not None
+        return len(cells) <= 4 and _header(0, cells, False) is not None
     except RatingsError:
         return False
 
 
-def _header(line: int, cells: list[str]) -> dict[str, int] | None:
+def _header(line: int, cells: list[str], stars: bool) -> dict[str, int] | None:
     names = [re.sub(r"[^a-z]", "", re.split(r"[:(]", cell.lower())[0]) for cell in cells]
     found = {
         field: [n for n, name in enumerate(names) if re.fullmatch(pattern, name)]
         for field, pattern in _HEADINGS.items()
+        if stars or field != "rating"
     }
     if sum(map(bool, found.values())) < 2:
         return None
@@ -158,20 +165,22 @@ def _rows(
         yield _Row(number, cells)
 
 
-def _rating(row: _Row, columns: dict[str, int], date_order: str | None) -> Rating:
+def _rating(row: _Row, columns: dict[str, int], date_order: str | None, stars: bool) -> Rating:
     try:
         user, item = (_identifier(row.cells[columns[field]], field) for field in ("user", "item"))
-        if "rating" in columns:
-            _require_stars(row.cells[columns["rating"]])
-        return Rating(user, item, _seconds(row.cells[columns["time"]], date_order))
+        text = row.cells[columns["rating"]] if "rating" in columns else ""
+        value = _stars(text) if text or stars else None
+        time = _seconds(row.cells[columns["time"]], date_order)
+        return Rating(user, item, time, value if stars else None)
     except ValueError as error:
         raise RatingsError(f"line {row.line}: {error}") from None
 
 
-def _require_stars(text: str) -> None:
+def _stars(text: str) -> float:
     """Without a header, this is the only sign that the columns are in the usual order."""
-    if text and not (_NUMBER.fullmatch(text) and 0 <= float(text.replace(",", ".")) <= 10):
-        raise ValueError(f"the rating is {text!r}, but must be 0 to 10; add a header to the file")
+    if _NUMBER.fullmatch(text) and 0 <= (value := float(text.replace(",", "."))) <= 10:
+        return value
+    raise ValueError(f"the rating is {text!r}, but must be 0 to 10; check the columns' order")
 
 
 def _identifier(text: str, field: str) -> int:

@@ -151,11 +151,21 @@ def sizes_from_zero() -> Iterator[None]:
     Torch's C++ still asks whether a size is 0 or 1, to skip a copy. It gets the answer for larger
     sizes, as in any export, and no guard. A model's own branch on a size is guarded, so refused.
     """
+    from torch._dynamo.source import ConstantSource
     from torch.fx.experimental import _config
     from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-    guard_bool = SymNode.guard_bool
+    guard_bool, create_symbol = SymNode.guard_bool, ShapeEnv.create_symbol
+
+    def created(shape_env: Any, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        """A `Dim` that is no axis's own size, as in `Dim("users") + 1`, has a constant source."""
+        if args or not (isinstance(source, ConstantSource) and _config.backed_size_oblivious):
+            return create_symbol(shape_env, val, source, *args, **kwargs)
+        kwargs["do_not_specialize_zero_one"] = True
+        shape_env.size_like.add(symbol := create_symbol(shape_env, val, source, **kwargs))
+        return symbol
 
     def answer(node: Any, cpp_file: str, line: int) -> bool:
         if cpp_file and node.hint is not None and _config.backed_size_oblivious:
@@ -167,7 +177,11 @@ def sizes_from_zero() -> Iterator[None]:
         return guard_bool(node, cpp_file, line)
 
     oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-    with oblivious, patch.object(SymNode, "guard_bool", answer):
+    with (
+        oblivious,
+        patch.object(SymNode, "guard_bool", answer),
+        patch.object(ShapeEnv, "create_symbol", created),
+    ):
         yield
 
 

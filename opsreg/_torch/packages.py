@@ -18,7 +18,8 @@ def dim_names(size: torch.SymInt) -> dict[str, list[str]]:
     names = {}
     for symbol in size.node.expr.free_symbols:
         sources = (source.name for source in shape_env.var_to_sources.get(symbol, ()))
-        texts = (shape_env.source_name_to_debug_name.get(source, "") for source in sources)
+        declared = shape_env.source_name_to_debug_name
+        texts = (source if source.isidentifier() else declared.get(source, "") for source in sources)
         names[str(symbol)] = re.findall(r"[^\W\d]\w*", " ".join(texts))
     return names
 

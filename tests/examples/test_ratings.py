@@ -1,6 +1,6 @@
 import pytest
 
-EXPECTED = [(196, 242, 881250949), (22, 1377, 878887116)]
+EXPECTED = [(196, 242, 881250949, None), (22, 1377, 878887116, None)]
 FORMS = {
     "u.data": "196\t242\t3\t881250949\n22\t1377\t1\t878887116\n",
     "ratings.dat": "196::242::3::881250949\n22::1377::1::878887116",
@@ -37,6 +37,17 @@ def read(ratings, tmp_path):
 @pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
 def test_every_form_gives_the_same_ratings(read, text):
     assert read(text) == EXPECTED
+    assert [rating.stars // 1 for rating in read(text, None, True)] == [3, 1]
+
+
+def test_stars_are_needed_only_when_asked_for(ratings, read):
+    for text, message in [
+        ("user,item,time\n1,2,3\n", "line 1 has 0 columns for the rating"),
+        ("1,2,4,100\n1,2,,100\n", "line 2: the rating is ''"),
+    ]:
+        assert read(text)[0].user == 1
+        with pytest.raises(ratings.RatingsError, match=message):
+            read(text, None, True)
 
 
 def test_a_spreadsheets_unicode_text_is_read(read):

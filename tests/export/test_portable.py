@@ -77,7 +77,7 @@ def test_a_restored_program_is_its_model(tmp_path, monkeypatch, decompose):
     monkeypatch.undo()
     torch.testing.assert_close(restored.state_dict(), model.state_dict())
     assert restored.first.weight is restored.second.weight
-    for args in map(inputs, (1, 6, 90)):
+    for args in map(inputs, (2, 6, 90)):
         torch.testing.assert_close(restored(*args, shift), model(*args, shift=shift))
     manifest = manifest_of(path)
     assert [x.name for x in manifest.inputs] == ["x", "batch_ids", "factor", "shift"]
