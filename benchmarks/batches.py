@@ -10,7 +10,9 @@ import opsreg
 TARGETS = 20
 
 
-def histories(batch: int, longest: int, *, skewed: bool = False) -> tuple[Tensor, Tensor]:
+def histories(
+    batch: int, longest: int, *, skewed: bool = False, device: str = "cuda"
+) -> tuple[Tensor, Tensor]:
     """Offsets and target counts. Lengths are uniform or log-normal, and the first is `longest`."""
     generator = torch.Generator().manual_seed(0)
     if skewed:
@@ -19,7 +21,7 @@ def histories(batch: int, longest: int, *, skewed: bool = False) -> tuple[Tensor
     else:
         lengths = torch.randint(1, longest + 1, (batch,), generator=generator)
     lengths[0] = longest
-    return opsreg.ops.jagged_offsets(lengths).cuda(), lengths.clamp(max=TARGETS).cuda()
+    return opsreg.ops.jagged_offsets(lengths).to(device), lengths.clamp(max=TARGETS).to(device)
 
 
 def rows(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

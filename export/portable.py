@@ -67,7 +67,9 @@ def restored(
         model = rebuilt.module(file.tensors(place), place)
         given = zip(rebuilt.inputs, file.input_devices(), strict=True)
         leaves = [_made_up(x, place(saved_type)) for x, saved_type in given]
-        sizes = {new: extra["sizes"].get(old) for new, old in graph.output_node().meta["symbols"].items()}
+        sizes = {
+            new: extra["sizes"].get(old) for new, old in graph.output_node().meta["symbols"].items()
+        }
         dims = {
             symbol: Dim(size["name"], min=size["min"], max=size["max"])
             for symbol, size in sizes.items()
@@ -75,7 +77,11 @@ def restored(
         }
         shapes = rebuilt.arguments([_axes(x, dims) for x in rebuilt.inputs])
     valid = iter(_within_bounds(model, rebuilt.arguments(leaves), shapes, roles))
-    return model, rebuilt.arguments([next(valid) if torch.is_tensor(x) else x for x in leaves]), shapes
+    return (
+        model,
+        rebuilt.arguments([next(valid) if torch.is_tensor(x) else x for x in leaves]),
+        shapes,
+    )
 
 
 def _made_up(x: Any, device: torch.device) -> Any:

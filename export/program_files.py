@@ -52,7 +52,10 @@ class ProgramFile:
     def input_devices(self) -> list[str]:
         """The type of each argument's device, flattened. A constant counts as on the CPU."""
         module = self.program["graph_module"]
-        specs = (x.get("user_input") or x.get("constant_input") for x in module["signature"]["input_specs"])
+        specs = (
+            x.get("user_input") or x.get("constant_input")
+            for x in module["signature"]["input_specs"]
+        )
         tensors = (spec.get("arg", {}).get("as_tensor") for spec in specs if spec)
         metas = module["graph"]["tensor_values"]
         return [metas[x["name"]]["device"]["type"] if x else "cpu" for x in tensors]

@@ -19,7 +19,9 @@ def dim_names(size: torch.SymInt) -> dict[str, list[str]]:
     for symbol in size.node.expr.free_symbols:
         sources = (source.name for source in shape_env.var_to_sources.get(symbol, ()))
         declared = shape_env.source_name_to_debug_name
-        texts = (source if source.isidentifier() else declared.get(source, "") for source in sources)
+        texts = (
+            source if source.isidentifier() else declared.get(source, "") for source in sources
+        )
         names[str(symbol)] = re.findall(r"[^\W\d]\w*", " ".join(texts))
     return names
 

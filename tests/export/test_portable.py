@@ -47,7 +47,10 @@ class Mixed(nn.Module):
         y = torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,))
         largest, where = y.max(1)
         steps = batch["ids"][1:] * factor * x.shape[0] ** 0.5 + torch.arange(x.shape[0])
-        return {"y": y + shift + self.calls, "rest": (steps, None, [largest, where, *y.chunk(2, 1)])}
+        return {
+            "y": y + shift + self.calls,
+            "rest": (steps, None, [largest, where, *y.chunk(2, 1)]),
+        }
 
 
 def stock(tmp_path, model, args, kwargs=None, shapes=None, decompose=False):
@@ -106,7 +109,10 @@ def test_our_own_programs_keep_names_and_ranges(tmp_path):
     portable.save(Function(lambda x, y: (x + 1, y * 2)), args, tmp_path / "p.pt2", shapes)
     manifest = manifest_of(tmp_path / "p.pt2")
     assert manifest.ranges == {"rows": (2, 9), "pairs": (0, None)}
-    assert [list(map(str, x.shape)) for x in manifest.inputs] == [["rows", "2 * pairs"], ["rows + 1"]]
+    assert [list(map(str, x.shape)) for x in manifest.inputs] == [
+        ["rows", "2 * pairs"],
+        ["rows + 1"],
+    ]
     with zipfile.ZipFile(tmp_path / "p.pt2") as archive:
         stored = json.loads(archive.read("model/extra/opsreg_sizes.json"))
     assert stored["format"] == 1
@@ -168,7 +174,11 @@ def test_a_ranker_saved_on_a_cpu_gets_this_machines_kernels(built, ranking, tmp_
 @pytest.mark.full
 def test_branches_autocast_and_state_are_packaged(tmp_path):
     model, args, shift = Mixed(), (torch.randn(6, 4), {"ids": torch.arange(7)}, 3), torch.ones(4)
-    restored, made_up, _ = portable.restored(stock(tmp_path, model, args, {"shift": shift}), CPU, {})
+    restored, made_up, _ = portable.restored(
+        stock(tmp_path, model, args, {"shift": shift}), CPU, {}
+    )
     loaded = load(package(restored, made_up, tmp_path / "built.pt2"))
     for _ in range(2):
-        torch.testing.assert_close(loaded(*args, shift), model(*args, shift=shift), atol=0.02, rtol=0)
+        torch.testing.assert_close(
+            loaded(*args, shift), model(*args, shift=shift), atol=0.02, rtol=0
+        )

@@ -32,7 +32,9 @@ def test_a_bad_request_is_named_and_the_next_succeeds(built, ranking, malformed)
     for args in [*malformed, (good[0].to("meta"), *good[1:]), (good[0].tolist(), *good[1:])]:
         messages.append(answer(loaded, args).replace(str(good[0].device), "DEVICE"))
         torch.testing.assert_close(loaded(*good), model(*good))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 item_ids is int32, but must be int64
 item_ids has shape [1, 10], but must have 1 axes
 action_ids.shape[0] is 10, but must be 9 to agree with item_ids.shape[0]
@@ -46,7 +48,8 @@ lengths.sum() is 11, but must be 10 (total in jagged_offsets)
 num_candidates.sum() is 5, but must be 3 (total in jagged_offsets)
 2 * lengths[1] + num_candidates[1] is 31, but must be at most 30 (max_len in hstu_attention_layer)
 item_ids is on meta, but must be on DEVICE
-item_ids is of type list, but must be a Tensor""")
+item_ids is of type list, but must be a Tensor""",
+    )
     assert "takes item_ids, action_ids, lengths, candidate_ids, num" in answer(loaded, good[:1])
 
 
