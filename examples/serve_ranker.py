@@ -41,7 +41,7 @@ class User(NamedTuple):
 
 
 class Visit(NamedTuple):
-    """A user's ratings from `start` to `split` are the history, and those up to `end` are scored."""
+    """The ratings from `start` to `split` are the history, and those up to `end` are scored."""
 
     user: int
     start: int

@@ -68,7 +68,8 @@ class Interpreter:
                 for source in node.all_input_nodes:
                     if last_user[source] is node:
                         del values[source]
-        return tuple(torch.fx.map_arg(graph.output_node().args[0], values.__getitem__))
+        results: Any = graph.output_node().args[0]
+        return tuple(torch.fx.map_arg(results, values.__getitem__))
 
     def _call(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         target: Any = node.target

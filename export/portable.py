@@ -53,9 +53,9 @@ def restored(
             return device if saved_type == file.device_type else torch.device(saved_type)
 
         extra = file.extra(_SIZES) or {"format": _FORMAT, "sizes": {}}
-        if extra["format"] > _FORMAT:
+        if (version := extra["format"]) > _FORMAT:
             raise PackageError(
-                f"{path} has format {extra['format']}, but this opsreg reads up to {_FORMAT}; upgrade"
+                f"{path} has format {version}, but this opsreg reads up to {_FORMAT}; upgrade"
             )
         graph = saved.graph(file.program, ENTRIES.__contains__, place, extra["sizes"])
         if found := list(dict.fromkeys(interpreting.obstacles(graph))):

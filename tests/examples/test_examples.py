@@ -46,3 +46,39 @@ def test_movielens_learns_a_cycle_and_scores_it_from_the_package(python, root, t
 @pytest.mark.full
 def test_the_custom_op_goes_from_declaration_to_package(python, root):
     assert "the package match eager" in python([root / "examples/custom_op.py"]).stdout
+
+
+@pytest.fixture
+def serving(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "examples")
+    import serve_ranker
+
+    return serve_ranker
+
+
+def test_auc_counts_a_tie_as_half(serving):
+    assert serving.auc(torch.tensor([3.0, 1, 1, 2]), torch.tensor([1, 1, 0, 0])) == 2.5 / 4
+
+
+def test_training_never_sees_a_held_out_rating(serving):
+    ratings = [serving.Rating(u, t, t, 4.0) for u in (1, 4, 9, 400) for t in range(u)]
+    users, _ = serving.users_of(ratings)
+    trained, replayed = serving.training_visits(users), serving.replayed_visits(users)
+    for n, user in enumerate(users):
+        scored = [
+            sorted(t for v in visits if v.user == n for t in range(v.split, v.end))
+            for visits in (trained, replayed)
+        ]
+        assert scored == [list(range(user.known)), list(range(user.known, len(user.items)))]
+    assert max(v.split - v.start for v in trained + replayed) <= serving.HISTORY
+
+
+@pytest.mark.full
+def test_the_served_ranker_learns_what_item_means_cannot(python, root, tmp_path):
+    rows = [f"{u},{(u + t) % 7},{1 + u % 2 * 4},{10**9 + t}" for u in range(100) for t in range(40)]
+    (tmp_path / "ratings.csv").write_text("\n".join(rows))
+    printed = python([root / "examples/serve_ranker.py", "ratings.csv"], cwd=tmp_path).stdout
+    model, baseline = re.search(r"AUC (\S+), item-mean baseline (\S+)", printed).groups()
+    assert float(model) > 0.95 > 0.6 > float(baseline)
+    assert float(re.search(r"at most (\S+) from the full pass", printed)[1]) < 1e-4
+    assert int(re.search(r"(\d+)% of the histories", printed)[1]) > 40

@@ -141,3 +141,22 @@ def test_offsets_columns_and_written_inputs(run, tmp_path, device):
         with pytest.raises(opsreg.ArgumentError) as caught:
             load(path)(*bad.values(), 2)
         assert run(path, bad, status=2) == str(caught.value)
+
+
+@pytest.mark.full
+def test_a_condition_on_sizes_is_checked(run, tmp_path, device):
+    class Model(nn.Module):
+        def forward(self, x, y):
+            return x * 2 if x.shape[0] % y.shape[0] == 0 else x
+
+    def inputs(*sizes):
+        return {name: torch.ones(n, device=device) for name, n in zip("xy", sizes, strict=True)}
+
+    shapes = {0: Dim("a")}, {0: Dim("b")}
+    path = package(Model(), (*inputs(6, 3).values(),), tmp_path / "m.pt2", dynamic_shapes=shapes)
+    run(path, inputs(8, 2))
+    assert load_file(tmp_path / "out.safetensors")["output"].tolist() == [2] * 8
+    for bad in inputs(7, 2), inputs(7, 0):
+        with pytest.raises(opsreg.ArgumentError, match="was traced for") as caught:
+            load(path)(*bad.values())
+        assert run(path, bad, status=2) == str(caught.value)
