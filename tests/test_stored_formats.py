@@ -3,14 +3,19 @@
 import json
 import zipfile
 
+import pytest
+import torch
 from expecttest import assert_expected_inline
 
 import opsreg
 from opsreg.coverage import Finding, OpCall, Report, locks
 from opsreg.coverage.results import MODES
-from opsreg.export import manifest
+from opsreg.export import manifest, portable
+from opsreg.export.checks import Checks
+from opsreg.export.describe import describe
+from opsreg.export.tracing import for_inference, trace
 from opsreg.kernels import tables
-from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever
+from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever, HSTUUserCache
 from opsreg.registry.routing import Decision
 
 SIZES = {"width": 6, "heads": 2, "qk_width": 1, "v_width": 2, "divisor": 4}
@@ -103,6 +108,95 @@ def test_a_manifest_of_format_1(tmp_path):
     read = manifest.read(tmp_path / "model.pt2")
     assert (read.gpu, read.ranges["s3"][1]) == ("sm90", 64)
     assert read.inputs[0].shape == (manifest.Size(1, {"s3": 1}), None)
+
+
+def test_a_manifest_of_format_2(tmp_path):
+    users = {"constant": 0, "factors": {"users": 1}}
+    whole = {"input": "lengths", "kind": "sum", "axis": 0, "start": 0, "stop": None}
+    plain = {"dtype": None, "device": None, "shape": [], "written": False, "role": None}
+    fields = {
+        "format": 2,
+        "checksum": "crc32:0badf00d",
+        "torch_version": "2.11.0+cu130",
+        "processor": "x86_64",
+        "cpu_capability": "AVX512",
+        "gpu": "sm90",
+        "inputs": [
+            {"name": "lengths", "dtype": "int64", "device": "cpu", "shape": [users], "written": False,
+             "value": None, "role": "lengths"},
+            plain | {"name": "fill", "value": {"float": "-inf"}},
+        ],
+        "ranges": {"users": [1, None]},
+        "outputs": [{"name": "output", "dtype": "bfloat16", "shape": [users, None]}],
+        "conditions": [{"text": "(users % 3) != 0", "tree": ["!=", ["%", "users", 3], 0]}],
+        "rules": [{"terms": [[whole, 2]], "relation": "<=", "limit": {"constant": 9, "factors": {}},
+                   "why": "max_len"}],
+        "routes": [{"op": "opsreg::jagged_offsets", "route": "triton", "reason": "it is pinned"}],
+        "weights": [{"name": "w", "dtype": "bfloat16", "shape": [2, 3], "strides": [1, 2],
+                     "used": True, "tied_to": None}],
+        "capturable": True,
+        "paddable": ["users"],
+        "verified": [{"users": 1}],
+    }  # fmt: skip
+    with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+        archive.writestr("model/extra/opsreg.json", json.dumps(fields))
+    read = manifest.read(tmp_path / "model.pt2")
+    assert {key: read.as_json()[key] for key in fields} == fields
+    checks = Checks(read, 0)
+    with pytest.raises(opsreg.ArgumentError, match=r"traced for \(users % 3\) != 0, but users = 3"):
+        checks.sizes([torch.ones(3)])
+    with pytest.raises(opsreg.ArgumentError, match=r"sum\(\) is 10, but must be at most 9"):
+        checks.values([torch.tensor([4, 1])], {"users": 2})
+
+
+def test_a_portable_programs_sizes_of_format_1(tmp_path):
+    shapes = ({0: torch.export.Dim("n", max=9)},)
+    program = torch.export.export(torch.nn.ReLU(), (torch.ones(3),), dynamic_shapes=shapes)
+    sizes = {str(*program.range_constraints): {"name": "rows", "min": 2, "max": 9}}
+
+    def restored(version):
+        extra = {"opsreg_sizes.json": json.dumps({"format": version, "sizes": sizes})}
+        torch.export.save(program, tmp_path / "program.pt2", extra_files=extra)
+        return portable.restored(tmp_path / "program.pt2", torch.device("cpu"), {})
+
+    (axes,) = restored(1)[2]
+    assert (axes[0].__name__, axes[0].min, axes[0].max) == ("rows", 2, 9)
+    with pytest.raises(opsreg.PackageError, match="has format 2, but this opsreg reads up to 1"):
+        restored(2)
+
+
+def test_the_inputs_of_a_scorer_of_format_1():
+    config = HSTUConfig.nvidia(**SIZES, context=2)
+    ranker = HSTURanker(config, layers=2, items=9, actions=3, contexts=5, max_len=20)
+    scorer, args, shapes = HSTUUserCache(ranker, pages=1).example()
+    with for_inference(scorer):
+        inputs = describe(trace(scorer, args, shapes), {}).inputs
+    assert_expected_inline(
+        "\n".join(
+            f"{x.name} {x.dtype or x.value} {', '.join(map(str, x.shape))}".strip() for x in inputs
+        ),
+        """\
+limits_0 1
+limits_1 20
+limits_2 2
+limits_3 9
+limits_4 3
+limits_5 5
+keys_0 float32 pages, 64, 2, 1
+keys_1 float32 pages, 64, 2, 1
+values_0 float32 pages, 64, 2, 2
+values_1 float32 pages, 64, 2, 2
+page_table int64 users, 1
+cached_lengths int64 users
+item_ids int64 events
+action_ids int64 events
+lengths int64 users
+candidate_ids int64 candidates
+num_candidates int64 users
+context_ids int64 contexts
+context_lengths int64 users
+whole_context_lengths int64 users""",
+    )
 
 
 def test_a_tuning_table_of_format_1(tmp_path):

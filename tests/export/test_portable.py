@@ -89,6 +89,15 @@ def test_a_restored_program_is_its_model(tmp_path, monkeypatch, decompose):
     assert x.at({name: high for name, (_, high) in manifest.ranges.items()}) == 90
 
 
+def test_a_loop_is_restored(tmp_path):
+    def doubled(x, y):
+        return torch.while_loop(lambda a: a.sum() < y.sum(), lambda a: (a * 2,), (x,))[0]
+
+    path = stock(tmp_path, Function(doubled), (torch.ones(1), torch.ones(3)))
+    restored, _, _ = portable.restored(path, CPU, {})
+    assert restored(torch.ones(1), torch.full((3,), 7.0)).item() == 32
+
+
 def test_a_program_moves_whole_to_another_device(tmp_path):
     model = Function(lambda x, y: x.to("cpu") + torch.arange(3) + y.new_ones(3) * torch.tensor(2))
     path = stock(tmp_path, model, (torch.ones(3), torch.ones(1)))

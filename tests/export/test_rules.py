@@ -68,10 +68,11 @@ def test_offsets_are_found_under_autocast():
     assert (manifest.inputs[1].role, manifest.ranges["users"]) == ("offsets of x", (0, None))
     assert refusal(manifest, [0, 6]) is None
     assert_expected_inline(
-        "\n".join(refusal(manifest, n) for n in ([0, 3, 2], [0, 7], [-1, 2])), """\
+        "\n".join(refusal(manifest, n) for n in ([0, 3, 2], [0, 7], [-1, 2])),
+        """\
 n[2] - n[1] is -1, but must be at least 0 (a length in jagged_to_padded's offsets)
 n[1] is 7, but must be at most 6 (the rows of jagged_to_padded's values)
-n[0] is -1, but must be at least 0 (the start of jagged_to_padded's offsets)"""
+n[0] is -1, but must be at least 0 (the start of jagged_to_padded's offsets)""",
     )
 
 

@@ -7,16 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import opsreg
 from opsreg import ops
 
 lengths = st.integers(0, 5) | st.integers(0, 200)
 routes = pytest.mark.parametrize("route", ["reference", "triton"])
-
-
-@pytest.fixture(scope="module")
-def routed(on_kernels):
-    return lambda route: on_kernels() if route == "triton" else opsreg.pin(route)
 
 
 def numbered(sizes, device, first=1):
