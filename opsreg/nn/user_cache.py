@@ -14,6 +14,7 @@ from opsreg.nn.cached_scorer import CachedScorer, Layout
 from opsreg.nn.histories import NO_IDS, NOTHING, History, Ids, Request, read_request
 from opsreg.nn.pages import PagePool
 from opsreg.nn.ranker import HSTURanker
+from opsreg.nn.watching import Watcher
 from opsreg.ops.expect import at_least
 
 _PAGE_SIZE = 64
@@ -59,7 +60,7 @@ class HSTUUserCache:
         self._held: dict[Any, History] = {}
         self._lock, self._stream = threading.RLock(), None
         self._version_of: Callable[[], Any] = _weights_version(model)
-        self._version = self._version_of()
+        self._version = None
         self.reused_tokens = self.computed_tokens = 0
         """Of all the histories so far, without the candidates."""
 
@@ -149,9 +150,7 @@ class HSTUUserCache:
 
 
 def _weights_version(model: HSTURanker | _Package) -> Callable[[], Any]:
-    if isinstance(model, HSTURanker):
-        return lambda: [(x.data_ptr(), _torch.writes_to(x)) for x in model.parameters()]
-    return lambda: model.weights_version
+    return Watcher(model) if isinstance(model, HSTURanker) else lambda: model.weights_version
 
 
 def _joined(parts: list[Ids]) -> tuple[Ids, Ids]:

@@ -101,12 +101,29 @@ def test_only_new_tokens_are_computed_and_the_least_recent_user_is_evicted(devic
     assert computed(cache, [1, 2], [a, b]) == 0
 
 
-def test_new_weights_empty_the_cache(device):
+def fused_step(model):
+    for x in model.parameters():
+        x.grad = torch.randn_like(x)
+    torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.load_state_dict(ranker("nvidia", "cpu").state_dict()),
+        lambda model: model.items.weight.detach()[2].add_(1),
+        lambda model: [x.data.mul_(0.5) for x in model.parameters()],
+        fused_step,
+    ],
+    ids=["loaded", "one row", "through data", "fused step"],
+)
+def test_new_weights_empty_the_cache(device, change):
     model, args = ranker("nvidia", device), request([[1, 2, 3]], [[4]])
     cache = HSTUUserCache(model, pages=4)
     assert_as_full_pass(cache, model, [1], args)
-    model.load_state_dict(ranker("nvidia", device).state_dict())
+    change(model)
     assert_as_full_pass(cache, model, [1], args)
+    assert cache.reused_tokens == 0
 
 
 def test_a_model_in_training_is_scored_without_dropout(device):
