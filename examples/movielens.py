@@ -6,8 +6,6 @@ RATINGS is u.data, ratings.dat or ratings.csv from https://grouplens.org/dataset
 """
 
 import argparse
-import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from command import main, parser_for
 from ratings import Rating, RatingsError, read_ratings
 from torch import Tensor, nn
 from torch.export import Dim
@@ -130,25 +129,5 @@ def run(options: argparse.Namespace, package: Path) -> None:
     print(f"HR@{TOP} {hit_rate:.4f} NDCG@{TOP} {ndcg:.4f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ratings", metavar="RATINGS", type=Path)
-    parser.add_argument("--epochs", type=int, default=101)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--package", type=Path, help="keep the package as this file")
-    parser.add_argument("--date-order", choices=["dmy", "mdy"], help="for dates like 01/02/1998")
-    options = parser.parse_args()
-    if options.epochs < 0:
-        parser.error(f"--epochs is {options.epochs}, but must be at least 0")
-    if options.package and (options.package.is_dir() or not options.package.parent.is_dir()):
-        parser.error(f"--package is {options.package}, but must name a file in an existing folder")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            run(options, options.package or Path(folder, "movielens.pt2"))
-    except (RatingsError, opsreg.OpsregError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-
-
 if __name__ == "__main__":
-    main()
+    main(parser_for(__doc__, epochs=101), run)

@@ -8,8 +8,6 @@ The label is whether a rating is at least 4. The last fifth of each user's ratin
 
 import argparse
 import itertools
-import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from command import main, parser_for
 from ratings import Rating, RatingsError, read_ratings
 from torch import Tensor
 
@@ -152,6 +151,8 @@ def replay(cache: HSTUUserCache, model: HSTURanker, users: list[User], device: s
 
 
 def run(options: argparse.Namespace, package: Path) -> None:
+    if options.pages < 1:
+        raise opsreg.ArgumentError(f"--pages is {options.pages}, but must be at least 1")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ratings = read_ratings(options.ratings, options.date_order, stars=True)
     users, items = users_of(ratings)
@@ -181,28 +182,7 @@ def run(options: argparse.Namespace, package: Path) -> None:
     print(f"AUC {auc(scores, labels):.4f}, item-mean baseline {auc(baseline, labels):.4f}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ratings", metavar="RATINGS", type=Path)
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pages", type=int, default=512, help=f"each of {PAGE_SIZE} tokens")
-    parser.add_argument("--package", type=Path, help="keep the package as this file")
-    parser.add_argument("--date-order", choices=["dmy", "mdy"], help="for dates like 01/02/1998")
-    options = parser.parse_args()
-    if options.epochs < 0 or options.pages < 1:
-        parser.error("--epochs must be at least 0, and --pages at least 1")
-    if options.package and (options.package.is_dir() or not options.package.parent.is_dir()):
-        parser.error(f"--package is {options.package}, but must name a file in an existing folder")
-    if options.package and options.package.resolve() == options.ratings.resolve():
-        parser.error("--package would overwrite the ratings")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            run(options, options.package or Path(folder, "ranker.pt2"))
-    except (RatingsError, opsreg.OpsregError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-
-
 if __name__ == "__main__":
-    main()
+    parser = parser_for(__doc__, epochs=5)
+    parser.add_argument("--pages", type=int, default=512, help=f"each of {PAGE_SIZE} tokens")
+    main(parser, run)

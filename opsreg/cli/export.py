@@ -7,7 +7,7 @@ import torch
 import typer
 
 from opsreg.cli.console import out, step
-from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program
+from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program, keep_safe
 from opsreg.errors import ArgumentError
 from opsreg.export import package, portable
 
@@ -39,14 +39,13 @@ def export(
     imports: Imports = None,
 ) -> None:
     """Package a model as one file that stock PyTorch runs."""
+    keep_safe(model, output)
     roles = dict(map(_role, role or ()))
     if is_portable and (is_program(model) or roles or rewrite):
         raise ArgumentError("--portable takes a model's function, and no --role or --rewrite")
     for name in imports or ():
         import_code(name)
     if is_program(model):
-        if output.exists() and Path(model).exists() and output.samefile(model):
-            raise ArgumentError(f"the package would overwrite {model}; name another file with -o")
         with step("Reading the program"):
             module, args, shapes = portable.restored(Path(model), _device(device), roles)
     elif device is not None:

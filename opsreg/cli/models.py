@@ -40,6 +40,14 @@ def is_program(name: str) -> bool:
     return name.endswith(".pt2") or (Path(name).is_file() and not name.endswith(".py"))
 
 
+def keep_safe(name: str, *outputs: Path | None) -> None:
+    """Refuses an output that is the model's own file."""
+    source = Path(name if is_program(name) else name.rpartition(":")[0])
+    for output in outputs:
+        if output and output.exists() and source.is_file() and output.samefile(source):
+            raise ArgumentError(f"that would overwrite {source}; name another file")
+
+
 def build(name: str) -> Example:
     place, _, function_name = name.rpartition(":")
     if not place or not function_name:

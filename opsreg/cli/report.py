@@ -12,7 +12,7 @@ from rich.console import Console
 from opsreg import _files, coverage, targets
 from opsreg.cli import terminal
 from opsreg.cli.console import errors, out, printing_to_errors, step
-from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program
+from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program, keep_safe
 from opsreg.coverage import locks
 from opsreg.coverage.formats import html, markdown, sections
 from opsreg.errors import ArgumentError
@@ -57,6 +57,7 @@ def report(
     """Show what each part of a model will run on, and what to change."""
     if target is not None:
         targets.named(target)
+    keep_safe(model, output, lock)
     locked = None if check is None else locks.read(check)
     if locked is not None:
         if target not in (None, locked["target"]) or train > locked["train"]:

@@ -223,6 +223,13 @@ def test_doctor_says_what_is_missing(run, monkeypatch):
     assert "No C++ compiler: packaging and compiling for the CPU fail" in printed
 
 
+@pytest.mark.parametrize("words", [("export", "-o"), ("report", "-o"), ("report", "--lock")])
+def test_no_output_takes_the_place_of_the_model(run, tmp_path, words):
+    refusal = run(words[0], "models.py:linear", words[1], tmp_path / "models.py", status=2)
+    assert "would overwrite models.py" in refusal
+    assert (tmp_path / "models.py").read_text() == MODELS
+
+
 def test_bad_input_is_one_line_with_no_traceback(run):
     mistakes = [
         ("report", "models.py"),

@@ -34,6 +34,11 @@ def test_a_bad_file_ends_without_a_traceback(python, root, tmp_path):
     assert "Traceback" not in done.stderr
 
 
+def test_the_package_never_takes_the_place_of_the_ratings(python, root, tmp_path):
+    command = [root / "examples/movielens.py", "u.data", "--package", tmp_path / "u.data"]
+    assert "would overwrite the ratings" in python(command, cwd=tmp_path, status=2).stderr
+
+
 @pytest.mark.full
 def test_movielens_learns_a_cycle_and_scores_it_from_the_package(python, root, tmp_path):
     rows = [f"{u}::{(u + t) % 60}::5::{10**9 + t}" for u in range(300) for t in range(8 + u % 5)]
