@@ -8,6 +8,7 @@ import codecs
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -178,8 +179,9 @@ def _rating(row: _Row, columns: dict[str, int], date_order: str | None, stars: b
 
 def _stars(text: str) -> float:
     """Without a header, this is the only sign that the columns are in the usual order."""
-    if _NUMBER.fullmatch(text) and 0 <= (value := float(text.replace(",", "."))) <= 10:
-        return value
+    with suppress(ValueError):
+        if 0 <= (value := float(text.replace(",", "."))) <= 10:
+            return value
     raise ValueError(f"the rating is {text!r}, but must be 0 to 10; check the columns' order")
 
 

@@ -40,6 +40,10 @@ def test_every_form_gives_the_same_ratings(read, text):
     assert [rating.stars // 1 for rating in read(text, None, True)] == [3, 1]
 
 
+def test_stars_may_have_an_exponent(read):
+    assert read("1,2,5E-01,100\n", None, True)[0].stars == 0.5
+
+
 def test_stars_are_needed_only_when_asked_for(ratings, read):
     for text, message in [
         ("user,item,time\n1,2,3\n", "line 1 has 0 columns for the rating"),
