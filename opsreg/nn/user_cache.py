@@ -46,11 +46,13 @@ class HSTUUserCache:
         at_least("page_size", page_size, 1)
         self.scorer: Any
         """What runs on the device. For a ranker it is a module, so has `compile`."""
+        self._version_of: Callable[[], Any]
         if isinstance(model, HSTURanker):
-            self.scorer = CachedScorer(model)
+            self.scorer, self._version_of = CachedScorer(model), Watcher(model)
             self._layout = Layout.of_ranker(model, page_size or _PAGE_SIZE)
         elif isinstance(model, _Package):
-            self.scorer, self._layout = model, Layout.of_manifest(model.manifest)
+            self.scorer, self._version_of = model, lambda: model.weights_version
+            self._layout = Layout.of_manifest(model.manifest)
         else:
             kind = type(model).__name__
             raise ArgumentError(f"model is of type {kind}, but must be an HSTURanker or a Package")
@@ -59,7 +61,6 @@ class HSTUUserCache:
         self._pool, self._caches = PagePool(pages, own), self._layout.caches(pages)
         self._held: dict[Any, History] = {}
         self._lock, self._stream = threading.RLock(), None
-        self._version_of: Callable[[], Any] = _weights_version(model)
         self._version = None
         self.reused_tokens = self.computed_tokens = 0
         """Of all the histories so far, without the candidates."""
@@ -147,10 +148,6 @@ class HSTUUserCache:
             if self._stream not in (None, stream):
                 stream.wait_stream(self._stream)
             self._stream = stream
-
-
-def _weights_version(model: HSTURanker | _Package) -> Callable[[], Any]:
-    return Watcher(model) if isinstance(model, HSTURanker) else lambda: model.weights_version
 
 
 def _joined(parts: list[Ids]) -> tuple[Ids, Ids]:
