@@ -29,3 +29,18 @@ def test_a_layer_builds_within_shared_memory(card, dtype, width, biased):
         ).sum().backward()  # fmt: skip
     assert sum(binary.name.startswith("attention") for binary in binaries) == 3
     assert max(binary.metadata.shared for binary in binaries) <= targets.named(card).shared_memory
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "width"),
+    [pytest.param(*case.values[:3], marks=case.marks) for case in CASES if not case.values[3]],
+)
+def test_paged_attention_builds_within_shared_memory(card, dtype, width):
+    rows, cache = (torch.zeros(*n, 1, width, dtype=getattr(torch, dtype)) for n in ([16], [1, 64]))
+    offsets, table, lengths = map(torch.tensor, ([0, 16], [[0]], [64]))
+    with opsreg.pin("triton"), simulation.built_for(card) as binaries:
+        opsreg.ops.hstu_paged_attention(
+            rows, rows, rows, offsets, cache, cache, table, lengths, max_len=80
+        )
+    (binary,) = (binary for binary in binaries if binary.name.startswith("attention"))
+    assert binary.metadata.shared <= targets.named(card).shared_memory

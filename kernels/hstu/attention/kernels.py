@@ -27,7 +27,7 @@ from opsreg.kernels.hstu.attention.mask import (
     tile_of_step,
 )
 from opsreg.kernels.hstu.attention.plan import read_sequence, read_tile
-from opsreg.kernels.paged.pages import slots_of
+from opsreg.kernels.paged.pages import load_cached, load_cached_or_new, slots_of, slots_of_tile
 from opsreg.kernels.pieces import add_product, load_pieces, row_products, zero_pieces
 
 _HIDDEN = tl.constexpr(-1024.0)
@@ -44,19 +44,6 @@ def _load_tile(
     mask = None if PART == CLEAR else row < count - first
     base += first.to(tl.int64) * stride
     return load_pieces(base, row.to(tl.int64) * stride, mask, WIDTH, SPLIT)
-
-
-@triton.jit
-def _load_paged_tile(
-    cache, slot, found, base, stride, new_row, queries, head,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, SPLIT: tl.constexpr,
-):
-    """Each row from its slot of the cache, or from `new_row` 0 on from the call's own rows."""
-    is_new = (new_row >= 0)[:, None]
-    in_cache = cache + (slot[:, None] * HEADS + head) * WIDTH
-    rows = tl.where(is_new, base + new_row[:, None].to(tl.int64) * stride, in_cache)
-    mask = tl.where(is_new, (new_row < queries)[:, None], found[:, None])
-    return load_pieces(rows, 0, mask, WIDTH, SPLIT)
 
 
 @triton.jit
@@ -158,13 +145,17 @@ def attention_query_kernel(
             if page_table is None:
                 k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
                 v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
+            elif PART == CLEAR:
+                slot, found = slots_of_tile(page_table, start, pages, PAGE, BLOCK_N)
+                k = load_cached(key_cache, slot, found, head, BLOCK_N, HEADS, A, SPLIT)
+                v = load_cached(value_cache, slot, found, head, BLOCK_N, HEADS, V, SPLIT)
             else:
                 new = j - (length - queries)
                 slot, found = slots_of(page_table, j, new < 0, pages, PAGE)
-                k = _load_paged_tile(
+                k = load_cached_or_new(
                     key_cache, slot, found, k_base, k_row, new, queries, head, HEADS, A, SPLIT
                 )
-                v = _load_paged_tile(
+                v = load_cached_or_new(
                     value_cache, slot, found, v_base, v_row, new, queries, head, HEADS, V, SPLIT
                 )
             gap = 0

@@ -55,7 +55,8 @@ def attend(p: Problem) -> Tensor:
         return out
     splits = _splits(p)
     parts = p.q.new_empty((splits, *shape) if splits > 1 else (1,), dtype=torch.float32)
-    shared.over_queries(tiles.FORWARD, out, row=shared.hv, parts=parts, splits=splits)
+    tunable = tiles.FORWARD if p.paged is None else tiles.PAGED
+    shared.over_queries(tunable, out, row=shared.hv, parts=parts, splits=splits)
     return parts.sum(0).to(out.dtype) if splits > 1 else out
 
 

@@ -157,6 +157,14 @@ def walk_queries(j_first, j_last, sequence, queries, log_step, GROUP: tl.constex
 
 
 @triton.jit
+def clear_only_before(walk, tile):
+    """The same walk, in which no tile from this one on counts as clear."""
+    first, clear, clear_count, gap, gap_count, masked = walk
+    kept = clamp(tile - clear, 0, clear_count)
+    return first, clear, kept, gap, gap_count, masked + clear_count - kept
+
+
+@triton.jit
 def step_count(walk, PART: tl.constexpr):
     return walk[2] if PART == CLEAR else walk[5] if PART == MASKED else walk[2] + walk[5]
 

@@ -54,3 +54,21 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
 FORWARD = _tunable("hstu_attention.forward", attention_query_kernel, operands=1, sums=1)
 GRAD_Q = _tunable("hstu_attention.grad_q", attention_query_kernel, operands=2, sums=1)
 GRAD_KV = _tunable("hstu_attention.grad_kv", attention_key_kernel, operands=2, sums=2)
+
+
+def _paged_default(target: Target, **key: Any) -> Config:
+    config = FORWARD.default(target, **key)
+    return {**config, "stages": 2 * config["stages"] - 1, "peel": 1}
+
+
+def _paged_worth_trying(c: Config, **key: Any) -> bool:
+    unpaged = {**c, "stages": (c["stages"] + 1) // 2, "peel": 0}
+    return c["peel"] == 1 and FORWARD.worth_trying(unpaged, **key)
+
+
+# Triton shares the stages between reading the page table and reading the pages, so 2n - 1 of them
+# keep as many tiles in flight as n do without pages.
+PAGED = Tunable(
+    "hstu_paged_attention", attention_query_kernel, _KEY, _SPACE | {"stages": (1, 3, 5, 7)},
+    _paged_default, _paged_worth_trying,
+)

@@ -1,6 +1,7 @@
 """HSTU attention for new rows, whose histories lie in a paged cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu.attention import launchers
 from opsreg.kernels.hstu.attention.problem import Problem
-from opsreg.kernels.hstu.attention.tiles import WIDEST
+from opsreg.kernels.hstu.attention.tiles import WIDEST, WIDTHS
 from opsreg.kernels.paged.pages import Paged
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least
 from opsreg.ops.hstu.attention import check_sequences, count_bounds, hstu_delta_attention
@@ -134,23 +135,26 @@ def _(**given: Any) -> Tensor:
     return launchers.attend(_problem(**given))
 
 
+def _sample(
+    make: Any, offsets: Tensor, cached: Sequence[int], size: int, h: int, a: int, v: int,
+    spare: int = 0,
+) -> dict[str, Any]:  # fmt: skip
+    rows, columns = int(offsets[-1]) + spare, max(cached, default=0) // size + 1
+    lengths, pages = make.integers(*cached), len(cached) * columns + 1
+    shuffled = make.randint(0, 10**6, (pages,)).argsort()[1:].view(len(cached), columns)
+    unused = make.integers(*range(columns)) * size >= lengths[:, None]
+    return {
+        **{"q": make(rows, h, a), "k": make(rows, h, a), "v": make(rows, h, v)},
+        **{"key_cache": make(pages, size, h, a), "value_cache": make(pages, size, h, v)},
+        **{"page_table": shuffled.masked_fill(unused, -1), "cached_lengths": lengths},
+        **{"offsets": offsets, "max_len": max(cached, default=0) + rows},
+        **{"alpha": a**-0.5, "divisor": 7},
+    }
+
+
 @hstu_paged_attention.samples
 def _(make: Any) -> Iterator[Any]:
-    def sample(
-        offsets: Tensor, cached: tuple[int, ...], size: int, h: int, a: int, v: int, spare: int = 0
-    ) -> dict[str, Any]:
-        rows, columns = int(offsets[-1]) + spare, max(cached, default=0) // size + 1
-        lengths, pages = make.integers(*cached), len(cached) * columns + 1
-        shuffled = make.randint(0, 10**6, (pages,)).argsort()[1:].view(len(cached), columns)
-        unused = make.integers(*range(columns)) * size >= lengths[:, None]
-        return {
-            **{"q": make(rows, h, a), "k": make(rows, h, a), "v": make(rows, h, v)},
-            **{"key_cache": make(pages, size, h, a), "value_cache": make(pages, size, h, v)},
-            **{"page_table": shuffled.masked_fill(unused, -1), "cached_lengths": lengths},
-            **{"offsets": offsets, "max_len": max(cached, default=0) + rows},
-            **{"alpha": a**-0.5, "divisor": 7},
-        }
-
+    sample = partial(_sample, make)
     offsets, counts = make.offsets, make.integers
     ranked = {"num_targets": counts(2, 0, 4, 1), "target_group": 1}
     yield sample(offsets(5, 0, 4, 3), (9, 2, 70, 0), 6, 2, 25, 50) | ranked
@@ -159,6 +163,17 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(offsets(2, 1), (1100, 64), 64, 1, 96, 128) | {"context_lengths": counts(3, 0)}
     yield sample(offsets(0, 0), (4, 0), 16, 2, 8, 8)
     yield sample(offsets(), (), 16, 2, 8, 8, spare=2)
+
+
+@hstu_paged_attention.workloads
+def _(make: Any) -> Iterator[Any]:
+    for width in WIDTHS:
+        for batch, longest, most_new in ((2, 8000, 40), (12, 3000, 300), (60, 1500, 600)):
+            offsets = make.random_offsets(batch, most_new)
+            cached = make.randint(longest // 4, longest, (batch,)).tolist()
+            sample = _sample(make, offsets, cached, 64, 4, width, width)
+            sample |= {name: sample[name].detach() for name in ("q", "k", "v", *CACHES)}
+            yield sample | {"num_targets": offsets.diff() * 3 // 4, "max_len": longest + most_new}
 
 
 @hstu_paged_attention.flops
