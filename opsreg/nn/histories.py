@@ -24,14 +24,19 @@ class History(NamedTuple):
     def tokens(self) -> int:
         return len(self.context) + len(self.events)
 
+    def copy(self) -> "History":
+        return History(self.context.copy(), self.events.copy())
+
     def shared_with(self, other: "History", context: int) -> "History":
         """The leading part whose keys and values are the same in both.
 
         Context tokens see all of a history, so with any, a change anywhere changes every key.
         """
         length = min(len(self.events), len(other.events))
-        differs = numpy.flatnonzero(self.events[:length] != other.events[:length])
-        events = self.events[: differs[0] // 2 * 2 if len(differs) else length]
+        differs = self.events[:length] != other.events[:length]
+        if length and differs[first := int(differs.argmax())]:
+            length = first // 2 * 2
+        events = self.events[:length]
         if context or len(self.context) or len(other.context):
             same = len(events) == len(self.events) == len(other.events)
             return self if same and numpy.array_equal(self.context, other.context) else NOTHING
@@ -83,7 +88,8 @@ def read_request(limits: Limits, **given: Tensor | None) -> Request:
 
 def _check_values(limits: Limits, ids: dict[str, Ids]) -> None:
     def within(name: str, values: Ids, most: int, what: str) -> None:
-        if len(values) and (values.min() < 0 or values.max() > most):
+        unsigned = values.view(numpy.uint64)  # Which makes a negative one too large.
+        if len(values) and int(unsigned[unsigned.argmax()]) > most:
             at = numpy.flatnonzero((values < 0) | (values > most))[0]
             raise ArgumentError(f"{name}[{at}] is {values[at]}, but must be 0 to {what}, {most}")
 

@@ -1,7 +1,7 @@
 """Keeps each user's keys and values between a ranker's requests."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import numpy
@@ -18,6 +18,7 @@ from opsreg.nn.watching import Watcher
 from opsreg.ops.expect import at_least
 
 _PAGE_SIZE = 64
+_SPARE = numpy.zeros(1, numpy.int64)
 
 
 @runtime_checkable
@@ -120,11 +121,11 @@ class HSTUUserCache:
                 # The pages hold this much whether or not the scorer finishes.
                 cached[b] = self._held[user] = held.shared_with(histories[b], layout.limits.context)
                 if len(pages) * layout.page_size >= histories[b].tokens:
-                    fitting[user] = History(*(ids.copy() for ids in histories[b]))
+                    fitting[user] = histories[b]
 
         inputs = _on_device([table, *self._new_tokens(request, cached)], layout.device)
         logits = self.scorer(tuple(layout.limits), *self._caches, *inputs)
-        self._held |= fitting
+        self._held |= {user: whole.copy() for user, whole in fitting.items()}
         reused = sum(history.tokens for history in cached)
         self.reused_tokens += reused
         self.computed_tokens += sum(history.tokens for history in histories) - reused
@@ -134,11 +135,11 @@ class HSTUUserCache:
         """The scorer's arguments after the page table."""
         pairs = list(zip(request.histories, cached, strict=True))
         events, tokens = _joined([whole.events[len(old.events) :] for whole, old in pairs])
-        inputs = [numpy.array([old.tokens for old in cached]), events[::2], events[1::2]]
+        inputs = [_counts(old.tokens for old in cached), events[::2], events[1::2]]
         inputs += tokens // 2, request.candidate_ids, request.num_candidates
         if self._layout.limits.contexts:
             inputs += _joined([whole.context[len(old.context) :] for whole, old in pairs])
-            inputs.append(numpy.array([len(whole.context) for whole, _ in pairs]))
+            inputs.append(_counts(len(whole.context) for whole, _ in pairs))
         return inputs
 
     def _follow_last_stream(self) -> None:
@@ -150,18 +151,22 @@ class HSTUUserCache:
             self._stream = stream
 
 
+def _counts(numbers: Iterable[int]) -> Ids:
+    return numpy.fromiter(numbers, numpy.int64)
+
+
 def _joined(parts: list[Ids]) -> tuple[Ids, Ids]:
-    return numpy.concatenate([NO_IDS, *parts]), numpy.array(list(map(len, parts)), numpy.int64)
+    return numpy.concatenate([NO_IDS, *parts]), _counts(map(len, parts))
 
 
 def _on_device(arrays: list[Ids], device: torch.device) -> list[Tensor]:
     """In one copy, with each at a multiple of 16 bytes, as compiled code needs."""
-    starts = numpy.cumsum([0, *(x.size + x.size % 2 for x in arrays)]).tolist()
-    joined = numpy.zeros(starts.pop(), numpy.int64)
-    for start, x in zip(starts, arrays, strict=True):
-        joined[start : start + x.size] = x.ravel()
-    moved = torch.from_numpy(joined).to(device)
+    parts = [part for x in arrays for part in (x.ravel(), _SPARE[: x.size % 2])]
+    # The driver has read pageable memory by the time that the call returns.
+    moved = torch.from_numpy(numpy.concatenate(parts)).to(device, non_blocking=True)
+    pieces = moved.split_with_sizes([part.size for part in parts])[::2]
     # Detached, or the compiler would guard on the size of the whole.
     return [
-        moved[s : s + x.size].view(x.shape).detach() for s, x in zip(starts, arrays, strict=True)
+        (y if x.ndim == 1 else y.view(x.shape)).detach()
+        for x, y in zip(arrays, pieces, strict=True)
     ]
