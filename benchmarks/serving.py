@@ -19,7 +19,7 @@ from torch.export import Dim
 
 import opsreg
 from benchmarks import batches, stack
-from benchmarks.measure import LARGEST_ERROR, relative_error
+from benchmarks.measure import LARGEST_ERROR, gpu_ms, relative_error
 from opsreg.compat import meta
 from opsreg.export import load
 from opsreg.nn import HSTUConfig, HSTURanker, HSTUUserCache
@@ -27,6 +27,7 @@ from opsreg.nn import HSTUConfig, HSTURanker, HSTUUserCache
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE, SHRINK = ("cuda", torch.bfloat16, 1) if ON_GPU else ("cpu", torch.float32, 16)
 USERS, CACHED, NEW, CANDIDATES, ITEMS = 8, 4096 // SHRINK, 16, 128 // SHRINK, 100_000
+PAGES = USERS * ((CACHED + NEW) // 64 + 1)
 THREADS, REQUESTS = 16, 10_000
 STEPS = [*(2**n for n in range(3, 9)), *range(512, 2**15 + 1, 512)]
 
@@ -45,11 +46,19 @@ def wall_ms(work: Callable[[], Any], seconds: float = 1) -> float:
     return 1e3 * statistics.median(times[5:])
 
 
-def timed(name: str, work: Callable[[], Tensor], expected: Tensor) -> Row:
-    ms = wall_ms(work)
-    if not (error := relative_error([work()], [expected.float()])) <= LARGEST_ERROR:
+def times(work: Callable[[], Any]) -> str:
+    return f"{wall_ms(work):.3f} ms" + (f", {gpu_ms(work):.3f} on the GPU" if ON_GPU else "")
+
+
+def check(name: str, got: Tensor, expected: Tensor) -> None:
+    if not (error := relative_error([got], [expected.float()])) <= LARGEST_ERROR:
         sys.exit(f"{name} is off by {error:.3g}")
-    return name, f"{ms:.3f} ms"
+
+
+def timed(name: str, work: Callable[[], Tensor], expected: Tensor) -> Row:
+    measured = times(work)
+    check(name, work(), expected)
+    return name, measured
 
 
 def packaged(path: Path, model: nn.Module, args: tuple[Any, ...], shapes: Any) -> Path:
@@ -106,25 +115,29 @@ def cache(folder: Path) -> Iterator[Row]:
     request, users = _ranking([(CACHED + NEW) // 2] * USERS, CANDIDATES), torch.arange(USERS)
     other = request[0].clone()
     other.view(USERS, -1)[:, -NEW // 2 :] = torch.randint(ITEMS, (USERS, NEW // 2))
-    expected, pages = model(*_moved(request)), USERS * (CACHED + NEW + 63) // 64 + USERS
+    endings = [(x, model(*_moved((x, *request[1:])))) for x in (request[0], other)]
     scorer = packaged(folder / "scorer.pt2", *HSTUUserCache(model, pages=1).example())
-    ways: dict[str, Any] = {"no buckets": None, "buckets": {"events": STEPS}}
-    for how, buckets in ways.items():
-        yield timed(
-            f"full pass, {how}", partial(load(path, buckets=buckets), *_moved(request)), expected
-        )
-        held = HSTUUserCache(load(scorer, buckets=buckets), pages=pages)
-        held(users, other, *request[1:])
-        before, turns = held.computed_tokens, itertools.cycle([request[0], other])
-        if (
-            not relative_error([held(users, next(turns), *request[1:])], [expected])
-            <= LARGEST_ERROR
-        ):
-            sys.exit("the cache's scores are not those of the full pass")
-        if (computed := held.computed_tokens - before) != USERS * NEW:
-            sys.exit(f"the cache computed {computed} tokens, and not {USERS * NEW}")
-        ms = wall_ms(lambda held=held, turns=turns: held(users, next(turns), *request[1:]))  # type: ignore[misc]
-        yield f"cached, {how}", f"{ms:.3f} ms"
+
+    def measured(how: str, buckets: Any) -> Iterator[Row]:
+        full = partial(load(path, buckets=buckets), *_moved(request))
+        yield timed(f"full pass, {how}", full, endings[0][1])
+        held = HSTUUserCache(load(scorer, buckets=buckets, check_values=False), pages=PAGES)
+
+        def missed() -> Tensor:
+            held.forget()
+            return held(users, *request)
+
+        yield timed(f"not cached, {how}", missed, endings[0][1])
+        for items, expected in endings[::-1]:
+            before = held.computed_tokens
+            check("the cache", held(users, items, *request[1:]), expected)
+            if (computed := held.computed_tokens - before) != USERS * NEW:
+                sys.exit(f"the cache computed {computed} tokens, and not {USERS * NEW}")
+        turns = itertools.cycle([other, request[0]])
+        yield f"cached, {how}", times(lambda: held(users, next(turns), *request[1:]))
+
+    yield from measured("no buckets", None)
+    yield from measured("buckets", {"events": STEPS})
 
 
 def threads(folder: Path) -> Iterator[Row]:
