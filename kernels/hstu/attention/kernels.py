@@ -19,9 +19,11 @@ from opsreg.kernels.hstu.attention.bias import (
 )
 from opsreg.kernels.hstu.attention.mask import (
     CLEAR,
+    IN_PAGES,
     MASKED,
     WHOLE,
     is_seen,
+    paged_steps,
     sees,
     step_count,
     tile_of_step,
@@ -94,7 +96,7 @@ def attention_query_kernel(
     HEADS: tl.constexpr, A: tl.constexpr, V: tl.constexpr, GROUP: tl.constexpr,
     POSITIONS: tl.constexpr, BUCKETS: tl.constexpr, FAST: tl.constexpr, TF32: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLIT: tl.constexpr, PEEL: tl.constexpr,
-    BLOCK_BUCKETS: tl.constexpr, OUT_ROW: tl.constexpr, OUT_AT: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_BUCKETS: tl.constexpr, OUT_ROW: tl.constexpr, OUT_AT: tl.constexpr,
 ):
     """Sums over a query tile's keys: the output, or given `grad_ptr` dq and the small gradients.
 
@@ -109,7 +111,8 @@ def attention_query_kernel(
     if first >= queries:
         return
     length, index = sequence[0], first + tl.arange(0, BLOCK_M)
-    i = (index + (length - queries))[:, None]
+    past = length - queries
+    i = (index + past)[:, None]
 
     q_base = q_ptr + q_start * q_row + head * q_head
     k_base = k_ptr + k_start * k_row + head * k_head
@@ -133,24 +136,36 @@ def attention_query_kernel(
     scale_sums = tl.zeros((BLOCK_M,), tl.float32)
     bucket_sums = tl.zeros((BLOCK_BUCKETS,), tl.float32)
 
-    for PART in tl.static_range(CLEAR if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
-        begin, end = 0, step_count(walk, PART)
+    PEELED: tl.constexpr = CLEAR if page_table is None else IN_PAGES
+    for PART in tl.static_range(PEELED if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
+        if page_table is None:
+            begin, end = 0, step_count(walk, PART)
+        else:
+            begin, end = paged_steps(walk, past, PART, BLOCK_N)
         if splits is not None:
-            share = tl.cdiv(end, splits)
-            begin, end = split * share, tl.minimum(split * share + share, end)
-        for step in range(begin, end):
+            share = tl.cdiv(end - begin, splits)
+            begin += split * share
+            end = tl.minimum(begin + share, end)
+        # Reading the page table takes its own stages, so as many tiles in flight need more.
+        for step in tl.range(begin, end, num_stages=2 * STAGES - 1 if PART == IN_PAGES else None):
             start, masked = tile_of_step(walk, step, PART, False)
+            if page_table is not None:
+                if PART == MASKED:
+                    start = tl.where(step < 0, past // BLOCK_N, start)
             start *= BLOCK_N
             j = start + tl.arange(0, BLOCK_N)
             if page_table is None:
                 k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
                 v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
             elif PART == CLEAR:
+                k = _load_tile(k_base, k_row, start - past, queries, PART, BLOCK_N, A, SPLIT)
+                v = _load_tile(v_base, v_row, start - past, queries, PART, BLOCK_N, V, SPLIT)
+            elif PART == IN_PAGES:
                 slot, found = slots_of_tile(page_table, start, pages, PAGE, BLOCK_N)
                 k = load_cached(key_cache, slot, found, head, BLOCK_N, HEADS, A, SPLIT)
                 v = load_cached(value_cache, slot, found, head, BLOCK_N, HEADS, V, SPLIT)
             else:
-                new = j - (length - queries)
+                new = j - past
                 slot, found = slots_of(page_table, j, new < 0, pages, PAGE)
                 k = load_cached_or_new(
                     key_cache, slot, found, k_base, k_row, new, queries, head, HEADS, A, SPLIT
@@ -165,7 +180,7 @@ def attention_query_kernel(
                 q, k, half_alpha, j[None, :] - i, gap, position_bias, time_bias, edges,
                 POSITIONS, BUCKETS, TF32,
             )
-            if PART != CLEAR:
+            if PART > CLEAR:
                 if masked:
                     h = tl.where(sees(i, j[None, :], sequence, GROUP), h, _HIDDEN)
             weight, _slope = silu_of_half(h, FAST)
@@ -182,7 +197,7 @@ def attention_query_kernel(
                 if grad_positions is not None:
                     distance = diagonals(BLOCK_M, BLOCK_N)
                     sums = sum_diagonals(d_bias, distance)
-                    at = position_index(distance + start - first - (length - queries), POSITIONS)
+                    at = position_index(distance + start - first - past, POSITIONS)
                     tl.atomic_add(grad_positions + at, sums, sums != 0, sem="relaxed")
                 if grad_times is not None:
                     bucket_sums = add_by_bucket(bucket_sums, d_bias, bucket, d_bias != 0)

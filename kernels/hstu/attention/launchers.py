@@ -183,4 +183,5 @@ class _Shared:
 def _settings(c: Config, of_keys: bool) -> dict[str, int]:
     queries, keys = (c["step"], c["held"]) if of_keys else (c["held"], c["step"])
     tile = {"BLOCK_M": queries, "BLOCK_N": keys, "PEEL": c["peel"]}
+    tile |= {} if of_keys else {"STAGES": c["stages"]}
     return tile | {"num_warps": c["warps"], "num_stages": c["stages"]}

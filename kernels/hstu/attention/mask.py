@@ -5,7 +5,8 @@ rank, or else their group size.
 
 A walk covers [begin, end) in tiles. One run of them is clear and needs no mask, one is a gap that
 the mask empties, and the rest are masked. A kernel takes the WHOLE walk in one loop, or peels it
-into a loop over the CLEAR tiles and one over the MASKED ones.
+into a loop over the CLEAR tiles and one over the MASKED ones. Clear tiles that lie IN_PAGES of a
+cache get a third.
 """
 
 from opsreg._triton import tl, triton
@@ -16,7 +17,7 @@ LONGEST = 2**29
 """The longest sequence. Positions, and sums of a few of them, are 32-bit inside the kernels."""
 
 _MOST = tl.constexpr(LONGEST)
-CLEAR, MASKED, WHOLE = (tl.constexpr(n) for n in range(3))
+IN_PAGES, CLEAR, MASKED, WHOLE = (tl.constexpr(n) for n in range(4))
 
 
 def group_size(p: Problem) -> int:
@@ -157,16 +158,20 @@ def walk_queries(j_first, j_last, sequence, queries, log_step, GROUP: tl.constex
 
 
 @triton.jit
-def clear_only_before(walk, tile):
-    """The same walk, in which no tile from this one on counts as clear."""
-    first, clear, clear_count, gap, gap_count, masked = walk
-    kept = clamp(tile - clear, 0, clear_count)
-    return first, clear, kept, gap, gap_count, masked + clear_count - kept
+def step_count(walk, PART: tl.constexpr):
+    return walk[2] if PART == CLEAR else walk[5] if PART == MASKED else walk[2] + walk[5]
 
 
 @triton.jit
-def step_count(walk, PART: tl.constexpr):
-    return walk[2] if PART == CLEAR else walk[5] if PART == MASKED else walk[2] + walk[5]
+def paged_steps(walk, cached, PART: tl.constexpr, STEP: tl.constexpr):
+    """Where a part begins and ends, if the first `cached` keys lie in pages.
+
+    A clear tile that holds keys of both kinds is the MASKED part's step -1.
+    """
+    before = clamp(cached // STEP - walk[1], 0, walk[2])
+    after = clamp((cached + (STEP - 1)) // STEP - walk[1], 0, walk[2])
+    begin = after if PART == CLEAR else before - after if PART == MASKED else 0 * before
+    return begin, before if PART == IN_PAGES else step_count(walk, PART)
 
 
 @triton.jit
@@ -174,7 +179,7 @@ def tile_of_step(walk, step, PART: tl.constexpr, GAP_FIRST: tl.constexpr):
     """The tile, and whether it needs the mask."""
     first, clear, clear_count, gap, gap_count, _ = walk
     tile = first + step
-    if PART == CLEAR:
+    if PART <= CLEAR:
         tile = clear + step
     elif PART == MASKED:
         if GAP_FIRST:

@@ -5,13 +5,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp
-from opsreg.kernels.hstu.attention.mask import (
-    as_count,
-    clear_only_before,
-    group_size,
-    walk_keys,
-    walk_queries,
-)
+from opsreg.kernels.hstu.attention.mask import as_count, group_size, walk_keys, walk_queries
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.jagged.search import span
 from opsreg.kernels.launch import launch, packed
@@ -61,8 +55,6 @@ def _plan_kernel(
             first = tl.where(first < queries, ((queries - 1) & -held) - first, first)
             i = first + (length - queries)
             walk = walk_keys(i, i + held - 1, sequence, log_step, GROUP)
-            if cached_lengths is not None:  # Clear tiles are read from the pages alone.
-                walk = clear_only_before(walk, (length - queries) >> log_step)
         fields = (first, q_start, queries, k_start) + sequence[:3] + walk
         if cached_lengths is not None:
             tl.store(plan + tile * _ROW + _SEQUENCE, number, tile < stop)

@@ -25,7 +25,7 @@ _SPACE = {
 }
 
 
-def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
+def _tunable(name: str, kernel: Any, operands: int, sums: int, paged: bool = False) -> Tunable:
     """A program holds this many operands, and this many sums in registers."""
 
     def default(target: Target, precision: str, width: int, bias: bool, long: bool) -> Config:
@@ -35,14 +35,16 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
             tile = (32, 32, 4, 2) if width <= 128 else (16, 16, 4, 1)
         else:
             tile = (64, 32, 4, 3) if width <= 128 else (64, 32, 4 * sums, 2)
-        return dict(zip(_SPACE, (*tile, 0), strict=True))
+        return dict(zip(_SPACE, (*tile, int(paged)), strict=True))
 
     def worth_trying(c: Config, precision: str, width: int, bias: bool, long: bool) -> bool:
         held, step, warps, stages = c["held"], c["step"], c["warps"], c["stages"]
         registers = held * (sums * width + operands * step) / (32 * warps)
+        if paged and not c["peel"]:  # Then every tile would find each row's page.
+            return False
         if precision != "16-bit" or bias:
             small = step <= 32 <= held <= 64 and registers <= 170
-            return small and not c["peel"] and stages == 2
+            return small and c["peel"] == paged and stages == 2
         whole_groups = held == 16 * warps or (width > 128 and held == 64)
         deep = stages >= (2 if width * step >= 96 * 64 else 3)
         fits = registers <= 230 and width * (2 * stages * step + operands * held) <= 227 * 512
@@ -54,21 +56,4 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int) -> Tunable:
 FORWARD = _tunable("hstu_attention.forward", attention_query_kernel, operands=1, sums=1)
 GRAD_Q = _tunable("hstu_attention.grad_q", attention_query_kernel, operands=2, sums=1)
 GRAD_KV = _tunable("hstu_attention.grad_kv", attention_key_kernel, operands=2, sums=2)
-
-
-def _paged_default(target: Target, **key: Any) -> Config:
-    config = FORWARD.default(target, **key)
-    return {**config, "stages": 2 * config["stages"] - 1, "peel": 1}
-
-
-def _paged_worth_trying(c: Config, **key: Any) -> bool:
-    unpaged = {**c, "stages": (c["stages"] + 1) // 2, "peel": 0}
-    return c["peel"] == 1 and FORWARD.worth_trying(unpaged, **key)
-
-
-# Triton shares the stages between reading the page table and reading the pages, so 2n - 1 of them
-# keep as many tiles in flight as n do without pages.
-PAGED = Tunable(
-    "hstu_paged_attention", attention_query_kernel, _KEY, _SPACE | {"stages": (1, 3, 5, 7)},
-    _paged_default, _paged_worth_trying,
-)
+PAGED = _tunable("hstu_paged_attention", attention_query_kernel, operands=1, sums=1, paged=True)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch._inductor.utils import run_and_get_code
 
@@ -12,10 +12,10 @@ import opsreg
 from opsreg import ops
 
 routes = pytest.mark.parametrize("route", ["reference", "triton"])
-OPTIONS = {"max_len": 200, "alpha": 0.25, "divisor": 8}
+OPTIONS = {"max_len": 600, "alpha": 0.25, "divisor": 8}
 
 
-def written_then_attended(pairs, caches, table):
+def written_then_attended(pairs, caches, table, window=0):
     """Writes each (cached, new) sequence's start to its pages. Gives the result, and what is due."""
     cached, new = table.new_tensor(pairs).unbind(1)
     position = torch.cat([torch.arange(a + b) for a, b in pairs]).to(table.device)
@@ -25,10 +25,10 @@ def written_then_attended(pairs, caches, table):
     pages = table[user, (position // size).clamp(max=table.shape[1] - 1)].long()
     ops.paged_write(*caches, k, v, torch.where(is_new, -1, pages * size + position % size))
     rows = q[is_new], k[is_new], v[is_new], ops.jagged_offsets(new)
-    got = ops.hstu_paged_attention(*rows, *caches, table, cached, **OPTIONS)
+    got = ops.hstu_paged_attention(*rows, *caches, table, cached, window=window, **OPTIONS)
     with opsreg.pin("reference"):
         whole = q.double(), k.double(), v.double(), ops.jagged_offsets(cached + new)
-        return got.double(), ops.hstu_attention(*whole, **OPTIONS)[is_new]
+        return got.double(), ops.hstu_attention(*whole, window=window, **OPTIONS)[is_new]
 
 
 @routes
@@ -36,13 +36,16 @@ def written_then_attended(pairs, caches, table):
 @given(
     pairs=st.lists(st.tuples(st.integers(0, 150), st.integers(0, 40)), min_size=1, max_size=4),
     size=st.sampled_from([1, 5, 16, 64]),
+    window=st.sampled_from([0, 0, 90]),
 )
-def test_what_unused_slots_and_pages_hold_is_never_seen(routed, device, route, pairs, size):
+@example(pairs=[(70, 110), (64, 70), (0, 70), (5, 70)], size=64, window=0)  # Whole new tiles.
+@example(pairs=[(130, 330)], size=16, window=120)  # Split among programs.
+def test_what_unused_slots_hold_is_never_seen(routed, device, route, pairs, size, window):
     columns = 150 // size + 1
     table = torch.randperm(len(pairs) * columns, device=device).view(-1, columns)
     caches = torch.full((2, table.numel(), size, 2, 16), torch.nan, device=device).unbind()
     with routed(route):
-        got, expected = written_then_attended(pairs, caches, table)
+        got, expected = written_then_attended(pairs, caches, table, window)
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=1e-5)
 
 
