@@ -38,21 +38,27 @@ class Buckets:
         self._pool: Any = None
         self._stream: Any = None
 
-    def __call__(self, tensors: list[Tensor], sizes: Mapping[str, int]) -> list[Any]:
-        if (rounded := self._rounded(sizes)) is None:
-            return self._run(tensors)
-        key = (*rounded.values(), *(tensors[n].data_ptr() for n in self._written))
-        if key not in self._buckets:
-            if len(self._buckets) == MOST_GRAPHS:
-                return self._run(tensors)
-            self._buckets[key] = self._bucket(tensors, rounded)
-        bucket = self._buckets[key]
-        self._follow_last_stream()
-        given = zip(bucket.inputs, tensors, self._fillers, strict=True)
-        padded = [x if room is None else padding.pad(room, x, fill) for room, x, fill in given]
-        if bucket.graph is not None:
+    def __call__(
+        self, tensors: list[Tensor], sizes: Mapping[str, int], check: Callable[[], None]
+    ) -> list[Any]:
+        """`check` waits for the GPU, so the copies go first: then only a replay follows it."""
+        rounded = self._rounded(sizes)
+        written = (tensors[n].data_ptr() for n in self._written)
+        key = (*(rounded or sizes).values(), *written)
+        bucket = None if rounded is None else self._buckets.get(key)
+        if bucket is not None and bucket.graph is not None:
+            self._fill(bucket, tensors)
+            check()
             bucket.graph.replay()
             return padding.cut(self._manifest, bucket.results, sizes)
+
+        check()
+        if rounded is None or (bucket is None and len(self._buckets) == MOST_GRAPHS):
+            return self._run(tensors)
+        if bucket is None:
+            bucket = self._buckets[key] = self._bucket(tensors, rounded)
+        self._fill(bucket, tensors)
+        padded = [x if own is None else own for own, x in zip(bucket.inputs, tensors, strict=True)]
         # This run loads the kernels, which a capture may not. The capture itself runs nothing.
         results = padding.cut(self._manifest, self._run(padded), sizes)
         if self._manifest.gpu:
@@ -81,6 +87,11 @@ class Buckets:
             given = zip(self._manifest.tensors, tensors, strict=True)
             shapes = ((item, x, padding.shape_at(item.shape, sizes)) for item, x in given)
             return _Bucket([None if item.written else x.new_empty(s) for item, x, s in shapes])
+
+    def _fill(self, bucket: _Bucket, tensors: list[Tensor]) -> None:
+        self._follow_last_stream()
+        given = zip(bucket.inputs, tensors, self._fillers, strict=True)
+        padding.pad([(room, x, fill) for room, x, fill in given if room is not None])
 
     def _follow_last_stream(self) -> None:
         """All graphs share their memory, which another thread's stream may still be using."""

@@ -75,16 +75,20 @@ class Package:
             ) from None
         tensors = self._checks.tensors(given)
         sizes = self._checks.sizes(tensors)
-        if self._check_values:
-            self._checks.values(tensors, sizes)
         usable = [_as_compiled_for(x) for x in tensors]
         self._checks.apart(usable)
-        with self._lock:
-            if self._buckets is None:
+
+        def check() -> None:
+            if self._check_values:
+                self._checks.values(usable, sizes)
+
+        if self._buckets is None:
+            check()
+            with self._lock:
                 results = self._loader.run(usable)
-            else:
-                with self._on_its_gpu():
-                    results = self._buckets(usable, sizes)
+        else:
+            with self._lock, self._on_its_gpu():
+                results = self._buckets(usable, sizes, check)
         for n in self._written:
             if tensors[n].data_ptr() != usable[n].data_ptr():
                 tensors[n].detach().copy_(usable[n])

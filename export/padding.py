@@ -1,10 +1,12 @@
 """Pads a request to larger sizes, and cuts the results back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from opsreg import _torch
 from opsreg.export.manifest import Input, Manifest, Shape
 from opsreg.export.rules import Part
 from opsreg.export.sizes import Size
@@ -29,15 +31,22 @@ def filler(manifest: Manifest, item: Input) -> int | None:
     return -any(rule.relation == ">=" and rule.limit == Size(-1, {}) for rule in own)
 
 
-def pad(padded: Tensor, x: Tensor, fill: int | None) -> Tensor:
-    if padded.shape == x.shape:
-        return padded.copy_(x)
-    if fill is None and x.numel():
-        padded.copy_(x[-1])
-    else:
-        padded.fill_(fill or 0)
-    corner(padded, x.shape).copy_(x)
-    return padded
+def pad(rooms: Iterable[tuple[Tensor, Tensor, int | None]]) -> None:
+    """Each is a padded tensor, what goes in its corner, and the `filler` of the rest."""
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for room, x, fill in rooms:
+        if room.shape != x.shape:
+            if fill is None and x.numel():
+                room.copy_(x[-1])
+            else:
+                room.fill_(fill or 0)
+            room = corner(room, x.shape)
+        by_dtype.setdefault(x.dtype, []).append((room, x))
+    for pairs in by_dtype.values():
+        if len(pairs) == 1:
+            Tensor.copy_(*pairs[0])
+        else:
+            _torch.copy_each(*zip(*pairs, strict=True))
 
 
 def cut(manifest: Manifest, results: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy
@@ -31,13 +32,15 @@ class Part:
     def is_whole(self) -> bool:
         return self.start == 0 and self.stop is None
 
+    @cached_property
+    def _index(self) -> Any:
+        return ... if self.is_whole else (*[slice(None)] * self.axis, slice(self.start, self.stop))
+
     def sliced(self, x: NDArray[Any]) -> NDArray[Any]:
-        if self.is_whole:
-            return x
-        return x[(*[slice(None)] * self.axis, slice(self.start, self.stop))]
+        return x[self._index]
 
     def of(self, values: Values) -> NDArray[Any]:
-        x = self.sliced(values[self.input]).ravel()
+        x = values[self.input][self._index].ravel()
         if self.kind == "each":
             return x
         return x.cumsum() if self.kind == "running" else x.sum(keepdims=True)
@@ -87,15 +90,24 @@ class Rule:
             x = part.of(values)
             if not x.size:
                 return None
-            x = x if factor == 1 else factor * x
-            total = x if total is None else total + x
+            if total is not None and factor == -1:
+                total = total - x
+            else:
+                x = x if factor == 1 else factor * x
+                total = x if total is None else total + x
         limit = self.limit.at(sizes)
-        broken = _BROKEN[self.relation](total, limit)  # type: ignore[arg-type]
-        if total is None or not broken[index := int(broken.argmax())]:
+        if total is None or self._holds(total, limit):
             return None
+        index = int(_BROKEN[self.relation](total, limit).argmax())
         name = spelled((part.element(values, index), factor) for part, factor in self.terms)
         need = f"{_WORDS[self.relation]}{limit}"
         return f"{name} is {int(total[index])}, but must be {need} ({self.why})"
+
+    def _holds(self, total: NDArray[Any], limit: int) -> bool:
+        """On a few elements, argmax takes a fraction of the time of max or of a comparison."""
+        if self.relation != ">=" and total.item(total.argmax()) > limit:
+            return False
+        return self.relation == "<=" or total.item(total.argmin()) >= limit
 
     def __str__(self) -> str:
         left = spelled((str(part), factor) for part, factor in self.terms)

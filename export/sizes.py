@@ -31,7 +31,10 @@ class Size:
         return cls(int(sum(f for term, f in terms.items() if term == 1)), factors)
 
     def at(self, values: Mapping[str, int]) -> int:
-        return self.constant + sum(f * values[symbol] for symbol, f in self.factors.items())
+        total = self.constant
+        for symbol, factor in self.factors.items():
+            total += factor * values[symbol]
+        return total
 
     def __str__(self) -> str:
         return spelled([*self.factors.items(), ("", self.constant)])

@@ -184,7 +184,8 @@ class Verifier:
         padded = {}
         for item in self._manifest.tensors:
             x, fill = request[item.name], padding.filler(self._manifest, item)
-            room = padding.pad(x.new_empty(padding.shape_at(item.shape, sizes)), x, fill)
+            room = x.new_empty(padding.shape_at(item.shape, sizes))
+            padding.pad([(room, x, fill)])
             if noise and x.numel() and room.shape != x.shape:
                 if x.is_floating_point():
                     room.copy_(8 * x.abs().max().nan_to_num(1, 1) * torch.randn_like(room.float()))

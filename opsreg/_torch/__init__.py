@@ -25,6 +25,7 @@ TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
 assume = torch._check
+copy_each = torch._foreach_copy_
 deterministic = torch._C._get_deterministic_algorithms
 
 
