@@ -45,19 +45,23 @@ def ceilings() -> dict[str, float]:
 
 
 def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) -> dict[str, float]:
-    from triton.testing import do_bench
-
     with torch.set_grad_enabled(which == "both"):
         work: Callable[[], Any] = run
         if which == "both":
             grad, leaves = [torch.randn_like(x) for x in outputs(run())], workload.leaves(run)
             work = lambda: torch.autograd.grad(run(), leaves, grad)  # noqa: E731
         gpu = gpu_ms(work)
-        result = {"wall_ms": do_bench(work, return_mode="median"), "gpu_ms": gpu}
+        result = {"wall_ms": wall_ms(work), "gpu_ms": gpu}
         result["memory_mib"] = peak_mib(work)
     floors = (workload.flops, card["tflops"]), (workload.bytes_moved, card["tb_per_s"])
     at_ceiling = max(amount[which] / rate for amount, rate in floors if amount)
     return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
+
+
+def wall_ms(work: Callable[[], Any]) -> float:
+    from triton.testing import do_bench
+
+    return do_bench(work, return_mode="median")
 
 
 def gpu_ms(work: Callable[[], Any]) -> float:

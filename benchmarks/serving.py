@@ -19,7 +19,7 @@ from torch.export import Dim
 
 import opsreg
 from benchmarks import batches, stack
-from benchmarks.measure import LARGEST_ERROR, gpu_ms, relative_error
+from benchmarks.measure import LARGEST_ERROR, gpu_ms, relative_error, wall_ms
 from opsreg.compat import meta
 from opsreg.export import load
 from opsreg.nn import HSTUConfig, HSTURanker, HSTUUserCache
@@ -34,8 +34,8 @@ STEPS = [*(2**n for n in range(3, 9)), *range(512, 2**15 + 1, 512)]
 Row = tuple[str, str]
 
 
-def wall_ms(work: Callable[[], Any], seconds: float = 1) -> float:
-    """The median time from a request to its results, with one request at a time."""
+def alone_ms(work: Callable[[], Any], seconds: float = 1) -> float:
+    """The median time from a request to its results, with the GPU idle before each."""
     times: list[float] = []
     while len(times) < 10 or sum(times[5:]) < seconds:
         start = time.perf_counter()
@@ -47,7 +47,8 @@ def wall_ms(work: Callable[[], Any], seconds: float = 1) -> float:
 
 
 def times(work: Callable[[], Any]) -> str:
-    return f"{wall_ms(work):.3f} ms" + (f", {gpu_ms(work):.3f} on the GPU" if ON_GPU else "")
+    clocks = {"alone": alone_ms} | ({"wall": wall_ms, "GPU": gpu_ms} if ON_GPU else {})
+    return "  ".join(f"{name} {clock(work):.3f} ms" for name, clock in clocks.items())
 
 
 def check(name: str, got: Tensor, expected: Tensor) -> None:

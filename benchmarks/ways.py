@@ -37,7 +37,8 @@ def of(
     def packaged() -> Run:
         module = model if isinstance(model, nn.Module) else Function(model)
         with tempfile.TemporaryDirectory() as folder, opsreg.pin("triton"):
-            loaded = opsreg.export.load(opsreg.export.package(module, args, f"{folder}/model.pt2"))
+            path = opsreg.export.package(module, args, f"{folder}/model.pt2")
+            loaded = opsreg.export.load(path, check_values=False)  # As the other ways do not.
         return lambda: loaded(*args)
 
     return {
