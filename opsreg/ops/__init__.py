@@ -2,6 +2,10 @@
 offsets[b] to offsets[b + 1] - 1. Rows that no sequence owns are never read, and come out as zero.
 """
 
+from opsreg.ops.embedding.insert import hash_insert
+from opsreg.ops.embedding.rows import embedding_gather, embedding_reset
+from opsreg.ops.embedding.table import hash_buckets, hash_erase, hash_find
+from opsreg.ops.embedding.update import embedding_update
 from opsreg.ops.hstu.attention import hstu_attention, hstu_delta_attention
 from opsreg.ops.hstu.layer import hstu_attention_layer
 from opsreg.ops.hstu.output import hstu_output
@@ -15,6 +19,13 @@ from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
 from opsreg.ops.paged.write import paged_write
 
 __all__ = [
+    "embedding_gather",
+    "embedding_reset",
+    "embedding_update",
+    "hash_buckets",
+    "hash_erase",
+    "hash_find",
+    "hash_insert",
     "hstu_attention",
     "hstu_attention_layer",
     "hstu_delta_attention",

@@ -14,6 +14,7 @@ from opsreg.registry.call import dtype_name
 KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOATS = (*KERNEL_FLOATS, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+MOST_SLOTS = 2**31 - 1
 
 
 def fails(condition: Any) -> bool:
@@ -28,6 +29,12 @@ def fails(condition: Any) -> bool:
 def at_least(name: str, value: Any, least: int) -> None:
     if value is not None and fails(value >= least):
         raise ArgumentError(f"{name} is {value}, but must be at least {least}")
+
+
+def at_most_slots(name: str, slots: Any) -> None:
+    """Slots are sorted as int32. A dynamic size is left alone, as a guard would narrow it."""
+    if isinstance(slots, int) and slots > MOST_SLOTS:
+        raise ArgumentError(f"{name} has {slots:,} slots, but may have at most {MOST_SLOTS:,}")
 
 
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:

@@ -29,3 +29,17 @@ def read(cache: Tensor, slots: Tensor) -> Tensor:
     slots = torch.where(inside, slots, 0)
     rows = cache[slots // page_size, slots % page_size]
     return rows.masked_fill(~inside.view(-1, *[1] * (rows.ndim - 1)), 0)
+
+
+def put(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Writes `rows` [T, ...] to their slots of `cache` [pages, P, ...], where those exist."""
+    pages, page_size = cache.shape[:2]
+    # No size may depend on data, so a skipped row repeats another's write. One more row, which
+    # puts back what slot 0 holds, serves when all are skipped.
+    slots = torch.cat([slots, slots.new_zeros(1)]).long()
+    inside = (slots >= 0) & (slots < pages * page_size)
+    row = torch.arange(slots.shape[0], device=slots.device)
+    first = torch.where(inside, row, slots.shape[0]).min()
+    source = torch.where(inside, row, first)[:-1]
+    place = slots[source] // page_size, slots[source] % page_size
+    cache[place] = torch.cat([rows, cache[0, :1]])[source]

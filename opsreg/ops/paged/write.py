@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opsreg.declare import op
@@ -11,6 +10,7 @@ from opsreg.errors import ArgumentError
 from opsreg.kernels.paged import write as kernel
 from opsreg.ops.expect import INTEGERS, Shapes, at_least
 from opsreg.ops.jagged.padding import COPYABLE
+from opsreg.ops.paged.rows import put
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import contiguous
 
@@ -26,17 +26,8 @@ def paged_write(
     Slot s is row s % P of page s // P. A row whose slot is -1, or is otherwise outside the cache,
     is skipped. What a slot that is named twice holds is undefined.
     """
-    pages, page_size = key_cache.shape[:2]
-    # No size may depend on data, so a skipped row repeats another's write. One more row, which
-    # puts back what slot 0 holds, serves when all are skipped.
-    slots = torch.cat([slots, slots.new_zeros(1)]).long()
-    inside = (slots >= 0) & (slots < pages * page_size)
-    row = torch.arange(slots.shape[0], device=slots.device)
-    first = torch.where(inside, row, slots.shape[0]).min()
-    source = torch.where(inside, row, first)[:-1]
-    place = slots[source] // page_size, slots[source] % page_size
-    for cache, rows in (key_cache, k), (value_cache, v):
-        cache[place] = torch.cat([rows, cache[0, :1]])[source]
+    put(key_cache, slots, k)
+    put(value_cache, slots, v)
 
 
 @paged_write.fake

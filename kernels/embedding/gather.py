@@ -1,0 +1,72 @@
+"""Copies rows out of a table, or sums them by bag."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import clamp, program_range
+from opsreg.kernels.embedding.update import row_constants, sum_rows, update
+from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed, row_tile
+
+_ELEMENTS, _ROWS = 2048, 8
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def _gather_kernel(
+    weight, stride, rows, slots, out, count,
+    DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+):
+    at = program_range(0, BLOCK_R)[:, None]
+    slot = tl.load(slots + at, at < count, other=-1).to(tl.int64)
+    for first in range(0, DIM, BLOCK_C):
+        column = first + tl.arange(0, BLOCK_C)[None, :]
+        found = (slot >= 0) & (slot < rows) & (column < DIM)
+        tile = tl.load(weight + slot * stride + column, found, other=0.0)
+        # Streaming the output past the cache leaves that to the popular rows.
+        tl.store(out + at * DIM + column, tile, (at < count) & (column < DIM), cache_modifier=".cs")
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def _pool_kernel(
+    weight, stride, rows, slots, offsets, out, count,
+    ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
+):
+    bag, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    begin = clamp(tl.load(offsets + bag).to(tl.int64), 0, count)
+    end = clamp(tl.load(offsets + bag + 1).to(tl.int64), begin, count)
+    total = sum_rows(weight, stride, rows, slots, begin, end, ROWS, DIM, COLUMNS)
+    tl.store(out + bag * DIM + column, total, column < DIM)
+
+
+def forward(weight: Tensor, slots: Tensor, offsets: Tensor | None) -> Tensor:
+    weight, count = as_matrix(weight, weight.ndim - 1), slots.shape[0]
+    table, dim = (weight, weight.stride(0), weight.shape[0], packed(slots)), int(weight.shape[1])
+    if offsets is not None:
+        out = weight.new_empty(offsets.shape[0] - 1, dim)
+        launch(
+            _pool_kernel, (out.shape[0],), *table, packed(offsets), out, count,
+            ROWS=_ROWS, **row_constants(dim),
+        )
+        return out
+    out, (block_rows, block_columns) = weight.new_empty(count, dim), row_tile(dim, _ELEMENTS)
+    launch(
+        _gather_kernel, (ceil_div(count, block_rows),), *table, out, count,
+        DIM=dim, BLOCK_R=block_rows, BLOCK_C=block_columns,
+    )
+    return out
+
+
+def bags_of(offsets: Tensor, count: int) -> Tensor:
+    """Each entry's bag, or a number that is none's."""
+    entries = torch.arange(count, device=offsets.device)
+    return torch.searchsorted(offsets.long().contiguous(), entries, right=True) - 1
+
+
+def backward(grad: Tensor, slots: Tensor, offsets: Tensor | None, weight_shape: Any) -> Tensor:
+    total = grad.new_zeros(math.prod(weight_shape[:-1]), 1, weight_shape[-1])
+    sources = None if offsets is None else bags_of(offsets, slots.shape[0])
+    update(total, slots, grad, sources=sources, lr=-1.0)
+    return total.view(weight_shape)

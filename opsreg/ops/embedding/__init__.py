@@ -1,0 +1,1 @@
+"""Hash tables of ids, and the rows that belong to their slots."""
