@@ -58,7 +58,8 @@ def _find_kernel(
     key = tl.load(ids + at, at < count, other=0)
     bucket = tl.load(buckets + at, at < count, other=-1).to(tl.int64)
     start, tag = bucket * SIZE, tag_of(key)
-    lane = _next_match(tags + start, tag, None, (bucket >= 0) & (bucket < bucket_count), SIZE, LANES)
+    exists = (bucket >= 0) & (bucket < bucket_count)
+    lane = _next_match(tags + start, tag, None, exists, SIZE, LANES)
     other = (lane < SIZE) & (tl.load(keys + start + lane, lane < SIZE, other=0) != key)
     while tl.max(other.to(tl.int32)) > 0:  # One id in hundreds meets another with its tag.
         lane = tl.where(other, _next_match(tags + start, tag, lane, other, SIZE, LANES), lane)

@@ -63,6 +63,14 @@ def exporting() -> bool:
     )
 
 
+def is_strict_export() -> bool:
+    """For Dynamo, which on torch 2.11 takes `is_exporting` to be true wherever it meets it."""
+    return torch.compiler.is_exporting()
+
+
+is_strict_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def trace_launches(enabled: bool) -> bool:
     """Sets whether `wrap_triton` records a launch or just makes it. Returns the old setting."""
     before = is_wrap_triton_enabled()
@@ -216,6 +224,18 @@ def inspecting_lowered_graphs(inspect: Callable[[torch.fx.Graph], None]) -> Iter
 
 def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
+
+
+class ResizableBuffers:
+    """A module's buffers by attribute. Dynamo fixes the sizes of those read off the module."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._held = module._buffers
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._held[name]
 
 
 def mark_dynamic(x: torch.Tensor, dim: int) -> None:

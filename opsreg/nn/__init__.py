@@ -1,6 +1,7 @@
 """Modules and models made of ops."""
 
 from opsreg.nn.config import HSTUConfig
+from opsreg.nn.embedding.tables import DynamicEmbedding, DynamicEmbeddingCollection
 from opsreg.nn.layer import HSTULayer
 from opsreg.nn.pages import PagePool
 from opsreg.nn.ranker import HSTURanker
@@ -9,6 +10,8 @@ from opsreg.nn.stack import HSTUStack, KVCache
 from opsreg.nn.user_cache import HSTUUserCache
 
 __all__ = [
+    "DynamicEmbedding",
+    "DynamicEmbeddingCollection",
     "HSTUConfig",
     "HSTULayer",
     "HSTURanker",

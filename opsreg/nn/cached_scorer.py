@@ -10,7 +10,7 @@ from torch.export import Dim
 
 from opsreg.errors import ArgumentError
 from opsreg.nn.layer import PagedPast
-from opsreg.nn.ranker import HSTURanker
+from opsreg.nn.ranker import ANY_ID, HSTURanker, rows_of
 from opsreg.ops.jagged.rows import locate, take
 from opsreg.ops.paged.rows import slots_of
 
@@ -57,7 +57,7 @@ class CachedScorer(nn.Module):
         ranker = self.ranker
         batch = ranker._embed(
             item_ids, action_ids, lengths, candidate_ids, num_candidates,
-            context_ids, context_lengths, starts=cached_lengths,
+            context_ids, context_lengths, starts=cached_lengths, frozen=True,
         )  # fmt: skip
         x, offsets = batch.x, batch.offsets
         sequence, position, owned = locate(offsets, x.shape[0])
@@ -86,11 +86,10 @@ class Layout:
 
     @classmethod
     def of_ranker(cls, ranker: HSTURanker, page_size: int) -> Self:
-        c, table = next(ranker.stack._each()).config, ranker.items.weight
+        c, table = next(ranker.stack._each()).config, ranker.actions.weight
         if c.time_buckets:
             raise ArgumentError("the ranker has time_buckets, but is given no timestamps")
-        tables = ranker.items, ranker.actions, ranker.contexts
-        rows = (0 if table is None else table.num_embeddings for table in tables)
+        rows = map(rows_of, (ranker.items, ranker.actions, ranker.contexts))
         pages = (page_size, c.heads, c.qk_width), (page_size, c.heads, c.v_width)
         limits = Limits(FORMAT, ranker.max_len, c.context, *rows)
         return cls(limits, len(ranker.stack.layers), *pages, table.dtype, table.device)
@@ -149,7 +148,8 @@ class Layout:
             return torch.full((users,), count), by_user
 
         def ids(rows: int, dim: Any) -> tuple[Tensor, Any]:
-            return torch.randint(rows, (users * each,), generator=generator), {0: dim}
+            end = 2**62 if rows == ANY_ID else rows
+            return torch.randint(end, (users * each,), generator=generator), {0: dim}
 
         events = Dim("events")
         given = [(table, by_user), counts(2 * each)]

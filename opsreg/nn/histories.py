@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opsreg.errors import ArgumentError
 from opsreg.nn.cached_scorer import Limits
+from opsreg.nn.ranker import ANY_ID
 from opsreg.ops.expect import INTEGERS, Shapes
 
 Ids = Any
@@ -99,7 +100,8 @@ def _check_values(limits: Limits, ids: dict[str, Ids]) -> None:
         ("candidate_ids", "num_candidates", limits.items),
         ("context_ids", "context_lengths", limits.contexts),
     ):
-        within(name, ids[name], rows - 1, "the table's last row")
+        if rows != ANY_ID:
+            within(name, ids[name], rows - 1, "the table's last row")
         within(counts, ids[counts], len(ids[name]), f"the size of {name}")
         if (total := ids[counts].sum()) != len(ids[name]):
             raise ArgumentError(f"{counts} sums to {total}, but {name} has {len(ids[name])}")

@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from opsreg.errors import ArgumentError
 from opsreg.nn.config import HSTUConfig
+from opsreg.nn.embedding.tables import DynamicEmbedding
 from opsreg.nn.inputs import check_ids, check_lengths
 from opsreg.nn.stack import HSTUStack
 from opsreg.ops import jagged_concat, jagged_offsets, jagged_split
 from opsreg.ops.expect import INTEGERS, Shapes, at_least, one_of, rate
 from opsreg.ops.jagged.rows import locate, take
+
+ANY_ID = -1
+"""In place of a dynamic table's number of rows."""
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
@@ -33,6 +37,7 @@ class HSTURanker(nn.Module):
 
     Args:
         items, actions, contexts: the rows of each id table. Context features share one table.
+            For items and contexts a `DynamicEmbedding` may stand in place of the number.
         max_len: a bound on a sequence's tokens. It does not change the result.
         head: the widths of the prediction head, ending in the number of tasks.
         positions: the rows of the position table, or 0 for none.
@@ -44,10 +49,10 @@ class HSTURanker(nn.Module):
         config: HSTUConfig,
         *,
         layers: int,
-        items: int,
+        items: int | DynamicEmbedding,
         actions: int,
         max_len: int,
-        contexts: int = 0,
+        contexts: int | DynamicEmbedding = 0,
         head: Sequence[int] = (1,),
         head_activation: str = "relu",
         positions: int = 0,
@@ -55,20 +60,24 @@ class HSTURanker(nn.Module):
         input_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        sizes = {"items": items, "actions": actions, "max_len": max_len}
+        sizes = {"actions": actions, "max_len": max_len}
         sizes |= {"the size of head": len(head), "each width in head": min(head, default=1)}
         for name, size in (*sizes.items(), ("embedding_width", embedding_width)):
             at_least(name, size, 1)
-        at_least("contexts", contexts, 0)
+        for name, table, least in ("items", items, 1), ("contexts", contexts, 0):
+            if not isinstance(table, DynamicEmbedding):
+                at_least(name, table, least)
+            else:
+                one_of(f"the dim of {name}", table.dim, [embedding_width or config.width])
         at_least("positions", positions, 0)
         one_of("head_activation", head_activation, _ACTIVATIONS)
         rate("input_dropout", input_dropout)
 
         width = config.width
         self.max_len, self.input_dropout = max_len, input_dropout
-        self.items = _table(items, embedding_width or width)
+        self.items = _id_table(items, embedding_width or width)
         self.actions = _table(actions, embedding_width or width)
-        self.contexts = _table(contexts, embedding_width or width) if contexts else None
+        self.contexts = _id_table(contexts, embedding_width or width) if contexts else None
         self.positions = _table(positions, width) if positions else None
         widths = [embedding_width, width, width] if embedding_width else []
         self.item_mlp = _mlp(widths, "relu")
@@ -131,19 +140,20 @@ class HSTURanker(nn.Module):
         context_lengths: Tensor | None,
         candidate_actions: Tensor | None = None,
         starts: Tensor | None = None,
+        frozen: bool = False,
     ) -> _Batch:
         """`starts` [B] counts the tokens that come before each user's given ones."""
-        past = self._tokens(item_ids, action_ids)
+        past = self._tokens(item_ids, action_ids, frozen)
         past_offsets = jagged_offsets(2 * lengths, total=past.shape[0])
         if self.contexts is not None and context_ids is not None and context_lengths is not None:
             context_offsets = jagged_offsets(context_lengths, total=context_ids.shape[0])
-            context = self.context_mlp(self.contexts(context_ids))
+            context = self.context_mlp(_read(self.contexts, context_ids, frozen))
             past = jagged_concat(context, past, context_offsets, past_offsets)
             past_offsets = past_offsets + context_offsets
 
         per_candidate = 1 if candidate_actions is None else 2
         num_targets = per_candidate * num_candidates
-        targets = self._tokens(candidate_ids, candidate_actions)
+        targets = self._tokens(candidate_ids, candidate_actions, frozen)
         target_offsets = jagged_offsets(num_targets, total=targets.shape[0])
         x = jagged_concat(past, targets, past_offsets, target_offsets)
         offsets = past_offsets + target_offsets
@@ -161,8 +171,8 @@ class HSTURanker(nn.Module):
         _, targets = jagged_split(x, *batch.parts)
         return self.head(F.normalize(targets[:: batch.per_candidate], dim=1, eps=1e-6)).float()
 
-    def _tokens(self, items: Tensor, actions: Tensor | None) -> Tensor:
-        x = self.items(items)
+    def _tokens(self, items: Tensor, actions: Tensor | None, frozen: bool) -> Tensor:
+        x = _read(self.items, items, frozen)
         if actions is not None:
             x = torch.stack([x, self.actions(actions)], dim=1).flatten(0, 1)
         return self.item_mlp(x)
@@ -191,7 +201,8 @@ class HSTURanker(nn.Module):
             ("context_ids", context_ids, "contexts", self.contexts),
         ):
             shapes.expect(name, ids, axis, INTEGERS)
-            check_ids(name, ids, 0 if table is None else table.num_embeddings)
+            if (rows := rows_of(table)) != ANY_ID:
+                check_ids(name, ids, rows)
         for name, counts, ids_name, ids in (
             ("lengths", lengths, "item_ids", item_ids),
             ("num_candidates", num_candidates, "candidate_ids", candidate_ids),
@@ -200,6 +211,20 @@ class HSTURanker(nn.Module):
             shapes.expect(name, counts, "batch", INTEGERS)
             if counts is not None and ids is not None:
                 check_lengths(name, counts, ids_name, ids)
+
+
+def rows_of(table: nn.Embedding | DynamicEmbedding | None) -> int:
+    if isinstance(table, DynamicEmbedding):
+        return ANY_ID
+    return 0 if table is None else table.num_embeddings
+
+
+def _read(table: nn.Embedding | DynamicEmbedding, ids: Tensor, frozen: bool) -> Tensor:
+    return table._peek(ids) if frozen and isinstance(table, DynamicEmbedding) else table(ids)
+
+
+def _id_table(rows: int | DynamicEmbedding, width: int) -> nn.Embedding | DynamicEmbedding:
+    return rows if isinstance(rows, DynamicEmbedding) else _table(rows, width)
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

@@ -24,7 +24,8 @@ class Watcher:
 
     def __call__(self) -> Any:
         weights = list(self._module.parameters())
-        counts = [(x.data_ptr(), _torch.writes_to(x)) for x in weights]
+        held = (*weights, *self._module.buffers())
+        counts = [(x.data_ptr(), _torch.writes_to(x)) for x in held]
         if counts != self._counts:
             rows = (torch.atleast_1d(x.detach())[(0,) * (x.ndim - 1)] for x in weights if x.numel())
             self._counts, self._samples = counts, [row[:_SAMPLED] for row in rows]

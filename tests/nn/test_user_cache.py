@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opsreg
-from opsreg.nn import HSTUConfig, HSTURanker, HSTUUserCache, PagePool
+from opsreg.nn import DynamicEmbedding, HSTUConfig, HSTURanker, HSTUUserCache, PagePool
 
 SIZES = {"width": 16, "heads": 2, "qk_width": 8, "v_width": 4, "divisor": 5}
 MODELS = {
@@ -124,6 +124,29 @@ def test_new_weights_empty_the_cache(device, change):
     change(model)
     assert_as_full_pass(cache, model, [1], args)
     assert cache.reused_tokens == 0
+
+
+def test_dynamic_tables_take_any_id_and_are_only_read(device):
+    config = HSTUConfig.nvidia(width=8, heads=2, qk_width=4, v_width=4, divisor=9)
+    items, contexts = (DynamicEmbedding(8, 9, lr=1.0) for _ in range(2))
+    model = HSTURanker(config, layers=1, items=items, actions=3, contexts=contexts, max_len=60)
+    cache = HSTUUserCache(model.to(device), pages=9)
+    args = request([[-1, 2**63 - 1, 5]], [[-7]], [[2**40]])
+    changes = [
+        lambda: None,
+        lambda: model(*(x.to(device) for x in args)).sum().backward(),
+        items.step,
+        lambda: items.erase(torch.tensor([1], device=device)),
+    ]
+    seen = set()
+    for change, size in zip(changes, (0, 4, 4, 3), strict=True):
+        change()
+        got = cache(torch.tensor([0]), *args)
+        assert items.counts().size == size
+        torch.testing.assert_close(got, model.eval()(*(x.to(device) for x in args)))
+        seen.add(got.item())
+        model.train()
+    assert len(seen) == len(changes)
 
 
 def test_a_model_in_training_is_scored_without_dropout(device):

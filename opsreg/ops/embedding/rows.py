@@ -32,6 +32,8 @@ def embedding_gather(weight: Tensor, slots: Tensor, offsets: Tensor | None = Non
     a large table is trained by `embedding_update` instead.
     """
     weight = weight.flatten(0, -2)
+    if weight.shape[0] == 0:
+        weight = torch.cat([weight, weight.new_zeros(1, weight.shape[1])])
     row = slots.long().clamp(0, weight.shape[0] - 1)
     rows = weight.index_select(0, row).masked_fill((row != slots)[:, None], 0)
     if offsets is None:
@@ -48,15 +50,10 @@ def _(weight: Tensor, slots: Tensor, offsets: Tensor | None) -> Tensor:
     shapes = Shapes()
     shapes.expect("weight", weight, "rows columns ...", FLOATS)
     shapes.expect("slots", slots, "entries", INTEGERS)
-    _expect_slots(weight)
+    at_most_slots("weight", math.prod(weight.shape[:-1]))
     if offsets is not None:
         shapes.expect_offsets("offsets", offsets)
     return weight.new_empty(shapes["entries" if offsets is None else "batch"], weight.shape[-1])
-
-
-def _expect_slots(weight: Tensor) -> None:
-    at_least("the size of weight", weight.numel(), 1)
-    at_most_slots("weight", math.prod(weight.shape[:-1]))
 
 
 def slot_bounds(weight: Tensor, slots: Tensor, **_: Any) -> Iterator[Bound]:
@@ -74,6 +71,7 @@ def _(make: Any) -> Iterator[Any]:
     yield make(2, 8), (make.randint(0, 20, (300,)) > 0).long()
     yield make(2, 8), make.integers(), make.offsets(0, 0)
     yield make(2, 8), make.integers()
+    yield make(0, 8), make.integers(-1, -1)
 
 
 @op("opsreg::embedding_reset", mutates=("weight", "state"), keep_dtype="state")
@@ -97,7 +95,8 @@ def expect_rows(weight: Tensor, slots: Tensor, state: Tensor | None) -> Shapes:
     shapes.expect("weight", weight, "buckets size dim", FLOATS)
     shapes.expect("state", state, "buckets size state_width", (wide(weight.dtype),))
     shapes.expect("slots", slots, "entries", INTEGERS)
-    _expect_slots(weight)
+    at_least("the size of weight", weight.numel(), 1)
+    at_most_slots("weight", weight.shape[0] * weight.shape[1])
     return shapes
 
 

@@ -1,0 +1,1 @@
+"""Embedding tables for unbounded ids."""

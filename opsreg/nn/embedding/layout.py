@@ -1,0 +1,47 @@
+"""Where the buckets of several tables lie in one store. Stored tables depend on it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opsreg.ops import hash_buckets
+
+BUCKET = 128
+"""The rows in a bucket."""
+
+
+def buckets_for(rows: int) -> int:
+    return -(-rows // BUCKET)
+
+
+def places(counts: Sequence[int], device: torch.device) -> Tensor | None:
+    """Where each table's buckets go, and then -1. One table's stay in order.
+
+    The tables are shuffled together, so that any range of the store has a fair share of each.
+    """
+    if len(counts) == 1:
+        return None
+    total = sum(counts)
+    step = next(n for n in itertools.count(total * 618 // 1000) if math.gcd(n, total) == 1)
+    order = torch.arange(total + 1, device=device)
+    return torch.where(order < total, order * step % total, -1)
+
+
+def offsets(counts: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(counts)], device=device)
+
+
+def tables_of_buckets(counts: Sequence[int], device: torch.device) -> Tensor:
+    in_order = torch.repeat_interleave(torch.tensor(counts)).to(device)
+    moved = places(counts, device)
+    return in_order if moved is None else in_order.scatter(0, moved[:-1], in_order)
+
+
+def buckets_of(
+    ids: Tensor, tables: Tensor | None, offsets: Tensor, places: Tensor | None
+) -> Tensor:
+    buckets = hash_buckets(ids, offsets, tables)
+    return buckets if places is None else places[buckets]

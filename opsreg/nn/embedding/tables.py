@@ -1,0 +1,252 @@
+"""`DynamicEmbedding`, and a collection of such tables in one lookup."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from opsreg.errors import ArgumentError
+from opsreg.nn.embedding.gradients import Batch, Gradients
+from opsreg.nn.embedding.layout import BUCKET, buckets_for
+from opsreg.nn.embedding.settings import Settings
+from opsreg.nn.embedding.store import Store
+from opsreg.nn.inputs import check_lengths
+from opsreg.ops import embedding_gather, jagged_offsets
+from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, fails, one_of
+
+
+class Counts(NamedTuple):
+    size: int
+    capacity: int
+    evicted: int
+    unplaced: int
+    """How often an id read as zeros for want of a slot, counted once in each lookup."""
+
+
+class Tables(nn.Module):
+    """What one table and a collection share."""
+
+    def __init__(
+        self,
+        dim: int,
+        max_capacities: Mapping[str, int],
+        *,
+        initial_capacity: int | None = None,
+        eviction: str = "recency",
+        optimizer: str = "rowwise_adagrad",
+        lr: float = 0.01,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+        init_bound: float | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        settings = Settings(
+            dim=dim, max_capacities=dict(max_capacities), initial_capacity=initial_capacity,
+            eviction=eviction, optimizer=optimizer, eps=eps, betas=betas, init_bound=init_bound,
+        )  # fmt: skip
+        like = torch.empty(0, device=device, dtype=dtype)
+        one_of("dtype", like.dtype, FLOATS)
+        at_least("lr", lr, 0)
+        self.dim, self.lr = dim, lr
+        self.store = Store(settings, like)
+        self._gradients = Gradients()
+
+    def step(self) -> None:
+        """Applies and clears the gradients of every backward since the last step, and may grow."""
+        self._warn_if_replicated()
+        batch = self._gradients.take() or self._no_gradients()
+        if count := self.store.total(len(batch.ids)):
+            with torch.no_grad():
+                self.store.update(*batch, lr=float(self.lr))
+        self.store.after_step(count)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients that `step` would apply."""
+        self._gradients.clear()
+
+    def extra_repr(self) -> str:
+        s = self.store.settings
+        return f"{s.dim}, {s.max_capacities}, eviction={s.eviction!r}, optimizer={s.optimizer!r}"
+
+    def _read(
+        self, ids: Tensor, tables: Tensor | None, scores: Tensor | None, offsets: Tensor | None
+    ) -> Tensor:
+        eviction = self.store.settings.eviction
+        if (scores is None) == (eviction == "score") and (self.training or scores is not None):
+            raise ArgumentError(
+                f"eviction is {eviction!r}, but scores go with 'score', which trains only with them"
+            )
+        ids, scores = ids.long(), None if scores is None else scores.long()
+        weight, slots = self.store.locate(ids, tables, scores, insert=self.training)
+        if self.training and torch.is_grad_enabled():
+            return self._gradients.gathered(weight, slots, offsets, ids, tables)
+        return embedding_gather(weight, slots, offsets)
+
+    def _peek(self, ids: Tensor) -> Tensor:
+        """As in evaluation, whatever the mode."""
+        return embedding_gather(*self.store.locate(ids.long(), None, None, insert=False))
+
+    def _counts(self, table: int) -> Counts:
+        size, evicted, unplaced = self.store.counts()[table]
+        return Counts(size, self.store.buckets[table] * BUCKET, evicted, unplaced)
+
+    def _items(self, table: int) -> tuple[Tensor, Tensor]:
+        rows = self.store.rows()
+        ids, order = rows.ids[own := rows.tables == table].sort()
+        return ids, rows.weight[own][order]
+
+    def _erase(self, table: int, ids: Tensor) -> None:
+        _expect_ids(Shapes(), "ids", ids, "...")
+        ids = ids.flatten().long()
+        self.store.erase(ids, torch.full_like(ids, table))
+
+    def _reserve(self, table: int, capacity: int) -> None:
+        at_least("capacity", capacity, 0)
+        buckets, most = list(self.store.buckets), self.store.settings.most_buckets[table]
+        buckets[table] = max(buckets[table], min(buckets_for(capacity), most))
+        self.store.grow(buckets)
+
+    def _no_gradients(self) -> Batch:
+        ids = self.store.ids.new_zeros(0)
+        return Batch(ids, ids, self.store.weight.new_zeros(0, self.dim), None)
+
+    def _warn_if_replicated(self) -> None:
+        if type(self.store) is Store and dist.is_initialized() and dist.get_world_size() > 1:
+            warnings.warn(
+                "this dynamic table learns from its own process's gradients only, and DDP would "
+                "overwrite it with rank 0's; call opsreg.distributed.shard(model)",
+                stacklevel=3,
+            )
+
+
+class DynamicEmbedding(Tables):
+    """An embedding of any int64 ids. Training inserts them, and evaluation gives zeros for others.
+
+    The rows are no parameters: after `backward()`, `step()` applies the table's own optimizer.
+
+    Args:
+        max_capacity: the most rows, rounded up to a multiple of 128.
+        initial_capacity: if given, the table starts there and grows as ids come.
+        eviction: what a full table drops first: the least `"recency"`, `"step"` (the number of the
+            lookup), `"frequency"`, or `"score"`, which each training lookup then gives.
+        optimizer: `"rowwise_adagrad"`, `"sgd"` or `"adam"`, with `lr`, `eps` and `betas`. The
+            attribute `lr` may be changed between steps.
+        init_bound: a new row is uniform in ± this, by default 1 / sqrt(max_capacity).
+        device, dtype: of the rows.
+    """
+
+    def __init__(self, dim: int, max_capacity: int, **options: Any) -> None:
+        super().__init__(dim, {"table": max_capacity}, **options)
+
+    def forward(self, ids: Tensor, scores: Tensor | None = None) -> Tensor:
+        """[...] to [..., dim]. `scores` holds an integer for each id."""
+        shapes = Shapes()
+        _expect_ids(shapes, "ids", ids, "...")
+        shapes.expect("scores", scores, "...", INTEGERS)
+        flat = None if scores is None else scores.reshape(-1)
+        rows = self._read(ids.reshape(-1), None, flat, None)
+        return rows if ids.ndim == 1 else rows.view(*ids.shape, self.dim)
+
+    def counts(self) -> Counts:
+        """`size`, `capacity`, `evicted` and `unplaced`. It waits for the device."""
+        return self._counts(0)
+
+    def items(self) -> tuple[Tensor, Tensor]:
+        """The ids in order, and copies of their rows. Of a sharded table, those of this process."""
+        return self._items(0)
+
+    def erase(self, ids: Tensor) -> None:
+        self._erase(0, ids)
+
+    def reserve(self, capacity: int) -> None:
+        """Grows to this capacity now, or to the maximum."""
+        self._reserve(0, capacity)
+
+
+class DynamicEmbeddingCollection(Tables):
+    """Tables of one width in one lookup. The other options are those of `DynamicEmbedding`.
+
+    Args:
+        max_capacities: each table's, by name.
+        features: each feature's table, in the input's order. By default each table has one feature.
+        pooling: `"sum"` or `"mean"` over each user's ids of a feature, or None.
+    """
+
+    feature_tables: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        max_capacities: Mapping[str, int],
+        *,
+        features: Mapping[str, str] | None = None,
+        pooling: str | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(max_capacities, Mapping):
+            raise ArgumentError(
+                f"max_capacities is {max_capacities!r}, but must be like {{'items': 1000}}"
+            )
+        one_of("pooling", pooling, (None, "sum", "mean"))
+        super().__init__(dim, max_capacities, **options)
+        self.features = {n: n for n in max_capacities} if features is None else dict(features)
+        self.pooling = pooling
+        at_least("the number of features", len(self.features), 1)
+        numbers = [*map(self._number, self.features.values()), -1]
+        self.register_buffer("feature_tables", self.store.ids.new_tensor(numbers), persistent=False)
+
+    def forward(self, values: Tensor, lengths: Tensor, scores: Tensor | None = None) -> Tensor:
+        """[N, dim] in the order of `values`, or pooled [B, features · dim].
+
+        As in TorchRec's `KeyedJaggedTensor`, `lengths` [features · B] divides `values` [N] by
+        feature and then by user.
+        """
+        shapes, features = Shapes(), len(self.features)
+        _expect_ids(shapes, "values", values, "ids")
+        _expect_ids(shapes, "lengths", lengths, "bags")
+        shapes.expect("scores", scores, "ids", INTEGERS)
+        if fails(shapes["bags"] % features == 0):
+            raise ArgumentError(
+                f"lengths has {shapes['bags']} entries, but needs one for each user in each of "
+                f"{features} features"
+            )
+        check_lengths("lengths", lengths, "values", values)
+        users = shapes["bags"] // features
+        offsets = jagged_offsets(lengths.long(), total=values.shape[0])
+        ends = offsets[torch.arange(1, features + 1, device=offsets.device) * users]
+        at = torch.arange(values.shape[0], device=values.device)
+        tables = self.feature_tables[torch.searchsorted(ends, at, right=True)]
+        rows = self._read(values, tables, scores, offsets if self.pooling else None)
+        if self.pooling is None:
+            return rows
+        if self.pooling == "mean":
+            rows = rows / lengths.clamp(min=1)[:, None]
+        return torch.cat(rows.view(features, users, self.dim).unbind(), 1)
+
+    def counts(self, table: str) -> Counts:
+        return self._counts(self._number(table))
+
+    def items(self, table: str) -> tuple[Tensor, Tensor]:
+        return self._items(self._number(table))
+
+    def erase(self, table: str, ids: Tensor) -> None:
+        self._erase(self._number(table), ids)
+
+    def reserve(self, table: str, capacity: int) -> None:
+        self._reserve(self._number(table), capacity)
+
+    def _number(self, table: str) -> int:
+        names = list(self.store.settings.max_capacities)
+        one_of("the table", table, names)
+        return names.index(table)
+
+
+def _expect_ids(shapes: Shapes, name: str, x: Tensor, layout: str) -> None:
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"{name} is of type {type(x).__name__}, but must be a Tensor")
+    shapes.expect(name, x, layout, INTEGERS)
