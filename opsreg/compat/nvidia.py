@@ -1,4 +1,4 @@
-"""The attention and the ranking checkpoints of NVIDIA's recsys-examples."""
+"""The attention, the ranking checkpoints and the DynamicEmb dumps of NVIDIA's recsys-examples."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,11 @@ from torch import Tensor
 
 from opsreg import ops
 from opsreg.compat.checkpoints import require_keys, require_shape
+from opsreg.compat.dynamicemb import dump_embeddings, load_embeddings
 from opsreg.nn import HSTURanker
 from opsreg.ops.expect import one_of
 
-__all__ = ["hstu_mha", "load_ranker"]
+__all__ = ["dump_embeddings", "hstu_mha", "load_embeddings", "load_ranker"]
 
 _PREPROCESSOR = "_hstu_block._preprocessor."
 _PREFIXES = {

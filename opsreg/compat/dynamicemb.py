@@ -1,0 +1,214 @@
+"""Reads and writes the dumps of NVIDIA's DynamicEmb."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from opsreg import _files
+from opsreg.errors import ArgumentError
+from opsreg.nn import DynamicEmbedding, DynamicEmbeddingCollection
+from opsreg.nn.embedding.layout import buckets_for
+from opsreg.nn.embedding.store import Rows, Store
+
+Module = DynamicEmbedding | DynamicEmbeddingCollection
+
+_FILE = re.compile(r"(.+)_emb_(keys|values|scores|opt_values)\.rank_(\d+)\.world_size_(\d+)")
+_OPTIMIZERS = {"sgd": "sgd", "adam": "adam", "rowwise_adagrad": "exact_row_wise_adagrad"}
+_EVICTIONS = {"recency": "KLru", "frequency": "KLfu", "step": "KCustomized", "score": "KCustomized"}
+_THEIR_EVICTIONS = {"KLru": "lru|timestamp", "KLfu": "lfu", "KCustomized": "customized|step"}
+_RESERVED = range(-4, 0)
+_LARGEST_SETTINGS = 1 << 20
+
+
+def dump_embeddings(module: Module, folder: str | os.PathLike[str], *, name: str = "table") -> None:
+    """Writes each table's files, and overwrites none. `name` is a `DynamicEmbedding`'s.
+
+    Every rank of a sharded table calls it, and writes its own rows.
+    """
+    folder, store, names = Path(folder), module.store, _names(module, name)
+    rows = store.rows()
+    is_reserved = (rows.ids >= _RESERVED.start) & (rows.ids < _RESERVED.stop)
+    if store.total(int(is_reserved.sum())):
+        raise ArgumentError(
+            "a table holds an id from -4 to -1, which DynamicEmb reserves; erase it"
+        )
+    if store.total(sum(table in names for table, *_ in _listing(folder, must_exist=False))):
+        raise ArgumentError(f"{folder} already holds a dump of {', '.join(names)}; remove it")
+    written: list[Path] = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, table in enumerate(names):
+            own = rows.mapped(lambda x, number=number: x[rows.tables == number])  # type: ignore[misc]
+            state = None if own.state is None else own.state.float()
+            arrays = {"values": own.weight.float(), "opt_values": state}
+            arrays |= {"scores": _as_ages(store, own.scores), "keys": own.ids}
+            for item, x in arrays.items():
+                if x is not None:
+                    written.append(_path(folder, table, item, store.rank, store.ranks))
+                    x.cpu().numpy().tofile(written[-1])
+            if store.rank == 0:
+                text = json.dumps(_settings(module), indent=1)
+                _files.write(folder / f"{table}_opt_args.json", text, "the file", ArgumentError)
+    except OSError as error:
+        for path in written:
+            path.unlink(missing_ok=True)
+        raise ArgumentError(f"{folder} cannot be written: {error.strerror or error}") from error
+    store.total(0)  # Every rank's files are there once it returns.
+
+
+def load_embeddings(
+    module: Module,
+    folder: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    with_optimizer: bool = True,
+) -> None:
+    """Replaces all rows by those of a dump of any world size, or raises and changes nothing.
+
+    A `DynamicEmbedding` takes the table `name`, by default the folder's only one. The module keeps
+    its own settings. This is unverified against a real dump.
+    """
+    folder, store = Path(folder), module.store
+    listing = list(_listing(folder, must_exist=True))
+    there = sorted({table for table, *_ in listing})
+    if name is None and isinstance(module, DynamicEmbedding) and len(there) != 1:
+        raise ArgumentError(f"{folder} holds the tables {there}, but name must choose one")
+    parts, clocks = [], {"iters": [0], "step_score": [int(store.lookups)]}
+    for number, table in enumerate(_names(module, name or "".join(there))):
+        sizes = sorted({ranks for other, _, ranks in listing if other == table})
+        if len(sizes) != 1 or sizes[0] == 0:
+            raise ArgumentError(
+                f"{folder} must hold one dump of {table!r}, but has those of world sizes {sizes}"
+            )
+        has_state = with_optimizer and any(x[:2] == (table, "opt_values") for x in listing)
+        settings = _read_settings(folder / f"{table}_opt_args.json", store, has_state)
+        clocks["iters"] += [settings.get("iters") or 0] if has_state else []
+        clocks["step_score"].append(settings.get("step_score") or 0)
+        parts.append(_read_table(folder, table, sizes[0], number, store, has_state))
+
+    rows = Rows(*(None if xs[0] is None else torch.cat(xs) for xs in zip(*parts, strict=True)))  # type: ignore[arg-type]
+    lookups = int(store.lookups)
+    if store.settings.eviction == "step":
+        lookups = max(*clocks["step_score"], *(int(p.scores.max()) for p in parts if len(p.ids)), 0)
+    wanted = (
+        max(n, buckets_for(2 * len(p.ids))) for n, p in zip(store.buckets, parts, strict=True)
+    )
+    buckets = list(map(min, wanted, store.settings.most_buckets))
+    own = rows.mapped(lambda x: x[store.rank :: store.ranks].to(store.weight.device))
+    own = own._replace(scores=_as_ages(store, own.scores))
+    store.refill(buckets, own, [[0, 0]] * len(buckets), str(folder))
+    store.lookups.fill_(lookups)
+    store.steps.fill_(max(clocks["iters"]))
+
+
+def _names(module: Module, name: str) -> list[str]:
+    is_one = isinstance(module, DynamicEmbedding)
+    names = [name] if is_one else list(map(str, module.store.settings.max_capacities))
+    for table in names:
+        if not re.fullmatch(r"[^/\\\0\n]+", table):
+            raise ArgumentError(f"the table {table!r} needs a name that a file can have")
+    return names
+
+
+def _path(folder: Path, table: str, item: str, rank: int, ranks: int) -> Path:
+    return folder / f"{table}_emb_{item}.rank_{rank}.world_size_{ranks}"
+
+
+def _listing(folder: Path, must_exist: bool) -> Iterator[tuple[str, str, int]]:
+    """Each file's table, item and world size."""
+    try:
+        files = os.listdir(folder) if must_exist or folder.exists() else []
+    except OSError as error:
+        raise ArgumentError(f"{folder} cannot be read: {error.strerror}") from error
+    return ((m[1], m[2], int(m[4])) for m in map(_FILE.fullmatch, files) if m)
+
+
+def _as_ages(store: Store, scores: Tensor) -> Tensor:
+    """And back again. A dump has ages in place of times."""
+    return store.latest_recency() - scores if store.settings.eviction == "recency" else scores
+
+
+def _settings(module: Module) -> dict[str, Any]:
+    store, s = module.store, module.store.settings
+    settings: dict[str, Any] = {"opt_type": _OPTIMIZERS[s.optimizer], "lr": float(module.lr)}
+    if s.optimizer == "rowwise_adagrad":
+        settings |= {"eps": s.eps, "initial_accumulator_value": 0.0}
+    elif s.optimizer == "adam":
+        settings |= {"eps": s.eps, "iters": int(store.steps), "weight_decay": 0.0}
+        settings |= {"beta1": s.betas[0], "beta2": s.betas[1]}
+    settings |= {"evict_strategy": f"EvictStrategy.{_EVICTIONS[s.eviction]}"}
+    settings |= {"step_score": int(store.lookups) + 1} if s.eviction == "step" else {}
+    return settings | {"dist_type": "roundrobin"}
+
+
+def _read_settings(path: Path, store: Store, has_state: bool) -> dict[str, Any]:
+    try:
+        settings = json.loads(_files.read(path, _LARGEST_SETTINGS, "the file", ArgumentError))
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise ArgumentError(f"{path} is no JSON: {error}") from error
+    if not isinstance(settings, dict):
+        raise ArgumentError(f"{path} must hold a JSON object")
+    for key in ("iters", "step_score"):
+        if not (isinstance(count := settings.get(key) or 0, int) and 0 <= count < 2**53):
+            raise ArgumentError(f"{path} has {key} {count!r}, but must have a count")
+    ours, theirs = store.settings, settings.get("evict_strategy")
+    if theirs and not re.search(_THEIR_EVICTIONS[_EVICTIONS[ours.eviction]], str(theirs).lower()):
+        raise ArgumentError(f"{path} evicts by {theirs!r}, but the module by {ours.eviction!r}")
+    kind = str(settings.get("opt_type", ours.optimizer))
+    if has_state and re.sub("exact|_", "", kind.lower()) != ours.optimizer.replace("_", ""):
+        raise ArgumentError(
+            f"{path} has the optimizer {kind!r}, but the module {ours.optimizer!r}; "
+            "with_optimizer=False leaves its state out"
+        )
+    return settings
+
+
+def _read_table(
+    folder: Path, table: str, ranks: int, number: int, store: Store, has_state: bool
+) -> Rows:
+    dim, width = store.settings.dim, 0 if store.state is None else store.state.shape[2]
+    parts = []
+    for rank in range(ranks):
+        keys, values, scores, state = (
+            _path(folder, table, item, rank, ranks)
+            for item in ("keys", "values", "scores", "opt_values")
+        )
+        ids = _read_array(keys, numpy.int64, None, [1])[:, 0]
+        # Of a time and a count for each key, DynamicEmb evicts by the count.
+        column = -1 if store.settings.eviction == "frequency" else 0
+        parts.append((
+            ids,
+            _read_array(scores, numpy.int64, len(ids), [1, 2])[:, column],
+            _read_array(values, numpy.float32, len(ids), [dim]),
+            _read_array(state, numpy.float32, len(ids), [width])
+            if has_state and width
+            else torch.zeros(len(ids), width),
+        ))  # fmt: skip
+    ids, ages, weight, moments = map(torch.cat, zip(*parts, strict=True))
+    unique, counts = ids.unique(return_counts=True)
+    if len(unique) < len(ids):
+        raise ArgumentError(
+            f"{folder / table}_emb_keys.* hold the key {int(unique[counts.argmax()])} twice"
+        )
+    return Rows(torch.full_like(ids, number), ids, ages, weight, moments if width else None)
+
+
+def _read_array(path: Path, dtype: Any, rows: int | None, widths: list[int]) -> Tensor:
+    """[rows, one of `widths`]. Without `rows` the file says how many."""
+    try:
+        size, each = path.stat().st_size, numpy.dtype(dtype).itemsize
+        count = size // each if rows is None else rows
+        for width in (width for width in widths if size == count * width * each):
+            return torch.from_numpy(numpy.fromfile(path, dtype)).view(count, width)
+    except OSError as error:
+        raise ArgumentError(f"{path} cannot be read: {error.strerror}") from error
+    need = f"a multiple of {each}" if rows is None else f"{rows * widths[0] * each:,}"
+    why = "" if rows is None else f", for {rows:,} keys with {widths[0]} each"
+    raise ArgumentError(f"{path} has {size:,} bytes, but needs {need}{why}")
