@@ -63,6 +63,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("compat", "coverage", "testing"):
+    if name in ("compat", "coverage", "distributed", "testing"):
         return importlib.import_module(f"opsreg.{name}")
     raise AttributeError(f"module 'opsreg' has no attribute {name!r}")
