@@ -54,28 +54,28 @@ def test_the_custom_op_goes_from_declaration_to_package(python, root):
 
 
 @pytest.fixture
-def serving(root, monkeypatch):
+def log(root, monkeypatch):
     monkeypatch.syspath_prepend(root / "examples")
-    import serve_ranker
+    import visits
 
-    return serve_ranker
-
-
-def test_auc_counts_a_tie_as_half(serving):
-    assert serving.auc(torch.tensor([3.0, 1, 1, 2]), torch.tensor([1, 1, 0, 0])) == 2.5 / 4
+    return visits
 
 
-def test_training_never_sees_a_held_out_rating(serving):
-    ratings = [serving.Rating(u, t, t, 4.0) for u in (1, 4, 9, 400) for t in range(u)]
-    users, _ = serving.users_of(ratings)
-    trained, replayed = serving.training_visits(users), serving.replayed_visits(users)
+def test_auc_counts_a_tie_as_half(log):
+    assert log.auc(torch.tensor([3.0, 1, 1, 2]), torch.tensor([1, 1, 0, 0])) == 2.5 / 4
+
+
+def test_training_never_sees_a_held_out_rating(log):
+    ratings = [log.Rating(u, t, t, 4.0) for u in (1, 4, 9, 400) for t in range(u)]
+    users = log.users_of(ratings, {t: t for t in range(400)})
+    trained, replayed = log.training_visits(users), log.replayed_visits(users)
     for n, user in enumerate(users):
         scored = [
             sorted(t for v in visits if v.user == n for t in range(v.split, v.end))
             for visits in (trained, replayed)
         ]
         assert scored == [list(range(user.known)), list(range(user.known, len(user.items)))]
-    assert max(v.split - v.start for v in trained + replayed) <= serving.HISTORY
+    assert max(v.split - v.start for v in trained + replayed) <= log.HISTORY
 
 
 @pytest.mark.full
@@ -87,3 +87,17 @@ def test_the_served_ranker_learns_what_item_means_cannot(python, root, tmp_path)
     assert float(model) > 0.95 > 0.6 > float(baseline)
     assert float(re.search(r"at most (\S+) from the full pass", printed)[1]) < 1e-4
     assert int(re.search(r"(\d+)% of the histories", printed)[1]) > 40
+
+
+@pytest.mark.full
+def test_the_trained_ranker_is_the_same_in_any_number_of_processes(python, root, tmp_path):
+    def losses(processes, *options):
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+        script = [root / "examples/train_ranker.py", *options]
+        printed = python(launcher * bool(processes) + script, CUDA_VISIBLE_DEVICES="").stdout
+        assert float(re.search(r"AUC (\S+)", printed)[1]) > 0.9
+        return [float(x) for x in re.findall(r"loss (\S+)", printed)]
+
+    first = losses(2, "--epochs=2", "--checkpoint", tmp_path, "--no-balance")
+    rest = losses(3, "--fsdp", "--checkpoint", tmp_path)
+    assert first + rest == pytest.approx(losses(0), abs=2e-4)
