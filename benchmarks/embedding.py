@@ -112,7 +112,9 @@ def main() -> None:
         parser.error("it needs an NVIDIA GPU")
     torch.manual_seed(0)
     print(torch.cuda.get_device_name())
-    run(options.keys, options.ids, options.dim)
+    # Waking autograd's thread would count against only the ways that use it.
+    with torch.autograd.set_multithreading_enabled(False):
+        run(options.keys, options.ids, options.dim)
 
 
 if __name__ == "__main__":

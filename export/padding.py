@@ -46,7 +46,8 @@ def pad(rooms: Iterable[tuple[Tensor, Tensor, int | None]]) -> None:
         if len(pairs) == 1:
             Tensor.copy_(*pairs[0])
         else:
-            _torch.copy_each(*zip(*pairs, strict=True))
+            targets, sources = zip(*pairs, strict=True)
+            _torch.copy_each(targets, sources)
 
 
 def cut(manifest: Manifest, results: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:

@@ -31,6 +31,22 @@ def test_autocast_is_seen_and_lifted():
             assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
 
 
+def test_several_tensors_are_copied_at_once():
+    rooms = torch.zeros(2, 3)
+    _torch.copy_each((rooms[0], rooms[1, :2]), (torch.ones(3), torch.full((2,), 2.0)))
+    assert rooms.tolist() == [[1, 1, 1], [2, 2, 0]]
+
+
+def test_resizable_buffers_compile_once_for_all_sizes(traced, graphs):
+    module = torch.nn.Module()
+    module.buffer, resizable = torch.nn.Buffer(torch.ones(3)), _torch.ResizableBuffers(module)
+    compiled = traced(lambda: resizable.buffer.sum() + _torch.is_strict_export(), dynamic=True)
+    for size in (3, 5):
+        module.buffer = torch.ones(size)
+        assert compiled() == size
+    assert len(graphs) == 1
+
+
 def test_determinism_is_seen():
     assert not _torch.deterministic()
     torch.use_deterministic_algorithms(True)

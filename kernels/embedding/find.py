@@ -5,11 +5,12 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
 from opsreg.kernels.embedding.hashing import mix, tag_of, top
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two
+from opsreg.kernels.launch import ceil_div, launch, packed
 
 LARGEST_BUCKET = 512
 _BLOCK = 512
-_SEARCH = {"IDS": 32, "LANES": 32, "num_warps": 4}
+_IDS, _LANES = 128, 8
+"""A thread for each id, which reads 16 bytes of tags at a time."""
 
 
 @triton.jit(do_not_specialize=["count", "table_count"])
@@ -71,10 +72,10 @@ def _find_kernel(
 def find(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Tensor:
     """The table is contiguous."""
     out, count, size = ids.new_empty(ids.shape), ids.shape[0], int(keys.shape[1])
-    tile = _SEARCH | {"LANES": min(_SEARCH["LANES"], power_of_two(size))}
     launch(
-        _find_kernel, (ceil_div(count, tile["IDS"]),),
-        keys, tags, packed(ids), packed(buckets), out, count, keys.shape[0], SIZE=size, **tile,
+        _find_kernel, (ceil_div(count, _IDS),),
+        keys, tags, packed(ids), packed(buckets), out, count, keys.shape[0],
+        SIZE=size, IDS=_IDS, LANES=_LANES,
     )
     return out
 

@@ -65,8 +65,17 @@ def bags_of(offsets: Tensor, count: int) -> Tensor:
     return torch.searchsorted(offsets.long().contiguous(), entries, right=True) - 1
 
 
+@triton.jit(do_not_specialize=["count"])
+def _zero_kernel(x, count, BLOCK: tl.constexpr):
+    at = program_range(0, BLOCK)
+    tl.store(x + at, 0.0, at < count)
+
+
 def backward(grad: Tensor, slots: Tensor, offsets: Tensor | None, weight_shape: Any) -> Tensor:
-    total = grad.new_zeros(math.prod(weight_shape[:-1]), 1, weight_shape[-1])
+    total = grad.new_empty(math.prod(weight_shape[:-1]), 1, weight_shape[-1])
+    # Torch 2.11 merges equal `zeros`, and then fails to copy one of a dynamic size for a kernel.
+    count = total.numel()
+    launch(_zero_kernel, (ceil_div(count, _ELEMENTS),), total, count, BLOCK=_ELEMENTS)
     sources = None if offsets is None else bags_of(offsets, slots.shape[0])
     update(total, slots, grad, sources=sources, lr=-1.0)
     return total.view(weight_shape)

@@ -12,25 +12,31 @@ from opsreg.kernels.embedding.hashing import tag_of
 from opsreg.kernels.embedding.runs import id_runs
 from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two
 
-_BLOCK, _RUNS = 512, 16
+_BLOCK, _RUNS = 512, 32
 _MOST = tl.constexpr(2**63 - 1)
 
 
 @triton.jit(do_not_specialize=["count", "bucket_count"])
 def _list_kernel(
-    order, ids, buckets, is_last, ended, new_scores, run_ids, run_buckets, run_scores,
+    order, ids, buckets, is_last, ended, new_scores, run_ids, run_buckets, run_scores, run_slots,
     count, bucket_count, BLOCK: tl.constexpr,
 ):
-    """Without `new_scores` a run's score is where it ends, from which its length follows."""
+    """Lists the runs, and then buckets of -1.
+
+    Without `new_scores` a run's score is where it ends, from which its length follows. Its entry of
+    `run_slots` becomes twice its slot, plus 1 if that is new.
+    """
     at = program_range(0, BLOCK)
     bucket = tl.load(buckets + at, at < count, other=0)
-    last = (tl.load(is_last + at, at < count, other=0) != 0) & (bucket < bucket_count)
+    last = tl.load(is_last + at, at < count, other=0) != 0
     run, score = tl.load(ended + at, last, other=0) - 1, at + 1
     if new_scores is not None:
         score = tl.load(new_scores + tl.load(order + at, last, other=0), last)
     tl.store(run_ids + run, tl.load(ids + at, last), last)
-    tl.store(run_buckets + run, bucket, last)
+    tl.store(run_buckets + run, tl.where(bucket < bucket_count, bucket, -1), last)
+    tl.store(run_buckets + at + 1, -1, (at < count) & (at + 1 >= tl.load(ended + count - 1)))
     tl.store(run_scores + run, score, last)
+    tl.store(run_slots + at, -2, at < count)
 
 
 @triton.jit
@@ -131,12 +137,12 @@ def forward(
     count, size = ids.shape[0], int(keys.shape[1])
     order, ids, buckets, is_last = map(packed, id_runs(ids, buckets, keys.shape[0]))
     ended, grid = is_last.cumsum(0), (ceil_div(count, _BLOCK),)
-    # A bucket of -1 ends the list. A run's answer is twice its slot, plus 1 if that is new.
-    listed = ids.new_empty(count), buckets.new_full((count + 1,), -1), ids.new_empty(count)
-    answers = ids.new_full((count,), -2)
+    # Kernels fill these, since the compiler merges equal `full` tensors and must then copy them.
+    listed = ids.new_empty(count), buckets.new_empty(count + 1), ids.new_empty(count)
+    answers = ids.new_empty(count)
     launch(
         _list_kernel, grid, order, ids, buckets, is_last, ended, packed(new_scores), *listed,
-        count, keys.shape[0], BLOCK=_BLOCK,
+        answers, count, keys.shape[0], BLOCK=_BLOCK,
     )
     launch(
         _place_kernel, (ceil_div(count, _RUNS),),

@@ -17,7 +17,7 @@ from opsreg.kernels.embedding.runs import slot_runs
 from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride
 
 WIDEST = 4096
-_BLOCK, _ENTRIES, _ROWS = 128, 32, 8
+_BLOCK, _ENTRIES, _ROWS, _RESETS = 128, 32, 8, 64
 
 
 def row_constants(dim: int) -> dict[str, Any]:
@@ -50,9 +50,9 @@ def reset(weight: Tensor, state: Tensor | None, slots: Tensor, seeds: Tensor, bo
     """`weight` and `state` are contiguous."""
     count = slots.shape[0]
     launch(
-        _reset_kernel, (ceil_div(count, _ENTRIES),),
+        _reset_kernel, (ceil_div(count, _RESETS),),
         weight, state, packed(slots), packed(seeds), count, weight.shape[0] * weight.shape[1],
-        float(bound), STATE=0 if state is None else int(state.shape[2]), ENTRIES=_ENTRIES,
+        float(bound), STATE=0 if state is None else int(state.shape[2]), ENTRIES=_RESETS,
         **row_constants(int(weight.shape[2])),
     )
 

@@ -48,7 +48,7 @@ def save(
     `extra` is anything that JSON can hold, such as the step. Rank 0's is kept.
     """
     folder, is_first = Path(folder), rank_and_size(None)[0] == 0
-    tensors = {f"model.{key}": x for key, x in get_model_state_dict(model).items()}
+    tensors = _entries(model)
     if others := [key for key, x in tensors.items() if not isinstance(x, Tensor)]:
         raise ArgumentError(f"{others[0]} is no tensor, and a checkpoint holds no pickles")
     plain = None if optimizer is None else _take_apart(optimizer, tensors)
@@ -103,6 +103,11 @@ def load(
     return index["extra"]
 
 
+def _entries(model: nn.Module) -> dict[str, Any]:
+    """Under the names that they have without DDP or `torch.compile`."""
+    return {f"model.{key}": x for key, x in get_model_state_dict(model).items()}
+
+
 def _take_apart(optimizer: Optimizer, tensors: dict[str, Any]) -> dict[str, Any]:
     """Adds the optimizer's tensors to `tensors`, and gives the rest."""
     whole, state = optimizer.state_dict(), {}
@@ -120,7 +125,7 @@ def _as_json(x: Any) -> Any:
 
 def _room_for_model(model: nn.Module, found: dict[str, Any], folder: Path) -> dict[str, Any]:
     """New tensors, so that a failed read changes nothing. Tables get their stored size."""
-    own = {f"model.{key}": x for key, x in get_model_state_dict(model).items()}
+    own = _entries(model)
     for key in sorted(own.keys() ^ {key for key in found if key.startswith("model.")}):
         has = "lacks" if key in own else "has, but the model lacks,"
         raise ArgumentError(f"the checkpoint {folder} {has} {key}")
@@ -128,7 +133,7 @@ def _room_for_model(model: nn.Module, found: dict[str, Any], folder: Path) -> di
     stores = {m.format.data_ptr(): m for m in model.modules() if isinstance(m, Store)}
     formats = ((key, x) for key, x in own.items() if key.endswith("store.format"))
     by_prefix = {key.removesuffix("format"): stores.get(x.data_ptr()) for key, x in formats}
-    room = {}
+    room: dict[str, Any] = {}
     for key, x in own.items():
         name, shape = key.rpartition(".")[2], found[key].size
         store = by_prefix.get(key.removesuffix(name)) if name in saved.BY_BUCKET else None

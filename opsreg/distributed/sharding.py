@@ -49,8 +49,8 @@ class ShardedStore(Store):
     ) -> tuple[Tensor, Tensor]:
         if insert and self.buckets != self.settings.most_buckets:
             self.before_insert(self.total(len(ids)))
-        exchange, *own = self._sent(ids, tables, scores)
-        slots = self._slots(*own, insert)
+        exchange, ids, tables, scores = self._sent(ids, tables, scores)
+        slots = self._slots(ids, tables, scores, insert)
         return exchange.answer(embedding_gather(self.weight, slots))
 
     def update(

@@ -120,7 +120,8 @@ def test_a_random_run_loses_nothing_on_the_kernels(seed, device, on_kernels):
 @pytest.mark.parametrize(("seed", "most"), [(0, 256), (1, 5120), (2, 38400)])
 def test_a_random_run_loses_nothing_under_contention(seed, most, on_kernels):
     with on_kernels():
-        assert random_run(seed, "cuda", most, batch=50_000, rounds=8).evicted
+        counts = random_run(seed, "cuda", most, batch=50_000, rounds=8)
+    assert counts.unplaced if most == 256 else counts.evicted
 
 
 @pytest.mark.parametrize(
@@ -332,6 +333,34 @@ def test_training_compiles_whole_and_not_again_as_the_tables_grow(way, graphs):
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
     if is_simulated:
         assert any(list(_torch.triton_launches(graph)) for graph in graphs)
+
+
+@pytest.mark.parametrize("way", ["aot_eager", pytest.param("cuda graphs", marks=pytest.mark.gpu)])
+def test_each_of_two_equal_lookups_keeps_its_gradient(way):
+    device = "cpu" if way == "aot_eager" else "cuda"
+    options = {"backend": way} if way == "aot_eager" else {"mode": "reduce-overhead"}
+    table = DynamicEmbedding(2, 9, optimizer="sgd", lr=1.0, init_bound=0, device=device)
+    compiled = torch.compile(lambda x: (table(x) + table(x)).sum(), fullgraph=True, **options)
+    for _ in range(5):
+        compiled(torch.arange(3, device=device)).backward()
+        table.step()
+    assert table.items()[1].tolist() == [[-10, -10]] * 3
+
+
+def test_the_report_and_export_leave_the_tables_alone():
+    model, args = Model(initial_capacity=1), keyed(200)
+    model.step(model(*keyed(3)))
+    before = copy.deepcopy(model.state_dict())
+    calls = opsreg.coverage.report(model, args, target="sm90", train=True).as_json()["calls"]
+    assert {"opsreg::hash_insert", "opsreg::embedding_gather"} <= {call["op"] for call in calls}
+    assert {
+        route for call in calls for route in (call["routes"]["eager"], call["routes"]["compile"])
+    } == {"triton"}
+    model.ids.step()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    program = torch.export.export(model.eval(), args, strict=True)
+    assert "ids.store.weight" in program.graph_signature.buffers
+    torch.testing.assert_close(program.module()(*args), model(*args))
 
 
 def test_compiled_lookups_that_outrun_growth_evict_nothing(traced):

@@ -33,15 +33,18 @@ class Batch(NamedTuple):
 
 
 class Gradients:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.name = str(next(_numbers))
-        with torch.inference_mode(False):
-            self.stand_in = torch.zeros((), device="cpu", requires_grad=True)
+        self.move(device)
         self._kept: list[tuple[Batch, int]] = []
         _by_name[self.name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gradients, ()  # As with a parameter, a copy has none.
+        return Gradients, (self.stand_in.device,)  # As with a parameter, a copy has none.
+
+    def move(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.stand_in = torch.zeros((), device=device, requires_grad=True)
 
     def gathered(
         self, weight: Tensor, slots: Tensor, offsets: Tensor | None, ids: Tensor, tables: Any
@@ -77,9 +80,13 @@ class Gradients:
 
 
 def _keep(
-    ids: Tensor, tables: Any, offsets: Any, grads: Tensor, name: str, is_compiled: bool
-) -> Tensor:
-    """Compiled code reuses its buffers, and a caller may reuse those of its ids."""
+    stand_in: Tensor, slots: Tensor, ids: Tensor, tables: Any, offsets: Any, grads: Tensor,
+    name: str, is_compiled: bool,
+) -> Tensor:  # fmt: skip
+    """Compiled code reuses its buffers, and a caller may reuse those of its ids.
+
+    `slots` tells two lookups of the same ids apart, whose calls the compiler would otherwise merge.
+    """
     sources = None
     if offsets is not None:
         bags = bags_of(offsets, len(ids))
@@ -87,17 +94,17 @@ def _keep(
     if (gradients := _by_name.get(name)) is not None:
         tables = None if tables is None else tables.clone()
         gradients.add(Batch(ids.clone(), tables, grads.clone() if is_compiled else grads, sources))
-    return torch.zeros((), device="cpu")
+    return torch.zeros_like(stand_in)
 
 
 _library = torch.library.Library("opsreg_private", "FRAGMENT")
 _library.define(
-    "keep(Tensor ids, Tensor? tables, Tensor? offsets, Tensor grads, str name, bool is_compiled)"
-    " -> Tensor",
+    "keep(Tensor stand_in, Tensor slots, Tensor ids, Tensor? tables, Tensor? offsets, "
+    "Tensor grads, str name, bool is_compiled) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 _library.impl("keep", _keep, "CompositeExplicitAutograd")
-torch.library.register_fake("opsreg_private::keep", lambda *_: torch.zeros((), device="cpu"))
+torch.library.register_fake("opsreg_private::keep", lambda x, *_: torch.zeros_like(x))
 
 
 class _Gather(torch.autograd.Function):
@@ -106,7 +113,7 @@ class _Gather(torch.autograd.Function):
         ctx: Any, stand_in: Tensor, weight: Tensor, slots: Tensor, offsets: Tensor | None,
         ids: Tensor, tables: Tensor | None, name: str,
     ) -> Tensor:  # fmt: skip
-        ctx.save_for_backward(ids, tables, offsets)
+        ctx.save_for_backward(stand_in, slots, ids, tables, offsets)
         ctx.facts = name, torch.compiler.is_compiling()
         return embedding_gather(weight, slots, offsets)
 

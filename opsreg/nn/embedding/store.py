@@ -51,6 +51,10 @@ class Store(nn.Module):
     places: Tensor | None
     tables: Tensor
     evicting: Tensor
+    buckets: tuple[int, ...]
+    """Of each table, over all processes."""
+    most_rows: list[int]
+    """A bound on each table's size, which spares reading it."""
 
     def __init__(self, settings: Settings, like: Tensor) -> None:
         super().__init__()
@@ -243,7 +247,6 @@ class Store(nn.Module):
             self._hold(name, x)
         self.buckets = tuple(buckets)
         self.most_rows = [0] * len(buckets)
-        """A bound on each table's size, which spares reading it."""
 
     def _tables_in(self, buckets: Sequence[int], device: torch.device) -> Tensor:
         """Of each own bucket. A process that owns none has a spare one, since ops need one."""

@@ -1,8 +1,8 @@
 """`DynamicEmbedding`, and a collection of such tables in one lookup."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -54,7 +54,7 @@ class Tables(nn.Module):
         at_least("lr", lr, 0)
         self.dim, self.lr = dim, lr
         self.store = Store(settings, like)
-        self._gradients = Gradients()
+        self._gradients = Gradients(like.device)
 
     def step(self) -> None:
         """Applies and clears the gradients of every backward since the last step, and may grow."""
@@ -72,6 +72,11 @@ class Tables(nn.Module):
     def extra_repr(self) -> str:
         s = self.store.settings
         return f"{s.dim}, {s.max_capacities}, eviction={s.eviction!r}, optimizer={s.optimizer!r}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._gradients.move(self.store.weight.device)
+        return self
 
     def _read(
         self, ids: Tensor, tables: Tensor | None, scores: Tensor | None, offsets: Tensor | None
