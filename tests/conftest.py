@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -20,6 +21,8 @@ hypothesis.settings.load_profile("seeded")
 
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # Keeps the developer's own tuning table out.
 os.environ.pop("OPSREG_TUNING", None)
+
+gc.set_threshold(50_000, 20, 100)  # Collecting would take a tenth of the time of tracing.
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -9,7 +9,7 @@ import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -136,7 +136,10 @@ def _interpreting() -> Iterator[list[Launch]]:
             function = _rewritten(kernel.fn)
             interpreter.GridExecutor(function, kernel.arg_names, launch.grid)(*args, **kwargs)
 
-    with patch.object(kind, "run", run):
+    # Outside its debug mode Triton computes each check for overflow, and then drops it.
+    builder = interpreter.interpreter_builder
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    with patch.object(kind, "run", run), patch.object(builder, "options", options):
         yield launches
 
 

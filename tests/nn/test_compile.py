@@ -92,16 +92,25 @@ def with_gradients(model, function, args):
 
 
 MODELS = [stack, prefill_and_score, retriever, ranker, metas_stack]
-WAYS = [
-    "traced reference",
-    "traced kernels",
-    pytest.param("inductor on the cpu", marks=pytest.mark.full),
-    pytest.param("inductor on the gpu", marks=pytest.mark.gpu),
-]
+QUICK = {
+    "traced reference": (stack, prefill_and_score, metas_stack),
+    "traced kernels": (stack, retriever, ranker),
+}
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("make", MODELS)
+def marks(make, way):
+    is_quick = make in QUICK.get(way, ())
+    return pytest.mark.gpu if "gpu" in way else () if is_quick else pytest.mark.full
+
+
+@pytest.mark.parametrize(
+    ("make", "way"),
+    [
+        pytest.param(make, way, marks=marks(make, way))
+        for make in MODELS
+        for way in (*QUICK, "inductor on the cpu", "inductor on the gpu")
+    ],
+)
 def test_compiles_whole_and_once(make, way, monkeypatch):
     monkeypatch.setattr("opsreg.kernels.hstu.norm._BACKWARD_PROGRAMS", 3)  # Quick to interpret.
     device, graphs = "cuda" if "gpu" in way else "cpu", []
