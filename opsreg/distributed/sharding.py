@@ -41,7 +41,10 @@ class ShardedStore(Store):
         self._group, (self.rank, self.ranks) = group, rank_and_size(group)
         with torch.random.fork_rng([]):
             super().__init__(whole.settings, whole.weight)
-        self.load_state_dict(whole.state_dict() | {"seed": gathered(whole.seed, group)[0]})
+        if whole.weight.is_meta:
+            self.first_seed = int(gathered(torch.tensor(whole.first_seed, device="cpu"), group)[0])
+        else:
+            self.load_state_dict(whole.state_dict() | {"seed": gathered(whole.seed, group)[0]})
 
     @torch.compiler.disable(reason="the sizes of an all-to-all are read on the host")
     def locate(

@@ -123,4 +123,9 @@ if __name__ == "__main__":
         results = train(way, steps, device, **options)
         if os.environ["RANK"] == "0":
             save_file({k: x.cpu().clone() for k, x in results.items()}, folder / f"{ranks} {name}")
+    torch.manual_seed(dist.get_rank())
+    table = distributed.shard(DynamicEmbedding(2, 999, device="meta")).to_empty(device=device)
+    rows = table(torch.arange(99, device=device)).detach().cpu()
+    torch.manual_seed(0)
+    torch.testing.assert_close(rows, DynamicEmbedding(2, 999)(torch.arange(99)).detach())
     dist.destroy_process_group()

@@ -237,6 +237,18 @@ def test_a_cast_leaves_the_optimizers_state_in_float32():
     assert torch.equal(table.store.state, state)
 
 
+def test_a_bad_rate_loses_no_gradient():
+    with torch.inference_mode():
+        table = DynamicEmbedding(1, 9, optimizer="sgd", init_bound=0)
+    table(torch.tensor(4)).sum().backward()
+    table.lr = -1
+    with pytest.raises(opsreg.ArgumentError, match="lr is -1"):
+        table.step()
+    table.lr = 2
+    table.step()
+    assert table.items()[1].tolist() == [[-2]]
+
+
 FEATURES = {"seen": "items", "tags": "tags", "liked": "items"}
 
 
@@ -286,6 +298,17 @@ def test_one_table_of_a_collection_grows_and_fills_without_harm_to_another():
         fused(torch.arange(200) + 200 * step, torch.tensor([100, 100]))
     fused.erase("b", torch.tensor([100, 0]))
     assert (fused.counts("a"), fused.counts("b")) == ((128, 128, 372, 0), (499, 1536, 0, 0))
+
+
+def test_tables_made_on_meta_begin_empty():
+    args, made = keyed(5), []
+    for device in ("meta", "cpu"):
+        torch.manual_seed(0)
+        with torch.device(device):
+            made.append(collection("sum"))
+    with pytest.raises(opsreg.ArgumentError, match="call to_empty"):
+        made[0].load_state_dict(made[1].state_dict(), assign=True)
+    assert torch.equal(made[0].to_empty(device="cpu")(*args), made[1](*args))
 
 
 class Model(nn.Module):

@@ -35,7 +35,7 @@ def offsets(counts: Sequence[int], device: torch.device) -> Tensor:
 
 
 def tables_of_buckets(counts: Sequence[int], device: torch.device) -> Tensor:
-    in_order = torch.repeat_interleave(torch.tensor(counts)).to(device)
+    in_order = torch.repeat_interleave(torch.tensor(counts, device="cpu")).to(device)
     moved = places(counts, device)
     return in_order if moved is None else in_order.scatter(0, moved[:-1], in_order)
 

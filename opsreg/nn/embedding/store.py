@@ -59,12 +59,8 @@ class Store(nn.Module):
     def __init__(self, settings: Settings, like: Tensor) -> None:
         super().__init__()
         self.settings, self._resizable = settings, _torch.ResizableBuffers(self)
-        names = [zlib.crc32(str(name).encode()) for name in settings.max_capacities]
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        fixed = {"format": saved.FORMAT, "names": names, "seed": seed, "lookups": 0, "steps": 0}
-        for name, value in fixed.items():
-            self._hold(name, torch.tensor(value, device=like.device))
-        self._allocate(settings.first_buckets, like)
+        self.first_seed = int(torch.randint(2**62, (), device="cpu"))
+        self._begin(like)
 
     def locate(
         self, ids: Tensor, tables: Tensor | None, scores: Tensor | None, *, insert: bool
@@ -224,6 +220,14 @@ class Store(nn.Module):
     def _entries(self) -> dict[str, Tensor]:
         return {name: x for name in saved.NAMES if (x := getattr(self, name)) is not None}
 
+    def _begin(self, like: Tensor) -> None:
+        names = [zlib.crc32(str(name).encode()) for name in self.settings.max_capacities]
+        fixed = {"format": saved.FORMAT, "names": names, "seed": self.first_seed}
+        with torch.inference_mode(False):
+            for name, value in (fixed | {"lookups": 0, "steps": 0}).items():
+                self._hold(name, torch.tensor(value, device=like.device))
+        self._allocate(self.settings.first_buckets, like)
+
     def _allocate(self, buckets: Sequence[int], like: Tensor) -> None:
         """Empty tables. If memory runs out, the old ones stay."""
         s, span, device = self.settings, self._span(buckets), like.device
@@ -255,7 +259,10 @@ class Store(nn.Module):
         return tables[span.start : span.stop].clone() if span else tables.new_zeros(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The optimizer's state never becomes narrower than float32."""
+        """The optimizer's state stays at least float32, and `to_empty` gives empty tables."""
+        if self.weight.is_meta:
+            self._begin(fn(self.weight.new_empty(0)))
+            return self
         for name in (*saved.NAMES, "places", "tables", "evicting"):
             if (x := getattr(self, name)) is not None:
                 moved = fn(x)
@@ -274,6 +281,8 @@ class Store(nn.Module):
         if not given:
             missing_keys += [prefix + name for name in own]
             return
+        if self.weight.is_meta:
+            raise ArgumentError(f"{prefix}weight is on meta; call to_empty(device=...) first")
         buckets = saved.checked_buckets(given, own, prefix, self.settings)
         span, device = self._span(buckets), self.weight.device
         parts = {n: self._own_part(given[n], span) for n in saved.BY_BUCKET if n in own}

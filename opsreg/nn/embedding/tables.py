@@ -58,6 +58,7 @@ class Tables(nn.Module):
 
     def step(self) -> None:
         """Applies and clears the gradients of every backward since the last step, and may grow."""
+        at_least("lr", self.lr, 0)
         self._warn_if_replicated()
         batch = self._gradients.take() or self._no_gradients()
         if count := self.store.total(len(batch.ids)):
@@ -202,8 +203,7 @@ class DynamicEmbeddingCollection(Tables):
         self.features = {n: n for n in max_capacities} if features is None else dict(features)
         self.pooling = pooling
         at_least("the number of features", len(self.features), 1)
-        numbers = [*map(self._number, self.features.values()), -1]
-        self.register_buffer("feature_tables", self.store.ids.new_tensor(numbers), persistent=False)
+        self._list_features()
 
     def forward(self, values: Tensor, lengths: Tensor, scores: Tensor | None = None) -> Tensor:
         """[N, dim] in the order of `values`, or pooled [B, features · dim].
@@ -244,6 +244,14 @@ class DynamicEmbeddingCollection(Tables):
 
     def reserve(self, table: str, capacity: int) -> None:
         self._reserve(self._number(table), capacity)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)._list_features()  # `to_empty` leaves a buffer undefined.
+        return self
+
+    def _list_features(self) -> None:
+        numbers = [*map(self._number, self.features.values()), -1]
+        self.register_buffer("feature_tables", self.store.ids.new_tensor(numbers), persistent=False)
 
     def _number(self, table: str) -> int:
         names = list(self.store.settings.max_capacities)
