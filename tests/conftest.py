@@ -113,3 +113,8 @@ def on_kernels(device):
         assert launches
 
     return block
+
+
+@pytest.fixture(scope="session")
+def routed(on_kernels):
+    return lambda route: on_kernels() if route == "triton" else opsreg.pin(route)
