@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, rewriting, single_ops, stack
+from benchmarks import attention, pair, rewriting, single_ops, stack
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, ceilings, measure
 
 FORMAT = 1
 WORKLOADS: dict[str, Any] = (
-    attention.WORKLOADS | stack.WORKLOADS | single_ops.WORKLOADS | rewriting.WORKLOADS
+    attention.WORKLOADS | stack.WORKLOADS | single_ops.WORKLOADS | rewriting.WORKLOADS | pair.WORKLOADS
 )
 CONTENDERS = [
     OURS,
@@ -25,6 +25,7 @@ CONTENDERS = [
     "compiled formula",
     "Meta Triton",
     "Meta CUTLASS",
+    pair.PEER,
 ]
 _ROW = "{:14} {:18} {:7} {:>8} {:>8} {:>6} {:>7} {:>7}"
 

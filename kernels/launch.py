@@ -78,3 +78,8 @@ hint = _torch.example_size
 def uses_fast_tanh(x: Tensor) -> bool:
     """The instruction is good to about 5e-4, which only 16-bit types can bear."""
     return x.element_size() == 2 and targets.of(x.device).arch > 0
+
+
+def is_multiple(size: Any, factor: int) -> bool:
+    """Whether it is known to be one, with no guard."""
+    return _torch.is_known(size % factor == 0)

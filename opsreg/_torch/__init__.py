@@ -149,6 +149,15 @@ def example_size(size: Any) -> int:
     return int(example_value(size) or 0) if isinstance(size, torch.SymInt) else size
 
 
+def is_known(condition: bool | torch.SymBool) -> bool:
+    """Whether it holds at every size, found without a guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def expression(symbolic: Any) -> Any:
     return symbolic.node.expr
 

@@ -4,6 +4,9 @@ from opsreg.nn.config import HSTUConfig
 from opsreg.nn.embedding.tables import DynamicEmbedding, DynamicEmbeddingCollection
 from opsreg.nn.layer import HSTULayer
 from opsreg.nn.pages import PagePool
+from opsreg.nn.pair.attention import PairBiasAttention
+from opsreg.nn.pair.pairformer import PairformerBlock
+from opsreg.nn.pair.triangle import TriangleAttention, TriangleMultiplication
 from opsreg.nn.ranker import HSTURanker
 from opsreg.nn.retriever import HSTURetriever
 from opsreg.nn.stack import HSTUStack, KVCache
@@ -20,4 +23,8 @@ __all__ = [
     "HSTUUserCache",
     "KVCache",
     "PagePool",
+    "PairBiasAttention",
+    "PairformerBlock",
+    "TriangleAttention",
+    "TriangleMultiplication",
 ]

@@ -17,6 +17,10 @@ from opsreg.ops.jagged.concat import jagged_concat, jagged_split
 from opsreg.ops.jagged.offsets import jagged_offsets
 from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
 from opsreg.ops.paged.write import paged_write
+from opsreg.ops.pair.bias import pair_bias, pair_update_bias
+from opsreg.ops.pair.multiplication import triangle_multiplication, triangle_multiplication_split
+from opsreg.ops.pair.pair_bias_attention import pair_bias_attention
+from opsreg.ops.pair.triangle_attention import triangle_attention, triangle_attention_aux
 
 __all__ = [
     "embedding_gather",
@@ -40,4 +44,11 @@ __all__ = [
     "jagged_split",
     "jagged_to_padded",
     "paged_write",
+    "pair_bias",
+    "pair_bias_attention",
+    "pair_update_bias",
+    "triangle_attention",
+    "triangle_attention_aux",
+    "triangle_multiplication",
+    "triangle_multiplication_split",
 ]

@@ -10,11 +10,12 @@ import torch
 from safetensors import safe_open
 
 import opsreg
-from opsreg.compat import fbgemm, meta, nvidia
+from opsreg.compat import cuequivariance, fbgemm, meta, nvidia
 from opsreg.testing import simulation
 
 FOLDER = os.environ.get("OPSREG_GOLDEN")
-FILES = sorted(Path(FOLDER, "hstu").glob("*.safetensors")) if FOLDER else []
+FAMILIES = ("hstu", "pair") if FOLDER else ()
+FILES = sorted(path for name in FAMILIES for path in Path(FOLDER, name).glob("*.safetensors"))
 needs_files = pytest.mark.skipif(not FOLDER, reason="OPSREG_GOLDEN does not name the golden files")
 
 
@@ -41,7 +42,12 @@ def run(op, inputs, args, state, device):
         return [fbgemm.jagged_to_padded_dense(inputs["values"], [inputs["offsets"]], **args)], None
     if op == "dense_to_jagged":
         return fbgemm.dense_to_jagged(inputs["dense"], [inputs["offsets"]], **args)[:1], None
+    if op == "attention_pair_bias":
+        results = cuequivariance.attention_pair_bias(**{"b_ln_a": None, **inputs}, **args)
+        return [x for x in results if x is not None], None
     others = {
+        "triangle_attention": cuequivariance.triangle_attention,
+        "triangle_multiplicative_update": cuequivariance.triangle_multiplicative_update,
         "nvidia_hstu_mha": nvidia.hstu_mha,
         "asynchronous_complete_cumsum": fbgemm.asynchronous_complete_cumsum,
     }
@@ -65,7 +71,7 @@ def routed(route):
 
 @needs_files
 def test_all_cases_are_found():
-    assert len(FILES) >= 44
+    assert len(FILES) >= 51
 
 
 @needs_files
@@ -82,13 +88,12 @@ def test_matches_the_peer(path, route):
     def section(prefix):
         return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
 
-    inputs = {k: x.requires_grad_(x.is_floating_point()) for k, x in section("in.").items()}
+    # The pair files have no gradient for masks, nor for the biases that softmax cancels.
+    inputs = {k: x.requires_grad_(f"grad.{k}" in tensors) for k, x in section("in.").items()}
     with routed(route):
         outputs, model = run(op, inputs, args, section("state."), device)
-        if section("grad_out."):
-            torch.autograd.backward(
-                outputs, [tensors[f"grad_out.{n}"] for n in range(len(outputs))]
-            )
+        if upstream := section("grad_out."):
+            torch.autograd.backward([outputs[int(n)] for n in upstream], [*upstream.values()])
 
     leaves = inputs | (dict(model.named_parameters()) if model else {})
     got = {f"out.{n}": x for n, x in enumerate(outputs)}

@@ -1,0 +1,1 @@
+"""Kernels for the pair representations of AlphaFold-style models."""

@@ -1,0 +1,53 @@
+"""A *view* is a pointer and the strides of [batch, row, head, token], over adjacent channels.
+
+A *place* is a (batch, row, head).
+"""
+
+from opsreg._triton import tl, triton
+
+
+@triton.jit
+def strided(x, batch, row, head, token, UNIT: tl.constexpr):
+    """Every stride is a multiple of UNIT. Triton itself would notice only multiples of 16."""
+    return (
+        x, tl.cast(batch, tl.int64) // UNIT * UNIT, tl.cast(row, tl.int64) // UNIT * UNIT,
+        tl.cast(head, tl.int64) // UNIT * UNIT, tl.cast(token, tl.int64) // UNIT * UNIT,
+    )
+
+
+@triton.jit
+def dense(x, rows, tokens, HEADS: tl.constexpr, WIDTH: tl.constexpr, HEADS_LAST: tl.constexpr):
+    """Of a tensor that we made. With HEADS_LAST, a token's heads are side by side."""
+    width = tl.full((), WIDTH, tl.int64)
+    row = width * HEADS * tokens
+    if HEADS_LAST:
+        view = x, row * rows, row, width, width * HEADS
+    else:
+        view = x, row * rows, row, width * tokens, width
+    return view
+
+
+@triton.constexpr_function
+def columns(width):
+    return max(16, 1 << (width - 1).bit_length())
+
+
+@triton.jit
+def _addresses(view, place, token, mask, WIDTH: tl.constexpr):
+    column, inside = tl.arange(0, columns(WIDTH))[None, :], mask[:, None]
+    if columns(WIDTH) > WIDTH:
+        inside &= column < WIDTH
+    base = view[0] + (place[0] * view[1] + place[1] * view[2] + place[2] * view[3])
+    return base + (token[:, None] * view[4] + column), inside
+
+
+@triton.jit
+def load_tokens(view, place, token, mask, WIDTH: tl.constexpr):
+    at, inside = _addresses(view, place, token, mask, WIDTH)
+    return tl.load(at, inside, other=0.0)
+
+
+@triton.jit
+def store_tokens(view, place, token, mask, values, WIDTH: tl.constexpr):
+    at, inside = _addresses(view, place, token, mask, WIDTH)
+    tl.store(at, values, inside)

@@ -1,0 +1,157 @@
+"""The forward is three passes. Only the product is kept, and the backward makes the rest again."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsreg.kernels.launch import launch, packed
+from opsreg.kernels.pair.multiplication import stages
+from opsreg.kernels.pair.multiplication.pixels import norm_backward, padded
+from opsreg.kernels.products import passes, product
+
+WIDEST = 512
+_LAYERS = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
+_SPLITS = 64
+
+
+class _Layer(NamedTuple):
+    weight: Any
+    bias: Any
+
+    def half(self, side: int) -> "_Layer":
+        return _Layer(*(x if x is None else x.chunk(2)[side] for x in self))
+
+
+@dataclass(frozen=True)
+class _Problem:
+    x: Tensor
+    mask: Tensor | None
+    batch: Any
+    n: Any
+    eps: float
+    passes: int
+    outgoing: bool
+    norm_in: _Layer
+    p_in: _Layer
+    g_in: _Layer
+    norm_out: _Layer
+    p_out: _Layer
+    g_out: _Layer
+
+    @classmethod
+    def of(cls, x: Tensor, mask: Any, direction: str, eps: float, **rest: Any) -> "_Problem":
+        layers = (_Layer(packed(rest[f"{n}_weight"]), packed(rest[f"{n}_bias"])) for n in _LAYERS)
+        return cls(
+            x.contiguous(), packed(mask), math.prod(x.shape[:-3]), x.shape[-2], float(eps),
+            passes(rest["p_in_weight"], rest["precision"]), direction == "outgoing", *layers,
+        )
+
+    @property
+    def pixels(self) -> Any:
+        return self.batch * padded(self.n) * padded(self.n)
+
+    def rows(self) -> Tensor:
+        return self.g_out.weight.new_empty(self.pixels, self.x.shape[-1])
+
+    def planes(self, channels: int) -> Tensor:
+        return self.g_out.weight.new_empty(channels, self.pixels)
+
+    def multiply(self, a: Tensor, b: Tensor, transposed: tuple[bool, bool]) -> Tensor:
+        """Planes of each channel's a @ b."""
+        shape = a.shape[0] * self.batch, padded(self.n), padded(self.n)
+        a3, b3 = (x.view(shape).mT if t else x.view(shape) for x, t in zip((a, b), transposed, strict=True))
+        return product(a3, b3, self.passes).view(a.shape)
+
+    def input_stage(
+        self, y: Tensor | None, *, normalize: bool = False, grad: Any = None, grad_mask: Any = None
+    ) -> Tensor:
+        channels, width = map(int, self.p_in.weight.shape)
+        out = self.planes(channels if grad is None else 2 * channels)
+        c = stages.tiles(stages.INPUT, grad is not None, DEPTH=self.p_in.weight)
+        launch(
+            stages.input_stage_kernel, (self.pixels // c["BLOCK_P"],),
+            *((self.x, *self.norm_in) if normalize else [None] * 3), y, *self.p_in, *self.g_in,
+            self.mask, out, grad, grad_mask, self.batch, self.n, self.eps,
+            WIDTH=width, CHANNELS=channels, PASSES=self.passes,
+            HIDES=self.mask is None or self.mask.dtype == torch.bool, **c,
+        )
+        return out
+
+    def output_stage(
+        self, y: Any, t: Tensor, u: Any, out: Tensor, *,
+        normalize: bool, grad: Any = None, grad_g: Any = None,
+    ) -> None:
+        width, channels = map(int, self.p_out.weight.shape)
+        weights = {"Y_DEPTH": self.g_out.weight, "U_DEPTH": self.p_out.weight}
+        c = stages.tiles(stages.OUTPUT, grad is not None, **weights)
+        launch(
+            stages.output_stage_kernel, (self.pixels // c["BLOCK_P"],),
+            *((self.x, *self.norm_in) if normalize else [None] * 3), y, t, *self.norm_out, u,
+            *self.p_out, *self.g_out, out, grad, grad_g, self.batch, self.n, self.eps,
+            WIDTH=width, CHANNELS=channels, PASSES=self.passes, **c,
+        )
+
+    def layer_gradients(self, layer: _Layer, grad_planes: Tensor, input_rows: Tensor) -> _Layer:
+        weight = product(grad_planes, input_rows, self.passes, splits=_SPLITS)
+        return _Layer(weight, None if layer.bias is None else grad_planes.sum(1))
+
+
+def forward(**arguments: Any) -> tuple[Tensor, Tensor]:
+    p = _Problem.of(**arguments)
+    y = p.rows() if stages.is_wide(p.p_in.weight) else None
+    a, b = p.input_stage(y, normalize=True).chunk(2)
+    t = p.multiply(a, b, (not p.outgoing, p.outgoing))
+    del a, b
+    u = p.planes(t.shape[0]) if stages.is_wide(p.p_out.weight) else None
+    out = t.new_empty(p.x.shape)
+    p.output_stage(y, t, u, out, normalize=y is None)
+    return out, t
+
+
+def backward(grad: Tensor, t: Tensor, needs_grad: tuple[str, ...], **arguments: Any) -> dict[str, Any]:
+    """Each buffer is let go once it is read for the last time, which sets the peak of memory."""
+    p, layers = _Problem.of(**arguments), {}
+    y, u, grad_p, grad_g = p.rows(), p.planes(t.shape[0]), p.rows(), p.rows()
+    p.output_stage(y, t, u, grad_p, normalize=True, grad=grad.contiguous(), grad_g=grad_g)
+    layers["p_out"] = p.layer_gradients(p.p_out, grad_p.T, u.T)
+    layers["g_out"] = p.layer_gradients(p.g_out, grad_g.T, y)
+    del u
+    grad_u = product(p.p_out.weight.T, grad_p.T, p.passes)
+    grads_y = [product(grad_g, p.g_out.weight, p.passes)]
+    del grad_p, grad_g
+    grad_t, *sums = norm_backward(t, p.norm_out.weight, [grad_u], p.batch, p.n, p.eps)
+    layers["norm_out"] = _Layer(*sums)
+    del grad_u
+
+    sides = [replace(p, p_in=p.p_in.half(side), g_in=p.g_in.half(side)) for side in (0, 1)]
+    grad_masks, halves = [], []
+    for is_b, side in enumerate(sides):
+        other = sides[1 - is_b].input_stage(y)
+        if p.outgoing:
+            grad_side = p.multiply(grad_t, other, (bool(is_b), False))
+        else:
+            grad_side = p.multiply(other, grad_t, (False, not is_b))
+        del other
+        if is_b:
+            del grad_t
+        wanted = "mask" in needs_grad
+        grad_masks += [p.x.new_empty(p.x.shape[:-1], dtype=torch.float32) if wanted else None]
+        grad_pg = side.input_stage(y, grad=grad_side, grad_mask=grad_masks[-1])
+        del grad_side
+        biased = side.g_in if side.p_in.bias is None else side.p_in
+        halves.append(p.layer_gradients(biased, grad_pg, y))
+        weights = torch.cat([side.p_in.weight, side.g_in.weight])
+        grads_y.append(product(grad_pg.T, weights, p.passes))
+        del grad_pg
+    del y
+    for index, name in enumerate(("p_in", "g_in")):
+        parts = zip(*(half.half(index) for half in halves), strict=True)
+        layers[name] = _Layer(*(None if a is None else torch.cat([a, b]) for a, b in parts))
+
+    grad_x, *sums = norm_backward(p.x, p.norm_in.weight, grads_y, p.batch, p.n, p.eps)
+    layers["norm_in"] = _Layer(*sums)
+    grads = {f"{n}_{kind}": x for n, layer in layers.items() for kind, x in layer._asdict().items()}
+    return grads | {"x": grad_x, "mask": torch.add(*grad_masks) if "mask" in needs_grad else None}

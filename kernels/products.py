@@ -1,0 +1,70 @@
+"""Matrix products whose float32 precision is an argument, where cuBLAS would follow a global."""
+
+import torch
+from torch import Tensor
+
+from opsreg import targets
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import block_range, dot
+from opsreg.kernels.launch import ceil_div, launch, uses_tf32
+
+PASSES = {"ieee": 0, "tf32": 1, "tf32x3": 3}
+"""How many TF32 products stand for one in float32."""
+_BLOCK, _DEPTH = 64, 32
+
+
+def passes(x: Tensor, precision: str | None = None) -> int:
+    """For products of `x`. By default TF32 if torch allows it, and otherwise TF32x3."""
+    if x.dtype != torch.float32 or not targets.of(x.device).arch:
+        return 0
+    return PASSES[precision or ("tf32" if uses_tf32(x) else "tf32x3")]
+
+
+@triton.jit
+def multiply(a, b, acc, PASSES: tl.constexpr):
+    """`acc + a @ b` in float32."""
+    if PASSES == 3:
+        acc = tl.dot(a, b, acc, input_precision="tf32x3")
+    else:
+        acc = dot(a, b, acc, PASSES)
+    return acc
+
+
+@triton.jit
+def _product_kernel(
+    a, a_batch, a_row, a_inner, b, b_batch, b_inner, b_column, out, batches, rows, columns, inner,
+    SPLITS: tl.constexpr, PASSES: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+):
+    program = tl.program_id(0).to(tl.int64)
+    across, down = tl.cdiv(columns, BLOCK), tl.cdiv(rows, BLOCK)
+    column = block_range(program % across * BLOCK, BLOCK)[None, :]
+    row = block_range(program // across % down * BLOCK, BLOCK)[:, None]
+    batch, split = program // (across * down), tl.program_id(1).to(tl.int64)
+    a += batch * a_batch + row * a_row
+    b += batch * b_batch + column * b_column
+    acc = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(split * DEPTH, inner, SPLITS * DEPTH):
+        k = block_range(start, DEPTH)
+        left = tl.load(a + k[None, :] * a_inner, (row < rows) & (k[None, :] < inner), other=0.0)
+        right = tl.load(
+            b + k[:, None] * b_inner, (k[:, None] < inner) & (column < columns), other=0.0
+        )
+        acc = multiply(left, right, acc, PASSES)
+    at = ((split * batches + batch) * rows + row) * columns + column
+    tl.store(out + at, acc, (row < rows) & (column < columns))
+
+
+def product(a: Tensor, b: Tensor, passes: int, *, splits: int = 1) -> Tensor:
+    """`a @ b` of two matrices or two batches. In float32, `splits` programs share each sum."""
+    if a.element_size() == 2:
+        return torch.mm(a, b) if a.ndim == 2 else torch.bmm(a, b)
+    if a.ndim == 2:
+        return product(a[None], b[None], passes, splits=splits)[0]
+    (batches, rows, inner), columns = a.shape, b.shape[2]
+    out = a.new_empty(splits, batches, rows, columns)
+    launch(
+        _product_kernel, (batches * ceil_div(rows, _BLOCK) * ceil_div(columns, _BLOCK), splits),
+        a, *a.stride(), b, *b.stride(), out, batches, rows, columns, inner,
+        SPLITS=splits, PASSES=passes, BLOCK=_BLOCK, DEPTH=_DEPTH, num_stages=2,
+    )
+    return out[0] if splits == 1 else out.sum(0)

@@ -1,0 +1,1 @@
+"""Modules for the pair representations of AlphaFold-style models. Their keys are Boltz's."""
