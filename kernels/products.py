@@ -31,6 +31,16 @@ def multiply(a, b, acc, PASSES: tl.constexpr):
 
 
 @triton.jit
+def multiply_now(a, b, acc, PASSES: tl.constexpr):
+    """`multiply`, for a loop in which a loaded operand has other readers too.
+
+    On sm90 Triton gives such an operand one buffer too few, and then prefetches into the one that
+    an unfinished product is reading. A product that is added apart is waited for.
+    """
+    return tl.fma(multiply(a, b, None, PASSES), 1.0, acc)
+
+
+@triton.jit
 def _product_kernel(
     a, a_batch, a_row, a_inner, b, b_batch, b_inner, b_column, out, batches, rows, columns, inner,
     SPLITS: tl.constexpr, PASSES: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,

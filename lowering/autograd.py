@@ -16,7 +16,8 @@ from opsreg.registry.call import Arguments
 from opsreg.registry.entry import Entry, Function, Kernel
 
 NEEDS_GRAD = "needs_grad"
-SHAPE_SUFFIX = "_shape"
+TRAITS = ("shape", "dtype")
+"""What a backward may take of a tensor, as `<tensor>_<trait>`, without keeping it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ class KernelCall:
 
 class _KernelFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: KernelCall, arguments: Arguments, *_: torch.Tensor) -> Any:
+    def forward(ctx: Any, call: KernelCall, arguments: Arguments, *inputs: torch.Tensor) -> Any:
         results = call.forward(arguments)
         count = call.entry.outputs
         known = dict(zip(call.kernel.saves, results[count:], strict=True), **arguments)
@@ -75,8 +76,8 @@ class _KernelFunction(torch.autograd.Function):
         tensors, constants = {}, {}
         for name in call.kernel.backward_takes:
             if name not in known:
-                owner = known[name.removesuffix(SHAPE_SUFFIX)]
-                constants[name] = None if owner is None else owner.shape
+                owner, _, trait = name.rpartition("_")
+                constants[name] = getattr(known[owner], trait, None)
             elif (value := known[name]) is not None and isinstance(value, torch.Tensor):
                 tensors[name] = value
             else:

@@ -13,7 +13,7 @@ import torch
 from opsreg._torch import graphs
 from opsreg.errors import ArgumentError, DeclarationError
 from opsreg.lowering import dispatch, library, validation
-from opsreg.lowering.autograd import NEEDS_GRAD, SHAPE_SUFFIX
+from opsreg.lowering.autograd import NEEDS_GRAD, TRAITS
 from opsreg.lowering.rewriting import rewrite
 from opsreg.registry import pins
 from opsreg.registry.call import tensors_among
@@ -140,9 +140,9 @@ class Op(Generic[P, R]):
         Args:
             requires: what must hold of a call.
             backward: takes one gradient per output, then by name what it needs kept: arguments,
-                saved tensors, `<tensor>_shape`, and `needs_grad`. It returns gradients in a dict
-                by name, or in the order of the op's tensors. `"autograd"` says that the kernel is
-                differentiable PyTorch. Without one the kernel serves only inference.
+                saved tensors, `<tensor>_shape`, `<tensor>_dtype` and `needs_grad`. It returns
+                gradients in a dict by name, or in the order of the op's tensors. `"autograd"` says
+                that the kernel is differentiable PyTorch. Without one it serves only inference.
             saves: names for the private tensors that the kernel returns after the outputs.
             priority: the highest eligible one runs; of equals, the one added last.
         """
@@ -164,8 +164,8 @@ class Op(Generic[P, R]):
             keeps: tuple[str, ...] = ()
             if callable(backward):
                 keeps = _parameters(backward, entry.outputs, [*takes, *saved])
-                shapes = [tensor + SHAPE_SUFFIX for tensor in entry.tensors]
-                available = [*entry.defaults, *saved, *shapes, NEEDS_GRAD]
+                traits = [f"{tensor}_{trait}" for tensor in entry.tensors for trait in TRAITS]
+                available = [*entry.defaults, *saved, *traits, NEEDS_GRAD]
                 _require_known(f"the backward of {who}", keeps, available)
             for old in (k for k in entry.kernels if k.name == name):
                 _require_same_origin(who, old.forward, forward)

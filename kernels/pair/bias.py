@@ -13,8 +13,8 @@ from torch import Tensor
 from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two
-from opsreg.kernels.products import multiply, passes
+from opsreg.kernels.launch import ceil_div, hint, launch, packed, power_of_two
+from opsreg.kernels.products import multiply, multiply_now, passes
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
 
@@ -88,7 +88,7 @@ def _forward_kernel(
         weights = tl.load(
             folded + head * WIDTH + column[:, None], (head < HEADS) & (column[:, None] < WIDTH), other=0.0
         )
-        acc = multiply(moved if weights.dtype == tl.float32 else z, weights, acc, PASSES)
+        acc = multiply_now(moved if weights.dtype == tl.float32 else z, weights, acc, PASSES)
 
     if NORM > 0:
         mean, variance = pivot, tl.sum(squares, 1)[:, None] / WIDTH
@@ -110,47 +110,49 @@ def _forward_kernel(
     tl.store(out + (batch * HEADS + head) * area + pixel, acc, real & (head < HEADS))
 
 
-@triton.jit(do_not_specialize=["batch"])
+@triton.jit(do_not_specialize=["programs"])
 def _backward_kernel(
-    pair, centered, standard, statistics, grad, bypass, grad_pair, partial_sums, batch, area,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr,
-    PASSES: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
+    pair, centered, standard, statistics, grad, bypass, grad_pair, partial_sums, area, programs,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr, PASSES: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Its sums are [programs, WIDTH + 1, HEADS]: the folded weight's gradient, then the bias's."""
+    """`programs` share the pixels of each entry of the batch and each run of columns.
+
+    Each sums a [WIDTH + 1, HEADS]: the folded weight's gradient, and then the bias's.
+    """
     RUNS: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
-    program, run = tl.program_id(0) // RUNS, tl.program_id(0) % RUNS
+    program, run = tl.program_id(0).to(tl.int64) // RUNS, tl.program_id(0) % RUNS
+    entry, pixel = program // programs, tl.arange(0, BLOCK_P)[:, None]
     head, column = tl.arange(0, BLOCK_H), run * BLOCK_C + tl.arange(0, BLOCK_C)
     in_weights = (head[:, None] < HEADS) & (column[None, :] < WIDTH)
     weights = tl.load(centered + head[:, None] * WIDTH + column[None, :], in_weights, other=0.0)
+    grad += (entry * HEADS + head[None, :]) * area + pixel
     grad_weights = tl.zeros((BLOCK_C, BLOCK_H), tl.float32)
     grad_bias = tl.zeros((BLOCK_P, BLOCK_H), tl.float32)
-    tiles = tl.cast(tl.cdiv(area, BLOCK_P), tl.int32)
-    for tile in range(program, tl.cast(batch, tl.int32) * tiles, tl.num_programs(0) // RUNS):
-        entry = tl.cast(tile // tiles, tl.int64)
-        pixel = block_range(tl.cast(tile % tiles, tl.int64) * BLOCK_P, BLOCK_P)[:, None]
-        row, real = entry * area + pixel, pixel < area
-        at, inside = row * WIDTH + column[None, :], real & (column[None, :] < WIDTH)
-        z = tl.load(pair + at, inside, other=0.0).to(tl.float32)
-        d = tl.load(
-            grad + (entry * HEADS + head[None, :]) * area + pixel, real & (head[None, :] < HEADS), other=0.0
-        )
+    for tile in tl.range(program % programs, tl.cdiv(area, BLOCK_P), programs, num_stages=STAGES):
+        first = tl.cast(tile, tl.int64) * BLOCK_P
+        row, real = entry * area + first, first + pixel < area
+        at, inside = pixel * WIDTH + column[None, :], real & (column[None, :] < WIDTH)
+        z = tl.load(pair + row * WIDTH + at, inside, other=0.0).to(tl.float32)
+        d = tl.load(grad + first, real & (head[None, :] < HEADS), other=0.0)
         grad_bias += d.to(tl.float32)
         grad_z = multiply(d.to(weights.dtype), weights, None, PASSES)
         if NORM > 0:
-            results = tl.load(standard + row * BLOCK_H + head[None, :], real, other=0.0)
+            results = tl.load(standard + row * BLOCK_H + (pixel * BLOCK_H + head[None, :]), real, 0.0)
             along = tl.sum(d.to(tl.float32) * results.to(tl.float32), 1)[:, None] / WIDTH
-            inverse_deviation = tl.load(statistics + 2 * row + 1, real, other=0.0)
+            inverse_deviation = tl.load(statistics + 2 * row + (2 * pixel + 1), real, other=0.0)
             if NORM == 2:
-                z -= tl.load(statistics + 2 * row, real, other=0.0)
+                z -= tl.load(statistics + 2 * row + 2 * pixel, real, other=0.0)
             z *= inverse_deviation
             grad_z = (grad_z - z * along) * inverse_deviation
         if bypass is not None:
-            grad_z += tl.load(bypass + at, inside, other=0.0).to(tl.float32)
-        tl.store(grad_pair + at, grad_z, inside)
-        grad_weights = multiply(tl.trans(z.to(weights.dtype)), d.to(weights.dtype), grad_weights, PASSES)
-    partial_sums += program * ((WIDTH + 1) * HEADS)
-    tl.store(partial_sums + column[:, None] * HEADS + head[None, :], grad_weights, tl.trans(in_weights))
-    tl.store(partial_sums + WIDTH * HEADS + head, tl.sum(grad_bias, 0), (head < HEADS) & (run == 0))
+            grad_z += tl.load(bypass + row * WIDTH + at, inside, other=0.0).to(tl.float32)
+        tl.store(grad_pair + row * WIDTH + at, grad_z, inside)
+        z, d = z.to(weights.dtype), d.to(weights.dtype)
+        grad_weights = multiply_now(tl.trans(z), d, grad_weights, PASSES)
+    sums = partial_sums + program * ((WIDTH + 1) * HEADS)
+    tl.store(sums + column[:, None] * HEADS + head[None, :], grad_weights, tl.trans(in_weights))
+    tl.store(sums + WIDTH * HEADS + head, tl.sum(grad_bias, 0), (head < HEADS) & (run == 0))
 
 
 def _default(target: Target, bytes: int) -> Config:
@@ -158,7 +160,7 @@ def _default(target: Target, bytes: int) -> Config:
 
 
 def _worth_trying(c: Config, bytes: int) -> bool:
-    return 16 <= c["pixels"] * c["columns"] // (32 * c["warps"]) <= 64 and c["pixels"] >= 16 * c["warps"]
+    return 16 <= c["pixels"] * c["columns"] // (32 * c["warps"]) <= 64 and c["pixels"] >= 16 * c["warps"] and c["stages"] > 1
 
 
 _SPACE = {"pixels": (64, 128), "columns": (32, 64, 128), "warps": (4, 8), "stages": (1, 2, 3, 4)}
@@ -226,14 +228,14 @@ def backward(
     """`bypass` is added to the pair's gradient."""
     pair, c = saved.updated, _constants(_BACKWARD, saved.centered, weight, norm)
     batch, area, runs = pair.shape[0], pair.shape[1] * pair.shape[2], ceil_div(c["WIDTH"], c["BLOCK_C"])
-    programs = _BACKWARD_PROGRAMS // runs
-    if isinstance(tiles := batch * ceil_div(area, c["BLOCK_P"]), int):
-        programs = min(programs, tiles)
+    programs = ceil_div(_BACKWARD_PROGRAMS, runs * max(hint(batch), 1))
+    if isinstance(area, int):
+        programs = min(programs, ceil_div(area, c["BLOCK_P"]))
     grad_pair = pair.new_empty(pair.shape)
-    partial = pair.new_empty(programs, c["WIDTH"] + 1, c["HEADS"], dtype=torch.float32)
+    partial = pair.new_empty(batch * programs, c["WIDTH"] + 1, c["HEADS"], dtype=torch.float32)
     launch(
-        _backward_kernel, (programs * runs,), *saved, grad.contiguous(), packed(bypass),
-        grad_pair, partial, batch, area, **c,
+        _backward_kernel, (batch * programs * runs,), *saved, grad.contiguous(), packed(bypass),
+        grad_pair, partial, area, programs, STAGES=c["num_stages"], **c,
     )
     sums = partial.sum(0)
     grad_folded, grad_bias = sums[:-1].T, sums[-1]

@@ -16,7 +16,7 @@ from opsreg.lowering.validation import checked
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.symbolic import span
-from opsreg.testing import simulation
+from opsreg.testing import races, simulation
 from opsreg.testing.accuracy import require
 from opsreg.testing.trial import Trial
 
@@ -95,7 +95,7 @@ def packages(trial: Trial) -> None:
 
 
 def builds(trial: Trial) -> None:
-    """Triton compiles the kernels for each architecture, within its shared memory."""
+    """Triton compiles the kernels for each architecture, within its shared memory and race-free."""
     arguments = trial.arguments()
     for name in BUILD_TARGETS:
         build(trial, arguments, name)
@@ -113,6 +113,7 @@ def build(trial: Trial, arguments: Arguments, name: str) -> None:
             f"{binary.name} needs {binary.metadata.shared} bytes of shared memory, "
             f"and {name} has {target.shared_memory}",
         )
+        races.require_none(binary)
 
 
 class _Calling(torch.nn.Module):

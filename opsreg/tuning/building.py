@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from opsreg import targets
-from opsreg.testing import simulation
+from opsreg.testing import races, simulation
 from opsreg.testing.simulation import Launch
 
 
@@ -60,6 +60,8 @@ def _build(module: str, name: str, arguments: dict[str, Any], target: str) -> st
             kernel[(1,)](**given)
     except Exception as error:
         return f"does not compile: {type(error).__name__}"
+    if races.has_race(binaries[0].asm.get("ttgir", "")):
+        return "racy"
     return (
         "too large" if binaries[0].metadata.shared > targets.named(target).shared_memory else None
     )

@@ -52,9 +52,9 @@ class Attention:
         return Saved(out, packed_bias, key_bias, plans, log_sums), lse, greatest
 
     def backward(
-        self, grad: Tensor, grad_lse: Tensor | None, saved: Saved, with_bias: bool
+        self, grad: Tensor, grad_lse: Tensor | None, saved: Saved, bias_dtype: torch.dtype | None
     ) -> dict[str, Any]:
-        """`grad` has the axes of q."""
+        """`grad` has the axes of q. Without `bias_dtype` the bias gets no gradient."""
         (batch, rows, heads, queries, _), keys = self.q.shape, self.k.shape[3]
         grads = {"q": self._like(self.q), "k": self._like(self.k), "v": self._like(self.k)}
         means, grad = self._statistics(ceil_div(queries, 16) * 16), unit_stride(grad)
@@ -69,12 +69,13 @@ class Attention:
             kernels.grad_kv_kernel, (self._groups(c) * ceil_div(keys, c["BLOCK_K"]),), (grad,),
             (*known, grads["k"], grads["v"]), HEADS_LAST=self.heads_last, **c,
         )
-        if not with_bias:
+        if bias_dtype is None:
             return grads
         c = tiles.of(tiles.GRAD_BIAS, self.q)
         programs = batch * heads * ceil_div(queries, c["BLOCK_Q"]) * ceil_div(keys, c["BLOCK_K"])
         splits = max(min(_ENOUGH_PROGRAMS // max(hint(programs), 1), hint(rows) // 4, _MOST_SPLITS), 1)
-        partial = self.q.new_empty(splits, batch, heads, queries, keys, dtype=torch.float32)
+        dtype = bias_dtype if splits == 1 else torch.float32
+        partial = self.q.new_empty(splits, batch, heads, queries, keys, dtype=dtype)
         self._launch(kernels.grad_bias_kernel, (programs, splits), (grad,), (*known, partial), **c)
         return grads | {"bias": partial[0] if splits == 1 else partial.sum(0)}
 

@@ -115,20 +115,20 @@ def _forward(
 def _aux_backward(
     grad: Tensor, grad_lse: Tensor | None, _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any,
     scale: float | None, needs_grad: tuple[str, ...], result: Tensor, packed_bias: Tensor,
-    key_bias: Any, plans: Any, log_sums: Tensor,
+    key_bias: Any, plans: Any, log_sums: Tensor, bias_dtype: torch.dtype,
 ) -> dict[str, Any]:  # fmt: skip
     saved = Saved(result, packed_bias, key_bias, plans, log_sums)
-    grads = Attention(q, k, v, scale).backward(grad, grad_lse, saved, "bias" in needs_grad)
+    grads = Attention(q, k, v, scale).backward(grad, grad_lse, saved, bias_dtype if "bias" in needs_grad else None)
     return grads | {"mask": torch.zeros_like(mask) if "mask" in needs_grad else None}
 
 
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any,
     scale: float | None, needs_grad: tuple[str, ...], result: Tensor, packed_bias: Tensor,
-    key_bias: Any, plans: Any, log_sums: Tensor,
+    key_bias: Any, plans: Any, log_sums: Tensor, bias_dtype: torch.dtype,
 ) -> dict[str, Any]:  # fmt: skip
     saved = result, packed_bias, key_bias, plans, log_sums
-    return _aux_backward(grad, None, None, q, k, v, mask, scale, needs_grad, *saved)
+    return _aux_backward(grad, None, None, q, k, v, mask, scale, needs_grad, *saved, bias_dtype)
 
 
 TRITON = [gpu(), dtypes(*KERNEL_FLOATS), at_most("q", -1, WIDEST)]

@@ -1,0 +1,47 @@
+"""Finds a race that Triton's pipeliner builds on sm90, and that results show only now and then."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from opsreg.testing.accuracy import require
+
+_VALUE = r"%[\w.$-]+"
+
+
+def require_none(binary: Any) -> None:
+    require(
+        not has_race(binary.asm["ttgir"]),
+        f"{binary.name} prefetches into a buffer that an unfinished tl.dot is reading. That happens "
+        "where a loop loads an operand that has other readers too; add that product to its "
+        "accumulator with tl.fma(product, 1.0, acc)",
+    )
+
+
+def has_race(ttgir: str) -> bool:
+    """Whether a ring of buffers has more copies ahead than slots while a product still reads it."""
+    ring_of: dict[str, int] = {}
+    slots: dict[int, int] = {}
+    copies: Counter[int] = Counter()
+    unfinished: list[set[int]] = []
+    for number, line in enumerate(ttgir.splitlines()):
+        if not (found := re.match(rf"\s*({_VALUE})\S* = (\w+\.\w+)(.*)", line)):
+            continue
+        result, operation, rest = found.groups()
+        rings = [ring_of[value] for value in re.findall(_VALUE, rest) if value in ring_of]
+        ring_of.pop(result, None)
+        if operation == "ttg.local_alloc" and (size := re.match(r" : \(\) -> \S+?<(\d+)x", rest)):
+            ring_of[result], slots[number] = number, int(size[1])
+        elif operation.startswith("ttg.memdesc_") and rings:
+            ring_of[result] = rings[0]
+        elif operation == "ttng.warp_group_dot":
+            unfinished.append(set(rings))
+        elif operation == "ttng.warp_group_dot_wait":
+            left = int(re.findall(r"pendings = (\d+)", rest)[0])
+            unfinished = unfinished[max(len(unfinished) - left, 0) :]
+        elif operation == "ttg.async_copy_global_to_local" and rings:
+            ring = rings[0]
+            copies[ring] += 1
+            if copies[ring] > slots[ring] and any(ring in read for read in unfinished):
+                return True
+    return False
