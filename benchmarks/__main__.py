@@ -14,7 +14,11 @@ from benchmarks.measure import LARGEST_ERROR, OURS, Workload, ceilings, measure
 
 FORMAT = 1
 WORKLOADS: dict[str, Any] = (
-    attention.WORKLOADS | stack.WORKLOADS | single_ops.WORKLOADS | rewriting.WORKLOADS | pair.WORKLOADS
+    attention.WORKLOADS
+    | stack.WORKLOADS
+    | single_ops.WORKLOADS
+    | rewriting.WORKLOADS
+    | pair.WORKLOADS
 )
 CONTENDERS = [
     OURS,

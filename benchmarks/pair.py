@@ -26,7 +26,12 @@ def _matrix(rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) -> Ten
 
 
 def _workload(
-    call: Call, args: tuple[Tensor, ...], exact: Callable[[], Tensor], *, compile_peer: bool, **floors: Any
+    call: Call,
+    args: tuple[Tensor, ...],
+    exact: Callable[[], Tensor],
+    *,
+    compile_peer: bool,
+    **floors: Any,
 ) -> Workload:
     """`call` takes a library and `args`. `exact` gives the result's first rows in float32."""
 
@@ -51,7 +56,10 @@ def _workload(
 
 
 def multiplication(n: int, width: int, hidden: int) -> Workload:
-    parameters = {"p_in_weight": _matrix(2 * hidden, width), "g_in_weight": _matrix(2 * hidden, width)}
+    parameters = {
+        "p_in_weight": _matrix(2 * hidden, width),
+        "g_in_weight": _matrix(2 * hidden, width),
+    }
     parameters |= {"p_out_weight": _matrix(width, hidden), "g_out_weight": _matrix(width, width)}
     for name, size in (("norm_in", width), ("norm_out", hidden)):
         parameters |= {f"{name}_weight": _leaf(size), f"{name}_bias": _leaf(size)}
@@ -59,13 +67,16 @@ def multiplication(n: int, width: int, hidden: int) -> Workload:
     args = x, x.new_ones(1, n, n), *parameters.values()
 
     def call(library: Any, x: Tensor, mask: Tensor, *weights: Tensor) -> Tensor:
-        return library.triangle_multiplicative_update(x, "outgoing", mask, **dict(zip(names, weights, strict=True)))
+        return library.triangle_multiplicative_update(
+            x, "outgoing", mask, **dict(zip(names, weights, strict=True))
+        )
 
     flops = 2 * n * n * (5 * width * hidden + width**2 + n * hidden)
     moved = 2 * n * n * (3 * width + 6 * hidden)
     return _workload(
         call, args, lambda: call(cuequivariance, *(x.float() for x in args)), compile_peer=True,
-        flops={"forward": flops, "both": 3 * flops}, bytes_moved={"forward": moved, "both": 3 * moved},
+        flops={"forward": flops, "both": 3 * flops},
+        bytes_moved={"forward": moved, "both": 3 * moved},
     )  # fmt: skip
 
 
@@ -83,13 +94,24 @@ def triangle_attention(n: int, heads: int = 4, width: int = 32) -> Workload:
     )  # fmt: skip
 
 
-def pair_bias_attention(n: int, width: int = 768, pair_width: int = 384, heads: int = 12) -> Workload:
+def pair_bias_attention(
+    n: int, width: int = 768, pair_width: int = 384, heads: int = 12
+) -> Workload:
     single, pair, wide = _leaf(1, n, width), _leaf(1, n, n, pair_width), torch.float32
     vectors = [_leaf(size, dtype=wide) for size in (width, width, pair_width)]
     matrices = [_matrix(width, width, wide) for _ in range(5)]
-    args = single, pair, single.new_ones(1, n), *vectors, _matrix(heads, pair_width, wide), *matrices
+    args = (
+        single,
+        pair,
+        single.new_ones(1, n),
+        *vectors,
+        _matrix(heads, pair_width, wide),
+        *matrices,
+    )
 
-    def formula(library: Any, single: Tensor, pair: Tensor, mask: Tensor, *parameters: Tensor) -> Tensor:
+    def formula(
+        library: Any, single: Tensor, pair: Tensor, mask: Tensor, *parameters: Tensor
+    ) -> Tensor:
         w_ln_a, b_q, w_ln_z, w_z, w_q, *w_kvgo = parameters
         return library.attention_pair_bias(
             single, pair, mask, heads, w_ln_a, None, w_q, b_q, *w_kvgo, w_z,

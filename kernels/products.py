@@ -40,7 +40,7 @@ def multiply_now(a, b, acc, PASSES: tl.constexpr):
     return tl.fma(multiply(a, b, None, PASSES), 1.0, acc)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batches"])
 def _product_kernel(
     a, a_batch, a_row, a_inner, b, b_batch, b_inner, b_column, out, batches, rows, columns, inner,
     SPLITS: tl.constexpr, PASSES: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,

@@ -12,8 +12,8 @@ _VALUE = r"%[\w.$-]+"
 def require_none(binary: Any) -> None:
     require(
         not has_race(binary.asm["ttgir"]),
-        f"{binary.name} prefetches into a buffer that an unfinished tl.dot is reading. That happens "
-        "where a loop loads an operand that has other readers too; add that product to its "
+        f"{binary.name} prefetches into a buffer that an unfinished tl.dot is reading. That "
+        "happens where a loop loads an operand that has other readers too; add that product to its "
         "accumulator with tl.fma(product, 1.0, acc)",
     )
 

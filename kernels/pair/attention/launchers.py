@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from opsreg.kernels.launch import ceil_div, hint, is_multiple, launch, packed, unit_stride
-from opsreg.kernels.pair.attention import kernels, prepare, tiles
+from opsreg.kernels.pair.attention import prepare, tiles
+from opsreg.kernels.pair.attention.backward import grad_bias_kernel, grad_kv_kernel, grad_q_kernel
+from opsreg.kernels.pair.attention.forward import forward_kernel
 from opsreg.kernels.products import passes
 
 WIDEST = 128
@@ -37,7 +39,7 @@ class Attention:
         self, bias: Tensor, *, keep: bool, aux: bool = False, **masks: Tensor | None
     ) -> tuple[Saved, Any, Any]:
         """What the backward needs if `keep`, and if `aux` each query's log-sum-exp and maximum."""
-        batch, rows, heads, queries, _ = self.q.shape
+        batch, rows, _, queries, _ = self.q.shape
         key_bias, plans = prepare.plan_rows(batch * rows, self.k.shape[3], **masks)
         packed_bias, lifts = prepare.pack_bias(bias, with_lifts=aux)
         out = self._like(self.q)
@@ -45,7 +47,7 @@ class Attention:
         lse, greatest = (self._statistics(queries) if aux else None for _ in range(2))
         c = tiles.of(tiles.FORWARD, self.q)
         self._launch(
-            kernels.forward_kernel, (self._groups(c) * ceil_div(queries, c["BLOCK_Q"]),), (),
+            forward_kernel, (self._groups(c) * ceil_div(queries, c["BLOCK_Q"]),), (),
             (packed_bias, key_bias, plans, out, log_sums, lifts, lse, greatest),
             BLANK=BLANK_SCORE, HEADS_LAST=self.heads_last, **c,
         )
@@ -61,22 +63,23 @@ class Attention:
         known = saved.packed_bias, saved.key_bias, saved.plans, saved.log_sums, means
         c, out = tiles.of(tiles.GRAD_Q, self.q), saved.result if grad.element_size() == 2 else None
         self._launch(
-            kernels.grad_q_kernel, (self._groups(c) * ceil_div(queries, c["BLOCK_Q"]),), (grad,),
+            grad_q_kernel, (self._groups(c) * ceil_div(queries, c["BLOCK_Q"]),), (grad,),
             (*known, out, packed(grad_lse), grads["q"]), HEADS_LAST=self.heads_last, **c,
         )
         c = tiles.of(tiles.GRAD_KV, self.q)
         self._launch(
-            kernels.grad_kv_kernel, (self._groups(c) * ceil_div(keys, c["BLOCK_K"]),), (grad,),
+            grad_kv_kernel, (self._groups(c) * ceil_div(keys, c["BLOCK_K"]),), (grad,),
             (*known, grads["k"], grads["v"]), HEADS_LAST=self.heads_last, **c,
         )
         if bias_dtype is None:
             return grads
         c = tiles.of(tiles.GRAD_BIAS, self.q)
         programs = batch * heads * ceil_div(queries, c["BLOCK_Q"]) * ceil_div(keys, c["BLOCK_K"])
-        splits = max(min(_ENOUGH_PROGRAMS // max(hint(programs), 1), hint(rows) // 4, _MOST_SPLITS), 1)
+        wanted = _ENOUGH_PROGRAMS // max(hint(programs), 1)
+        splits = max(min(wanted, hint(rows) // 4, _MOST_SPLITS), 1)
         dtype = bias_dtype if splits == 1 else torch.float32
         partial = self.q.new_empty(splits, batch, heads, queries, keys, dtype=dtype)
-        self._launch(kernels.grad_bias_kernel, (programs, splits), (grad,), (*known, partial), **c)
+        self._launch(grad_bias_kernel, (programs, splits), (grad,), (*known, partial), **c)
         return grads | {"bias": partial[0] if splits == 1 else partial.sum(0)}
 
     def _like(self, x: Tensor) -> Tensor:
@@ -93,10 +96,11 @@ class Attention:
     ) -> None:
         views = [*map(unit_stride, (self.q, self.k, self.v)), *more_views]
         _, rows, heads, queries, width = self.q.shape
+        scale = int(width) ** -0.5 if self.scale is None else float(self.scale)
         aligned = all(is_multiple(stride, 8) for x in views for stride in x.stride()[:4])
         launch(
             kernel, grid, *(part for x in views for part in (x, *x.stride()[:4])), *buffers,
-            rows, queries, self.k.shape[3], int(width) ** -0.5 if self.scale is None else float(self.scale),
+            rows, queries, self.k.shape[3], scale,
             HEADS=int(heads), WIDTH=int(width), UNIT=8 if aligned else 1, PASSES=passes(self.q),
             **constants,
         )

@@ -20,7 +20,7 @@ from opsreg.kernels.launch import ceil_div, launch, packed
 from opsreg.kernels.softmax import LOG2_E
 
 LOW_BIAS = -100.0
-"""A query whose greatest bias is under this has it taken off, or its scores would be rounded away."""
+"""A query's greatest bias is taken off if under this, or its scores would be rounded away."""
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _bias_blocks(queries, keys):
     return tl.cdiv(queries, 16), tl.cdiv(keys, 8) + 1
 
 
-@triton.jit(do_not_specialize=["queries"])
+@triton.jit(do_not_specialize=["batch_stride", "head_stride", "query_stride", "queries", "keys"])
 def _pack_bias_kernel(
     bias, batch_stride, head_stride, query_stride, key_stride, packed, lifts, queries, keys,
     HEADS: tl.constexpr, LOW: tl.constexpr, BLOCK: tl.constexpr,
@@ -85,7 +85,8 @@ def pack_bias(bias: Tensor, *, with_lifts: bool) -> tuple[Tensor, Any]:
 @triton.jit
 def _key_bias_of(mask, lengths, added, row, key, keys):
     if mask is not None:
-        bias = tl.where(tl.load(mask + row * keys + key, key < keys, other=0) != 0, 0.0, -float("inf"))
+        valid = tl.load(mask + row * keys + key, key < keys, other=0) != 0
+        bias = tl.where(valid, 0.0, -float("inf"))
     elif lengths is not None:
         bias = tl.where((key < tl.load(lengths + row)) & (key < keys), 0.0, -float("inf"))
     else:
@@ -111,7 +112,8 @@ def _plan_rows_kernel(mask, lengths, added, key_bias, plans, keys, BLOCK: tl.con
     for start in range(0, keys, BLOCK):
         key = tl.cast(start, tl.int32) + tl.arange(0, BLOCK)
         bias = _key_bias_of(mask, lengths, added, row, key, keys)
-        tl.store(key_bias + row * length + key, tl.where(blank & (key < keys), 0.0, bias), key < length)
+        bias = tl.where(blank & (key < keys), 0.0, bias)
+        tl.store(key_bias + row * length + key, bias, key < length)
 
 
 @triton.jit
@@ -134,5 +136,6 @@ def plan_rows(
         return None, None
     key_bias = given.new_empty(rows, ceil_div(keys, 16) * 16, dtype=torch.float32)
     plans = given.new_empty(rows, 3, dtype=torch.int32)
-    launch(_plan_rows_kernel, (rows,), *map(packed, (mask, lengths, added)), key_bias, plans, keys, BLOCK=512)
+    sources = map(packed, (mask, lengths, added))
+    launch(_plan_rows_kernel, (rows,), *sources, key_bias, plans, keys, BLOCK=512)
     return key_bias, plans

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg.kernels.launch import hint, power_of_two
-from opsreg.kernels.pair.attention import kernels
+from opsreg.kernels.pair.attention import backward, forward
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
 
@@ -16,7 +16,7 @@ _FEWEST_SHARING = 16
 def _default(target: Target, bytes: int, width: int, shared: bool) -> Config:
     if bytes == 4:
         held = 64 if width <= 32 else 32 if width == 64 else 16
-        return {"held": held, "step": 32 if width <= 64 else 16, "group": 1, "warps": 4, "stages": 2}
+        return {"held": held, "step": min(held, 32), "group": 1, "warps": 4, "stages": 2}
     group = 2 if shared and width <= 32 else 1
     return {"held": 64, "step": 32, "group": group, "warps": 4, "stages": 2 if width > 64 else 3}
 
@@ -37,7 +37,11 @@ def _worth_trying_for_kv(c: Config, bytes: int, width: int, shared: bool) -> boo
 
 
 def _worth_trying_for_bias(c: Config, bytes: int, width: int, shared: bool) -> bool:
-    return c["group"] == 1 and _fits(c, 0, False, 3)
+    return _fits({**c, "group": 1}, 0, False, 3)
+
+
+def _default_for_bias(target: Target, **key: Any) -> Config:
+    return {name: x for name, x in _default(target, **key).items() if name != "group"}
 
 
 _SPACE = {
@@ -48,11 +52,15 @@ _SPACE = {
     "stages": (2, 3),
 }
 _SEARCH = ("bytes", "width", "shared"), _SPACE, _default
-FORWARD = Tunable("pair_attention.forward", kernels.forward_kernel, *_SEARCH, _worth_trying)
-GRAD_Q = Tunable("pair_attention.grad_q", kernels.grad_q_kernel, *_SEARCH, _worth_trying)
-GRAD_KV = Tunable("pair_attention.grad_kv", kernels.grad_kv_kernel, *_SEARCH, _worth_trying_for_kv)
+FORWARD = Tunable("pair_attention.forward", forward.forward_kernel, *_SEARCH, _worth_trying)
+GRAD_Q = Tunable("pair_attention.grad_q", backward.grad_q_kernel, *_SEARCH, _worth_trying)
+GRAD_KV = Tunable(
+    "pair_attention.grad_kv", backward.grad_kv_kernel, *_SEARCH, _worth_trying_for_kv
+)
 GRAD_BIAS = Tunable(
-    "pair_attention.grad_bias", kernels.grad_bias_kernel, *_SEARCH, _worth_trying_for_bias
+    "pair_attention.grad_bias", backward.grad_bias_kernel, _SEARCH[0],
+    {name: values for name, values in _SPACE.items() if name != "group"},
+    _default_for_bias, _worth_trying_for_bias,
 )
 
 
@@ -62,5 +70,5 @@ def of(tunable: Tunable, q: Tensor) -> dict[str, Any]:
         shared=hint(q.shape[1]) >= _FEWEST_SHARING,
     )
     held, step = ("BLOCK_K", "BLOCK_Q") if tunable is GRAD_KV else ("BLOCK_Q", "BLOCK_K")
-    constants = {held: c["held"], step: c["step"], "num_warps": c["warps"], "num_stages": c["stages"]}
-    return constants if tunable is GRAD_BIAS else constants | {"GROUP": c["group"]}
+    names = {"held": held, "step": step, "group": "GROUP"}
+    return {names.get(setting, f"num_{setting}"): value for setting, value in c.items()}

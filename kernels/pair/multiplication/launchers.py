@@ -62,8 +62,9 @@ class _Problem:
     def multiply(self, a: Tensor, b: Tensor, transposed: tuple[bool, bool]) -> Tensor:
         """Planes of each channel's a @ b."""
         shape = a.shape[0] * self.batch, padded(self.n), padded(self.n)
-        a3, b3 = (x.view(shape).mT if t else x.view(shape) for x, t in zip((a, b), transposed, strict=True))
-        return product(a3, b3, self.passes).view(a.shape)
+        left, right = a.view(shape), b.view(shape)
+        left, right = left.mT if transposed[0] else left, right.mT if transposed[1] else right
+        return product(left, right, self.passes).view(a.shape)
 
     def input_stage(
         self, y: Tensor | None, *, normalize: bool = False, grad: Any = None, grad_mask: Any = None
@@ -111,7 +112,7 @@ def forward(**arguments: Any) -> tuple[Tensor, Tensor]:
     return out, t
 
 
-def backward(grad: Tensor, t: Tensor, needs_grad: tuple[str, ...], **arguments: Any) -> dict[str, Any]:
+def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict[str, Any]:
     """Each buffer is let go once it is read for the last time, which sets the peak of memory."""
     p, layers = _Problem.of(**arguments), {}
     y, u, grad_p, grad_g = p.rows(), p.planes(t.shape[0]), p.rows(), p.rows()
@@ -127,7 +128,8 @@ def backward(grad: Tensor, t: Tensor, needs_grad: tuple[str, ...], **arguments: 
     del grad_u
 
     sides = [replace(p, p_in=p.p_in.half(side), g_in=p.g_in.half(side)) for side in (0, 1)]
-    grad_masks, halves = [], []
+    grad_masks: list[Any] = []
+    halves = []
     for is_b, side in enumerate(sides):
         other = sides[1 - is_b].input_stage(y)
         if p.outgoing:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range
 from opsreg.kernels.launch import ceil_div, launch, power_of_two
 
 _PROGRAMS = 1056
@@ -22,78 +21,118 @@ def padded(n: Any) -> Any:
 
 
 @triton.constexpr_function
-def _columns(width):
-    return max(16, 1 << (width - 1).bit_length())
+def _run(width):
+    """A norm takes the channels in runs this long, so that a pixel's stay within a warp."""
+    return max(16, 1 << (width - 1).bit_length()) if width <= 128 else 64
+
+
+@triton.constexpr_function
+def _runs(width):
+    return 1 if width <= 128 else (width + 63) // 64
+
+
+@triton.constexpr_function
+def _step(width, rows):
+    """How many of a program's rows it normalises at a time."""
+    return min(rows, 64 if width <= 128 else 32 if width <= 256 else 16)
 
 
 @triton.jit
 def pixel_space(batch, n):
     """N, the padded N and the count of pixels, whose alignment the compiler thus knows."""
     side = tl.cdiv(tl.cast(n, tl.int32), 16) * 16
-    return n, side, tl.cast(batch, tl.int64) * side * side
+    return tl.cast(n, tl.int32), side, tl.cast(batch, tl.int64) * side * side
 
 
 @triton.jit
 def locate(space, first, ROWS: tl.constexpr):
     """Where the caller's tensors hold the pixels from `first` on, and whether they do."""
     n, side, _ = space
-    line = first // side
-    along = (first % side).to(tl.int32) + tl.arange(0, ROWS)
-    i, j = (line % side).to(tl.int32) + along // side, along % side
-    return (line // side * n + i) * n + j, (i < n) & (j < n)
+    line = (first // 16).to(tl.int32) // (side // 16)  # Dividing in 64 bits is slow.
+    along = (first - line.to(tl.int64) * side).to(tl.int32) + tl.arange(0, ROWS)
+    i, j = line % side + along // side, along % side
+    return (line // side * n + i).to(tl.int64) * n + j, (i < n) & (j < n)
 
 
 @triton.jit
-def _own(space, first, column, ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr):
-    pixel = block_range(first, ROWS)[:, None]
-    return column * space[2] + pixel if PLANES else pixel * WIDTH + column
-
-
-@triton.jit
-def _given(space, first, ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr):
-    """The offsets and mask of a norm's input, which is planes or else the caller's."""
-    column = tl.arange(0, _columns(WIDTH))[None, :]
-    place, real = locate(space, first, ROWS)
+def _own(x, space, first, column, ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr):
+    pixel = tl.arange(0, ROWS)[:, None]
     if PLANES:
-        at, mask = _own(space, first, column, ROWS, WIDTH, True), column < WIDTH
+        at = x + first + (column * space[2] + pixel)
     else:
-        at, mask = place[:, None] * WIDTH + column, real[:, None] & (column < WIDTH)
-    return at, mask, real[:, None]
+        at = x + first * WIDTH + (pixel * WIDTH + column)
+    return at
 
 
 @triton.jit
-def _standardize(x, real, eps, WIDTH: tl.constexpr):
-    centered = x - tl.sum(x, 1)[:, None] / WIDTH
-    if x.shape[1] > WIDTH:
-        centered = tl.where(tl.arange(0, x.shape[1])[None, :] < WIDTH, centered, 0.0)
-    variance = tl.sum(centered * centered, 1)[:, None] / WIDTH
+def _channels(run, WIDTH: tl.constexpr):
+    column = run * _run(WIDTH) + tl.arange(0, _run(WIDTH))[None, :]
+    return column, column < WIDTH
+
+
+@triton.jit
+def _given(x, space, first, run, ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr):
+    """The addresses and mask of a norm's input, which is planes or else the caller's."""
+    column, mask = _channels(run, WIDTH)
+    if PLANES:
+        at = _own(x, space, first, column, ROWS, WIDTH, True)
+    else:
+        place, real = locate(space, first, ROWS)
+        at, mask = x + place[:, None] * WIDTH + column, real[:, None] & mask
+    return at, mask
+
+
+@triton.jit
+def _parameters(pointer, ABSENT: tl.constexpr, WIDTH: tl.constexpr):
+    """Load them before the data: Triton computes in the layout of the later load."""
+    runs = ()
+    for run in tl.static_range(_runs(WIDTH)):
+        column, inside = _channels(run, WIDTH)
+        if pointer is None:
+            runs += (tl.full(column.shape, ABSENT, tl.float32),)
+        else:
+            runs += (tl.load(pointer + column, inside, other=0.0).to(tl.float32),)
+    return runs
+
+
+@triton.jit
+def _standardized(
+    x, space, first, eps, ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr
+):
+    """The runs of (x - mean) / deviation, and 1 / deviation. Both are zero in the padding."""
+    runs, centered = (), ()
+    for run in tl.static_range(_runs(WIDTH)):
+        at, mask = _given(x, space, first, run, ROWS, WIDTH, PLANES)
+        runs += (tl.load(at, mask, other=0.0).to(tl.float32),)
+    mean = _mean(runs, WIDTH)
+    for run in tl.static_range(len(runs)):
+        centered += (tl.where(_channels(run, WIDTH)[1], runs[run] - mean, 0.0),)
+    variance = _mean([part * part for part in centered], WIDTH)
+    real = locate(space, first, ROWS)[1][:, None]
     inverse_deviation = tl.where(real, tl.rsqrt(variance + tl.cast(eps, tl.float32)), 0.0)
-    return centered * inverse_deviation, inverse_deviation
+    return [part * inverse_deviation for part in centered], inverse_deviation
 
 
 @triton.jit
-def _parameter(pointer, ABSENT: tl.constexpr, WIDTH: tl.constexpr):
-    """Load it before the data: Triton computes in the layout of the later load."""
-    column = tl.arange(0, _columns(WIDTH))[None, :]
-    if pointer is None:
-        values = tl.full(column.shape, ABSENT, tl.float32)
-    else:
-        values = tl.load(pointer + column, column < WIDTH, other=0.0).to(tl.float32)
-    return values
+def _mean(runs, WIDTH: tl.constexpr):
+    total = runs[0]
+    for run in tl.static_range(1, len(runs)):
+        total += runs[run]
+    return tl.sum(total, 1)[:, None] / WIDTH
 
 
 @triton.jit
 def _normalize(
-    x, weight, bias, out, space, first, eps,
+    x, scales, shifts, out, space, first, eps,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr,
 ):
-    column = tl.arange(0, _columns(WIDTH))[None, :]
-    scale, shift = _parameter(weight, 1.0, WIDTH), _parameter(bias, 0.0, WIDTH)
-    at, mask, real = _given(space, first, ROWS, WIDTH, PLANES)
-    y, _ = _standardize(tl.load(x + at, mask, other=0.0).to(tl.float32), real, eps, WIDTH)
-    y = y * scale + shift
-    if out is not None:
-        tl.store(out + _own(space, first, column, ROWS, WIDTH, PLANES), y, column < WIDTH)
+    """Returns the last run."""
+    standard, _ = _standardized(x, space, first, eps, ROWS, WIDTH, PLANES)
+    for run in tl.static_range(len(standard)):
+        y = standard[run] * scales[run] + shifts[run]
+        if out is not None:
+            column, inside = _channels(run, WIDTH)
+            tl.store(_own(out, space, first, column, ROWS, WIDTH, PLANES), y, inside)
     return y
 
 
@@ -107,17 +146,18 @@ def prepare_operand(
     If one tile of DEPTH columns holds them it is returned, and `normed` may be None. Wider ones are
     read back a tile at a time, from the cache.
     """
-    held = 0
+    held, scales, shifts = 0, _parameters(weight, 1.0, WIDTH), _parameters(bias, 0.0, WIDTH)
     if WIDTH > DEPTH:
         if x is not None:
-            STEP: tl.constexpr = min(ROWS, max(16, 8192 // _columns(WIDTH)))
+            STEP: tl.constexpr = _step(WIDTH, ROWS)
             for offset in tl.range(0, ROWS, STEP, num_stages=3):
-                _normalize(x, weight, bias, normed, space, first + offset, eps, STEP, WIDTH, PLANES)
+                part = first + offset
+                _normalize(x, scales, shifts, normed, space, part, eps, STEP, WIDTH, PLANES)
             tl.debug_barrier()
     elif x is None:
         held = _read(normed, space, first, 0, ROWS, WIDTH, DEPTH, PLANES)
     else:
-        held = _normalize(x, weight, bias, normed, space, first, eps, ROWS, WIDTH, PLANES)
+        held = _normalize(x, scales, shifts, normed, space, first, eps, ROWS, WIDTH, PLANES)
         held = held.to(like.dtype.element_ty)
     return held
 
@@ -128,7 +168,7 @@ def _read(
     ROWS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PLANES: tl.constexpr,
 ):
     column = start + tl.arange(0, DEPTH)[None, :]
-    at = normed + _own(space, first, column, ROWS, WIDTH, PLANES)
+    at = _own(normed, space, first, column, ROWS, WIDTH, PLANES)
     return tl.load(at) if WIDTH % DEPTH == 0 else tl.load(at, column < WIDTH, other=0.0)
 
 
@@ -150,29 +190,35 @@ def _norm_backward_kernel(
     x, weight, grad, second_grad, third_grad, grad_x, partial_sums, batch, n, eps,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr,
 ):
-    space, scale = pixel_space(batch, n), _parameter(weight, 1.0, WIDTH)
-    column = tl.arange(0, _columns(WIDTH))[None, :]
-    grad_weight = tl.zeros((ROWS, _columns(WIDTH)), tl.float32)
-    grad_bias = tl.zeros((ROWS, _columns(WIDTH)), tl.float32)
+    space, scales = pixel_space(batch, n), _parameters(weight, 1.0, WIDTH)
+    RUN: tl.constexpr = _run(WIDTH)
+    grad_weight = [tl.zeros((ROWS, RUN), tl.float32) for _ in scales]
+    grad_bias = grad_weight
     for tile in range(tl.program_id(0), space[2] // ROWS, tl.num_programs(0)):
         first = tl.cast(tile, tl.int64) * ROWS
-        at, mask, real = _given(space, first, ROWS, WIDTH, PLANES)
-        own = _own(space, first, column, ROWS, WIDTH, PLANES)
-        values = tl.load(x + at, mask, other=0.0).to(tl.float32)
-        d = tl.load(grad + own, column < WIDTH, other=0.0).to(tl.float32)
-        if second_grad is not None:
-            d += tl.load(second_grad + own, column < WIDTH, other=0.0).to(tl.float32)
-            d += tl.load(third_grad + own, column < WIDTH, other=0.0).to(tl.float32)
-        standard, inverse_deviation = _standardize(values, real, eps, WIDTH)
-        grad_weight += d * standard
-        grad_bias += d
-        d *= scale
-        centering = (tl.sum(d, 1)[:, None] + standard * tl.sum(d * standard, 1)[:, None]) / WIDTH
-        # One column's is zero, but an FMA would leave a rounding over √eps.
-        tl.store(grad_x + at, (d - centering) * inverse_deviation * (WIDTH > 1), mask)
-    sums = partial_sums + tl.program_id(0) * (2 * WIDTH) + column
-    tl.store(sums, tl.sum(grad_weight, 0)[None, :], column < WIDTH)
-    tl.store(sums + WIDTH, tl.sum(grad_bias, 0)[None, :], column < WIDTH)
+        standard, inverse_deviation = _standardized(x, space, first, eps, ROWS, WIDTH, PLANES)
+        scaled, along, weight_sums, bias_sums = (), (), (), ()
+        for run in tl.static_range(len(scales)):
+            d = _read(grad, space, first, run * RUN, ROWS, WIDTH, RUN, PLANES).to(tl.float32)
+            if second_grad is not None:
+                d += _read(second_grad, space, first, run * RUN, ROWS, WIDTH, RUN, PLANES)
+                d += _read(third_grad, space, first, run * RUN, ROWS, WIDTH, RUN, PLANES)
+            weight_sums += (grad_weight[run] + d * standard[run],)
+            bias_sums += (grad_bias[run] + d,)
+            scaled += (d * scales[run],)
+            along += (scaled[run] * standard[run],)
+        grad_weight, grad_bias = weight_sums, bias_sums
+        mean, slope = _mean(scaled, WIDTH), _mean(along, WIDTH)
+        for run in tl.static_range(len(scales)):
+            at, mask = _given(grad_x, space, first, run, ROWS, WIDTH, PLANES)
+            # One column's is zero, but an FMA would leave a rounding over √eps.
+            result = (scaled[run] - mean - standard[run] * slope) * inverse_deviation * (WIDTH > 1)
+            tl.store(at, result, mask)
+    for run in tl.static_range(len(scales)):
+        column, inside = _channels(run, WIDTH)
+        sums = partial_sums + tl.program_id(0) * (2 * WIDTH) + column
+        tl.store(sums, tl.sum(grad_weight[run], 0)[None, :], inside)
+        tl.store(sums + WIDTH, tl.sum(grad_bias[run], 0)[None, :], inside)
 
 
 def norm_backward(
@@ -182,7 +228,7 @@ def norm_backward(
     planes = x.ndim == 2
     width = int(x.shape[0 if planes else -1])
     columns = power_of_two(width, 16)
-    rows = min(max(4096 // columns, 16) if planes else 2048 // columns, 128)
+    rows = min(max((4096 if planes else 2048) // columns, 16), 128)
     programs = _PROGRAMS
     if isinstance(pixels := batch * padded(n) ** 2, int):
         programs = min(programs, pixels // rows)

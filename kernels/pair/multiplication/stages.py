@@ -57,8 +57,9 @@ def _sigmoid(x, FAST: tl.constexpr):
 @triton.jit(do_not_specialize=["batch", "n"])
 def input_stage_kernel(
     x, norm_weight, norm_bias, y, p_weight, p_bias, g_weight, g_bias, mask, out, grad, grad_mask,
-    batch, n, eps, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, HIDES: tl.constexpr, FAST: tl.constexpr, FLATTEN: tl.constexpr,
-    PASSES: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, DEPTH: tl.constexpr,
+    batch, n, eps, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, HIDES: tl.constexpr,
+    FAST: tl.constexpr, PASSES: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr, DEPTH: tl.constexpr,
 ):
     """Planes of mask · σ(g(y)) · p(y), where y = norm(x). Unless it HIDES, the mask is a factor."""
     space, first = pixel_space(batch, n), tl.program_id(0).to(tl.int64) * BLOCK_P
@@ -70,13 +71,15 @@ def input_stage_kernel(
     if mask is not None:
         kept = tl.load(mask + place, real, other=0)[None, :]
     mask_sums = tl.zeros((BLOCK_P,), tl.float32)
-    for first_channel in tl.range(0, CHANNELS, BLOCK_C, flatten=FLATTEN):
+    for first_channel in range(0, CHANNELS, BLOCK_C):
         channel = first_channel + tl.arange(0, BLOCK_C)
         p, g = tl.zeros((BLOCK_C, BLOCK_P), tl.float32), tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
         for start in range(0, WIDTH, DEPTH):
-            tile = tl.trans(operand_tile(held, y, space, first, start, BLOCK_P, WIDTH, DEPTH, False))
-            g = multiply(_weights(g_weight, channel, start, CHANNELS, WIDTH, DEPTH), tile, g, PASSES)
-            p = multiply(_weights(p_weight, channel, start, CHANNELS, WIDTH, DEPTH), tile, p, PASSES)
+            tile = operand_tile(held, y, space, first, start, BLOCK_P, WIDTH, DEPTH, False)
+            g_tile = _weights(g_weight, channel, start, CHANNELS, WIDTH, DEPTH)
+            g = multiply(g_tile, tl.trans(tile), g, PASSES)
+            p_tile = _weights(p_weight, channel, start, CHANNELS, WIDTH, DEPTH)
+            p = multiply(p_tile, tl.trans(tile), p, PASSES)
         channel = channel[:, None]
         p = _biased(p, p_bias, channel, CHANNELS)
         gate = _sigmoid(_biased(g, g_bias, channel, CHANNELS), FAST)
@@ -151,15 +154,15 @@ def output_stage_kernel(
 
 def _default(target: Target, bytes: int, wide: bool, backward: bool) -> Config:
     if bytes == 4:
-        return {"pixels": 64, "channels": 64, "depth": 32, "warps": 4, "stages": 2, "flatten": 0}
-    return {"pixels": 64, "channels": 64, "depth": 64, "warps": 4, "stages": 3 if wide else 1, "flatten": 0}
+        return {"pixels": 64, "channels": 64, "depth": 32, "warps": 4, "stages": 2}
+    return {"pixels": 64, "channels": 64, "depth": 64, "warps": 4, "stages": 3 if wide else 1}
 
 
 def _worth_trying(c: Config, bytes: int, wide: bool, backward: bool) -> bool:
     sums = c["pixels"] * c["channels"] // (32 * c["warps"])
     if wide:
-        return sums in (32, 64, 128) and c["stages"] > 2 and min(c["pixels"], c["channels"]) >= 64
-    return sums in (16, 32, 64) and c["stages"] < 3 and c["depth"] == 64 and not c["flatten"]
+        return sums in (32, 64) and c["stages"] > 2 and min(c["pixels"], c["channels"]) >= 64
+    return sums in (16, 32, 64) and c["stages"] < 3 and c["depth"] == 64
 
 
 _SPACE = {
@@ -168,7 +171,6 @@ _SPACE = {
     "depth": (32, 64),
     "warps": (4, 8),
     "stages": (1, 2, 3, 4),
-    "flatten": (0, 1),
 }
 _SEARCH = ("bytes", "wide", "backward"), _SPACE, _default, _worth_trying
 INPUT = Tunable("triangle_multiplication.input", input_stage_kernel, *_SEARCH)
@@ -192,7 +194,6 @@ def tiles(tunable: Tunable, backward: bool, **operands: Tensor) -> dict[str, Any
         else power_of_two(w.shape[1], 16)
         for name, w in operands.items()
     }
-    depths |= {"FLATTEN": bool(c["flatten"])} if tunable is INPUT else {}
     return depths | {
         "FAST": uses_fast_tanh(weight),
         "BLOCK_P": c["pixels"],

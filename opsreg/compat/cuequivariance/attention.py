@@ -91,9 +91,9 @@ def attention_pair_bias_masked_cache(
     single_repr: Tensor, pair_repr: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """`attention_pair_bias`, where `pair_repr` is a bias that has its mask. `mask` is not read."""
-    if not kwargs.pop("is_cached_z_proj", True):
+    if not kwargs.setdefault("is_cached_z_proj", True):
         raise ArgumentError("is_cached_z_proj is False, but pair_repr must be a masked cache")
-    return attention_pair_bias(single_repr, pair_repr, None, *args, **kwargs, is_cached_z_proj=True)
+    return attention_pair_bias(single_repr, pair_repr, None, *args, **kwargs)
 
 
 def attention_pair_bias_packed(

@@ -18,7 +18,11 @@ Device = str | torch.device | None
 
 
 def _route(
-    op: Op[..., Any], shapes: dict[str, tuple[int, ...]], dtype: torch.dtype, device: Device, training: bool
+    op: Op[..., Any],
+    shapes: dict[str, tuple[int, ...]],
+    dtype: torch.dtype,
+    device: Device,
+    training: bool,
 ) -> str:
     tensors: dict[str, Tensor] = {}
     for name, shape in shapes.items():
@@ -27,7 +31,7 @@ def _route(
     if device is not None and not str(device).startswith("sm"):
         device = targets.of(torch.device(device)).name
     with torch.set_grad_enabled(training):
-        return op.explain(**tensors, target=device).route
+        return op.explain(**tensors, target=None if device is None else str(device)).route
 
 
 def triangle_multiplicative_update_route(
@@ -90,7 +94,9 @@ def triangle_multiplicative_update_inference_shape_is_supported(
     tokens: int, pair_width: int, hidden: int | None = None, **options: Any
 ) -> bool:
     """The options are `batch`, `dtype` and `device`."""
-    route = triangle_multiplicative_update_route(tokens, pair_width, hidden, training=False, **options)
+    route = triangle_multiplicative_update_route(
+        tokens, pair_width, hidden, training=False, **options
+    )
     return route != REFERENCE
 
 

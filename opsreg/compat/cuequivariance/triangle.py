@@ -86,7 +86,7 @@ def stack_triangle_parameters(
     """The `p_in` and `g_in` arguments of `triangle_multiplicative_update`, by name."""
     weights = {"a_p": a_p_weight, "a_g": a_g_weight, "b_p": b_p_weight, "b_g": b_g_weight}
     biases = {"a_p": a_p_bias, "a_g": a_g_bias, "b_p": b_p_bias, "b_g": b_g_bias}
-    shapes, split = Shapes(), {}
+    shapes, split = Shapes(), dict[str, Any]()
     for name, weight in weights.items():
         shapes.expect(f"{name}_weight", weight, "hidden width")
         shapes.expect(f"{name}_bias", biases[name], "hidden")

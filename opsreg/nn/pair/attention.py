@@ -39,7 +39,11 @@ def gated_attention(
 
 
 def projected(
-    pair: Tensor, norm: nn.Module | None, linear: nn.Module, update: Tensor | None = None, **masking: Any
+    pair: Tensor,
+    norm: nn.Module | None,
+    linear: nn.Module,
+    update: Tensor | None = None,
+    **masking: Any,
 ) -> tuple[Tensor, Tensor]:
     """The pair with any update added, and its bias. Layers that are not torch's own are called."""
     kind = next((name for name, own in NORMS.items() if _runs_as(norm, own)), None)
@@ -51,7 +55,11 @@ def projected(
     if norm is not None:
         eps = torch.finfo(pair.dtype).eps if norm.eps is None else norm.eps
         given |= {"norm_weight": norm.weight, "norm_bias": getattr(norm, "bias", None), "eps": eps}
-    return (pair, pair_bias(pair, **given)) if update is None else pair_update_bias(pair, update, **given)
+    return (
+        (pair, pair_bias(pair, **given))
+        if update is None
+        else pair_update_bias(pair, update, **given)
+    )
 
 
 def _runs_as(module: nn.Module | None, kind: type[nn.Module]) -> bool:
@@ -95,7 +103,9 @@ class PairBiasAttention(nn.Module):
         self.norm_q, self.norm_k = (
             NORMS[norm](inner, eps) if qk_norm else nn.Identity() for _ in range(2)
         )
-        self.proj_z = nn.ModuleList([NORMS[norm](pair_width, eps), nn.Linear(pair_width, heads, False)])
+        self.proj_z = nn.ModuleList(
+            [NORMS[norm](pair_width, eps), nn.Linear(pair_width, heads, False)]
+        )
         self.proj_o = nn.Linear(inner, width, False)
 
     def project(self, pair: Tensor) -> Tensor:

@@ -60,7 +60,11 @@ class PairformerBlock(Aliased):
         self.transition_s, self.transition_z = Transition(width), Transition(pair_width)
 
     def forward(
-        self, single: Tensor, pair: Tensor, mask: Tensor | None = None, pair_mask: Tensor | None = None
+        self,
+        single: Tensor,
+        pair: Tensor,
+        mask: Tensor | None = None,
+        pair_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`mask` is [B, N]. `pair_mask` is [B, N, N], by default where both tokens are valid."""
         shapes = Shapes()

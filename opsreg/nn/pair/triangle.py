@@ -66,7 +66,7 @@ class TriangleMultiplication(Aliased):
 
 
 class TriangleAttention(nn.Module):
-    """Gated attention along each row of [..., N, N, width], or each column around the `"ending"` node.
+    """Attention along each row of [..., N, N, width], or for the `"ending"` node each column.
 
     It loads Boltz's state_dict, and with `bias=True` OpenFold's.
     """

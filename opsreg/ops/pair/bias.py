@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
-from opsreg.kernels.pair import bias as kernel
+from opsreg.kernels.pair.bias import launchers as kernel
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of
 from opsreg.ops.pair.norm import normalize, refuse_rms_biases, widened
 from opsreg.registry.requirements import at_most, dtypes, gpu
@@ -74,7 +74,9 @@ def _result_dtype(weight: Tensor, mask: Tensor | None) -> torch.dtype:
 
 
 @pair_bias.fake
-def _fake(pair: Tensor, weight: Tensor, mask: Tensor | None, norm: str | None, **rest: Any) -> Tensor:
+def _fake(
+    pair: Tensor, weight: Tensor, mask: Tensor | None, norm: str | None, **rest: Any
+) -> Tensor:
     one_of("norm", norm, kernel.NORMS)
     at_least("eps", rest["eps"], 0)
     at_least("inf", rest["inf"], 0)
@@ -105,16 +107,20 @@ def _forward(
     needs_grad: tuple[str, ...], inf: float, update: Tensor | None = None, **rest: Any
 ) -> tuple[Tensor, kernel.Saved]:
     dtype = _result_dtype(rest["weight"], rest["mask"])
-    return kernel.forward(update=update, inf=min(inf, _LARGEST), dtype=dtype, keep=bool(needs_grad), **rest)
+    return kernel.forward(
+        update=update, inf=min(inf, _LARGEST), dtype=dtype, keep=bool(needs_grad), **rest
+    )
 
 
 def _update_backward(
     grad_pair: Tensor | None, grad: Tensor, weight: Tensor, norm_weight: Any, norm_bias: Any,
     mask: Any, norm: str | None, needs_grad: tuple[str, ...],
-    updated: Tensor, centered: Tensor, standard: Any, statistics: Any,
+    updated: Tensor, centered: Tensor, standard: Any, means: Any, inverse_deviations: Any,
 ) -> dict[str, Any]:  # fmt: skip
-    saved = kernel.Saved(updated, centered, standard, statistics)
-    grads = kernel.backward(grad, grad_pair, saved, weight, norm_weight, norm_bias, norm)
+    saved = kernel.Saved(updated, centered, standard, means, inverse_deviations)
+    grads = kernel.backward(
+        grad, grad_pair, saved, weight, norm_weight, norm_bias, norm, needs_grad
+    )
     unused = torch.zeros_like(mask) if "mask" in needs_grad else None
     return grads | {"update": grads["pair"], "mask": unused}
 
@@ -122,10 +128,12 @@ def _update_backward(
 def _backward(
     grad: Tensor, weight: Tensor, norm_weight: Any, norm_bias: Any,
     mask: Any, norm: str | None, needs_grad: tuple[str, ...],
-    updated: Tensor, centered: Tensor, standard: Any, statistics: Any,
+    updated: Tensor, centered: Tensor, standard: Any, means: Any, inverse_deviations: Any,
 ) -> dict[str, Any]:  # fmt: skip
-    saved = updated, centered, standard, statistics
-    return _update_backward(None, grad, weight, norm_weight, norm_bias, mask, norm, needs_grad, *saved)
+    saved = updated, centered, standard, means, inverse_deviations
+    return _update_backward(
+        None, grad, weight, norm_weight, norm_bias, mask, norm, needs_grad, *saved
+    )
 
 
 _TRITON = [
@@ -150,10 +158,17 @@ def _(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Any, ...]:
     return saved.updated, out, *saved
 
 
-def _sample(make: Any, shape: tuple[int, ...], heads: int, *affine: str, **options: Any) -> dict[str, Any]:
+def _sample(
+    make: Any, shape: tuple[int, ...], heads: int, *affine: str, **options: Any
+) -> dict[str, Any]:
     width = shape[-1]
     given = {name: make(heads if name == "bias" else width) for name in affine}
-    return {"pair": make(*shape), "weight": make(heads, width, scale=width**-0.5), **given, **options}
+    return {
+        "pair": make(*shape),
+        "weight": make(heads, width, scale=width**-0.5),
+        **given,
+        **options,
+    }
 
 
 @pair_bias.samples

@@ -46,9 +46,9 @@ def triangle_multiplication(
     """σ(g_out(y)) · p_out(LN(t)), where y = LN(x) and [a, b] = mask · σ(g_in(y)) · p_in(y).
 
     In each channel t[i, j] is Σ a[i, k] · b[j, k] if `"outgoing"`, and Σ a[k, i] · b[k, j] if
-    `"incoming"`. `x` is [..., N, N, Z] and `mask` [..., N, N]. With hidden width C, the input weights
-    are [2C, Z], `p_out_weight` is [Z, C] and `g_out_weight` [Z, Z]. The result has their dtype, and
-    is not masked. A Boolean mask hides what it covers, even NaN; any other is a factor.
+    `"incoming"`. `x` is [..., N, N, Z] and `mask` [..., N, N]. With hidden width C, the input
+    weights are [2C, Z], `p_out_weight` is [Z, C] and `g_out_weight` [Z, Z]. The result has their
+    dtype, and is not masked. A Boolean mask hides what it covers, even NaN; any other is a factor.
 
     `precision` is the least of float32 products: `"tf32"`, `"tf32x3"` or `"ieee"`. By default it is
     TF32 if torch allows that, and otherwise TF32x3.
@@ -58,7 +58,9 @@ def triangle_multiplication(
         working = torch.float64 if x.is_cuda else dtype  # Torch has no switch for one product.
 
     def linear(y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(y.to(working), weight.to(working), None if bias is None else bias.to(working))
+        return F.linear(
+            y.to(working), weight.to(working), None if bias is None else bias.to(working)
+        )
 
     y = normalize(x, norm_in_weight, norm_in_bias, eps).to(working)
     ab = linear(y, p_in_weight, p_in_bias) * linear(y, g_in_weight, g_in_bias).sigmoid()
@@ -134,7 +136,9 @@ def _(x: Tensor, mask: Tensor | None, p_out_weight: Tensor, **rest: Any) -> Tens
     shapes.define("sides", 2 * shapes["hidden"], "twice the hidden width of p_out_weight")
     rows = {"p_in": "sides", "g_in": "sides", "p_out": "width", "g_out": "width"}
     for layer, axis in (rows | dict.fromkeys(("a_p", "a_g", "b_p", "b_g"), "hidden")).items():
-        shapes.expect(f"{layer}_weight", rest.get(f"{layer}_weight"), f"{axis} width", "p_out_weight")
+        shapes.expect(
+            f"{layer}_weight", rest.get(f"{layer}_weight"), f"{axis} width", "p_out_weight"
+        )
         shapes.expect(f"{layer}_bias", rest.get(f"{layer}_bias"), axis, "p_out_weight")
     for name in _NORMS:
         shapes.expect(name, rest[name], "width" if "_in_" in name else "hidden", FLOATS)
@@ -158,9 +162,9 @@ _TRITON = [
     at_most("p_out_weight", 0, launchers.WIDEST),
     at_most("p_out_weight", 1, launchers.WIDEST),
 ]
-triangle_multiplication.kernel("triton", requires=_TRITON, backward=launchers.backward, saves=["t"])(
-    launchers.forward
-)
+triangle_multiplication.kernel(
+    "triton", requires=_TRITON, backward=launchers.backward, saves=["t"]
+)(launchers.forward)
 triangle_multiplication_split.kernel(
     "triton", requires=_TRITON, backward=_split_backward, saves=["t"]
 )(_split_forward)
@@ -177,7 +181,9 @@ def _sample(
     inputs = ("a_p", "a_g", "b_p", "b_g") if split else ("p_in", "g_in")
     layers = dict.fromkeys(inputs, (hidden if split else 2 * hidden, width))
     layers |= {"p_out": (width, hidden), "g_out": (width, width)}
-    given = {f"{name}_weight": make(*shape, scale=shape[1] ** -0.5) for name, shape in layers.items()}
+    given = {
+        f"{name}_weight": make(*shape, scale=shape[1] ** -0.5) for name, shape in layers.items()
+    }
     if affine:
         given |= {f"{name}_bias": make(shape[0]) for name, shape in layers.items()}
         given |= {name: make(width if "_in_" in name else hidden) for name in _NORMS}
@@ -203,7 +209,7 @@ triangle_multiplication_split.samples(lambda make: _samples(make, split=True))
 
 @triangle_multiplication.workloads
 def _(make: Any) -> Iterator[Any]:
-    for n, width, hidden in ((400, 128, 128), (800, 128, 128), (450, 384, 256), (450, 256, 256)):
+    for n, width, hidden in ((400, 128, 128), (800, 128, 128), (450, 384, 256)):
         norms = {name: make(width if "_in_" in name else hidden) for name in _NORMS}
         mask = make(1, n, n).detach().sign().clamp(min=0)
         yield _sample(make, (1, n, n), width, hidden, affine=False, mask=mask, **norms)

@@ -61,7 +61,9 @@ def _(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Any, inf: float, **_:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Attention:
-    return Attention(q.transpose(2, 3), k.transpose(2, 3), v.transpose(2, 3), scale, heads_last=True)
+    return Attention(
+        q.transpose(2, 3), k.transpose(2, 3), v.transpose(2, 3), scale, heads_last=True
+    )
 
 
 def _backward(
@@ -71,7 +73,9 @@ def _backward(
 ) -> dict[str, Any]:  # fmt: skip
     saved = Saved(result, packed_bias, key_bias, plans, log_sums)
     attention = _attention(q, k, v, scale)
-    grads = attention.backward(grad.transpose(2, 3), None, saved, bias_dtype if "bias" in needs_grad else None)
+    grads = attention.backward(
+        grad.transpose(2, 3), None, saved, bias_dtype if "bias" in needs_grad else None
+    )
     return grads | {"mask": torch.zeros_like(mask) if "mask" in needs_grad else None}
 
 
@@ -86,7 +90,14 @@ def _(
 
 
 def _sample(
-    make: Any, batch: int, samples: int, queries: int, keys: int, heads: int, width: int, **options: Any
+    make: Any,
+    batch: int,
+    samples: int,
+    queries: int,
+    keys: int,
+    heads: int,
+    width: int,
+    **options: Any,
 ) -> dict[str, Any]:
     given = {name: make(batch, samples, keys, heads, width) for name in "kv"}
     bias = make(batch, heads, queries, keys)

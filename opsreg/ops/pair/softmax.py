@@ -8,7 +8,7 @@ from opsreg.ops.pair.norm import widened
 
 
 def lift(bias: Tensor) -> Tensor:
-    """What to take off each query's bias, so that one masked whole does not round its scores away."""
+    """What to take off a query's bias, lest one that is masked whole round its scores away."""
     top = greatest(widened(bias).nan_to_num(-torch.inf, torch.inf, -torch.inf))
     return top.where((top < LOW_BIAS) & top.isfinite(), 0)
 

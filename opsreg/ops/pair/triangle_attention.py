@@ -82,7 +82,9 @@ def _scores(
 
 
 @triangle_attention.fake
-def _fake(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Any, kv_lengths: Any, **_: Any) -> Tensor:
+def _fake(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Any, kv_lengths: Any, **_: Any
+) -> Tensor:
     if mask is not None and kv_lengths is not None:
         raise ArgumentError("mask and kv_lengths are both given, but at most one may be")
     shapes = Shapes()
@@ -118,7 +120,9 @@ def _aux_backward(
     key_bias: Any, plans: Any, log_sums: Tensor, bias_dtype: torch.dtype,
 ) -> dict[str, Any]:  # fmt: skip
     saved = Saved(result, packed_bias, key_bias, plans, log_sums)
-    grads = Attention(q, k, v, scale).backward(grad, grad_lse, saved, bias_dtype if "bias" in needs_grad else None)
+    grads = Attention(q, k, v, scale).backward(
+        grad, grad_lse, saved, bias_dtype if "bias" in needs_grad else None
+    )
     return grads | {"mask": torch.zeros_like(mask) if "mask" in needs_grad else None}
 
 
@@ -139,7 +143,14 @@ for _op, _back in (triangle_attention, _backward), (triangle_attention_aux, _aux
 
 
 def _sample(
-    make: Any, batch: int, rows: int, heads: int, queries: int, keys: int, width: int, **options: Any
+    make: Any,
+    batch: int,
+    rows: int,
+    heads: int,
+    queries: int,
+    keys: int,
+    width: int,
+    **options: Any,
 ) -> dict[str, Any]:
     given = {name: make(batch, rows, heads, keys, width) for name in "kv"}
     bias = make(batch, heads, queries, keys)
@@ -153,7 +164,9 @@ def _with_blank_row(mask: Tensor) -> Tensor:
 
 @triangle_attention.samples
 def _(make: Any) -> Iterator[Any]:
-    yield _sample(make, 2, 3, 1, 5, 11, 25, mask=_with_blank_row(make.randint(0, 3, (2, 3, 11)) > 0))
+    yield _sample(
+        make, 2, 3, 1, 5, 11, 25, mask=_with_blank_row(make.randint(0, 3, (2, 3, 11)) > 0)
+    )
     lengths = make.integers(70, 0, -3, 99, 64, 33, 1, *[70] * 10).int()[None]
     yield _sample(make, 1, 17, 1, 3, 70, 8, kv_lengths=lengths, scale=0.3)
     yield _sample(make, 1, 1, 2, 70, 40, 32, bias=make(1, 2, 70, 40).float())

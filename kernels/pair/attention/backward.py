@@ -1,129 +1,30 @@
-"""The forward, and a kernel each for the gradients of q, of k and v, and of the bias.
-
-Heads are narrow, so reading the bias would cost more than the arithmetic. A program therefore takes
-a GROUP of rows through the same tiles of it. No kernel needs atomics. Scores are in base 2.
-"""
+"""A kernel each for the gradients of q, of k and v, and of the bias. None needs atomics."""
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.pair.attention.prepare import bias_tile, key_bias_of, row_plan
+from opsreg.kernels.pair.attention.steps import (
+    SIZES,
+    key_walk,
+    load_keys,
+    own_work,
+    statistic_at,
+    with_key_bias,
+)
 from opsreg.kernels.pair.attention.views import columns, dense, load_tokens, store_tokens, strided
 from opsreg.kernels.products import multiply
-from opsreg.kernels.softmax import LN_2, LOG2_E, add_keys, finish_softmax, start_softmax
+from opsreg.kernels.softmax import LOG2_E
 
-
-@triton.jit
-def _work(rows, tokens, HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr):
-    """The program's places, its matrix of the bias, and its first token.
-
-    A group that passes the last row takes that row again.
-    """
-    program, tiles, groups = tl.program_id(0), tl.cdiv(tokens, BLOCK), tl.cdiv(rows, GROUP)
-    matrix, group = tl.cast(program // tiles // groups, tl.int64), program // tiles % groups
-    places = ()
-    for member in tl.static_range(GROUP):
-        row = tl.cast(tl.minimum(group * GROUP + member, rows - 1), tl.int64)
-        places += ((matrix // HEADS, row, matrix % HEADS),)
-    return places, matrix, tl.cast(program % tiles, tl.int32) * BLOCK
-
-
-@triton.jit
-def _walk(plans, places, rows, keys, BLOCK: tl.constexpr):
-    """Where the tiles of keys start, where they start to need the key bias, and where they stop."""
-    plain = tl.cdiv(tl.cast(keys, tl.int32), BLOCK) * BLOCK
-    stop = plain
-    if plans is not None:
-        stop = tl.zeros((), tl.int32)
-        for member in tl.static_range(len(places)):
-            own_plain, own_stop, _ = row_plan(plans, places[member][0] * rows + places[member][1])
-            plain, stop = tl.minimum(plain, own_plain // BLOCK * BLOCK), tl.maximum(stop, own_stop)
-    return tl.zeros((), tl.int32), plain, stop
-
-
-@triton.jit
-def _statistic(place, rows, queries, query, HEADS: tl.constexpr):
-    """Offsets into [batch, rows, heads, queries], with the queries padded to a multiple of 16."""
-    return ((place[0] * rows + place[1]) * HEADS + place[2]) * (tl.cdiv(queries, 16) * 16) + query
-
-
-@triton.jit
-def _keys(k, v, key_bias, plans, place, rows, key, keys, MASKED: tl.constexpr, WIDTH: tl.constexpr):
-    """A tile of keys and one of values, in which hidden ones are zero, and what `_masked` needs."""
-    added, blank = 0.0, False
-    k_mask, v_mask = key < keys, key < keys
-    if MASKED:
-        row = place[0] * rows + place[1]
-        added, blank = key_bias_of(key_bias, row, key, keys), row_plan(plans, row)[2]
-        v_mask = added != -float("inf")
-        k_mask = v_mask & ~blank
-    k, v = load_tokens(k, place, key, k_mask, WIDTH), load_tokens(v, place, key, v_mask, WIDTH)
-    return k, v, added, blank
-
-
-@triton.jit
-def _masked(scores, added, blank):
-    return tl.where(blank | (added == -float("inf")), added, scores + added)
-
-
-@triton.jit(do_not_specialize=["rows", "queries", "keys"])
-def forward_kernel(
-    q, q_batch, q_row, q_head, q_token, k, k_batch, k_row, k_head, k_token,
-    v, v_batch, v_row, v_head, v_token, bias, key_bias, plans, out, log_sums, lifts, lse, greatest,
-    rows, queries, keys, scale, BLANK: tl.constexpr,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr, HEADS_LAST: tl.constexpr,
-    PASSES: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
-):
-    q_view = strided(q, q_batch, q_row, q_head, q_token, UNIT)
-    k_view = strided(k, k_batch, k_row, k_head, k_token, UNIT)
-    v_view = strided(v, v_batch, v_row, v_head, v_token, UNIT)
-    places, matrix, first = _work(rows, queries, HEADS, GROUP, BLOCK_Q)
-    query, factor = first + tl.arange(0, BLOCK_Q), tl.cast(scale, tl.float32) * LOG2_E
-    held, states = (), ()
-    for r in tl.static_range(GROUP):
-        held += (load_tokens(q_view, places[r], query, query < queries, WIDTH),)
-        states += (start_softmax(BLOCK_Q, columns(WIDTH)),)
-
-    bounds = _walk(plans, places, rows, keys, BLOCK_K)
-    for masked in tl.static_range(1 if plans is None else 2):
-        for start in range(bounds[masked], bounds[masked + 1], BLOCK_K):
-            key = start + tl.arange(0, BLOCK_K)
-            shared = bias_tile(bias, matrix, first, start, queries, keys, BLOCK_Q, BLOCK_K)
-            updated = ()
-            for r in tl.static_range(GROUP):
-                k_tile, v_tile, added, blank = _keys(
-                    k_view, v_view, key_bias, plans, places[r], rows, key, keys, masked, WIDTH
-                )
-                scores = multiply(held[r], tl.trans(k_tile), None, PASSES) * factor + shared
-                if masked:
-                    scores = _masked(scores, added[None, :], blank)
-                updated += (add_keys(states[r], scores, v_tile, PASSES),)
-            states = updated
-
-    out_view = dense(out, rows, queries, HEADS, WIDTH, HEADS_LAST)
-    for r in tl.static_range(GROUP):
-        mean, log_sum = finish_softmax(states[r])
-        store_tokens(out_view, places[r], query, query < queries, mean, WIDTH)
-        has_keys = log_sum != -float("inf")
-        if log_sums is not None:  # +∞ makes the backward's weights zero.
-            at = log_sums + _statistic(places[r], rows, queries, query, HEADS)
-            tl.store(at, tl.where(has_keys, log_sum, float("inf")), query < tl.cdiv(queries, 16) * 16)
-        if lse is not None:
-            row = places[r][0] * rows + places[r][1]
-            lift = tl.load(lifts + matrix * queries + query, query < queries, other=0.0)
-            if plans is not None:
-                lift = tl.where(row_plan(plans, row)[2], BLANK, lift)
-            offset = (row * HEADS + places[r][2]) * queries + query
-            tl.store(lse + offset, log_sum * LN_2 + lift, query < queries)
-            top = tl.where(has_keys, states[r][0] * LN_2 + lift, -float("inf"))
-            tl.store(greatest + offset, top, query < queries)
+_SIZES = [*SIZES, "g_batch", "g_row", "g_head", "g_token"]
 
 
 @triton.jit
 def _sweep_keys(
-    held, means, sums, k, v, bias, key_bias, plans, places, matrix, first, rows, queries, keys, factor,
+    held, means, sums, k, v, bias, key_bias, plans, places, matrix, first,
+    rows, queries, keys, factor,
     WIDTH: tl.constexpr, PASSES: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
-    """Adds to each row's sum the gradient of q, or without `means` that of the weights, weighted."""
-    bounds = _walk(plans, places, rows, keys, BLOCK_K)
+    """Sums each row's gradient of q, or without `means` what makes its mean."""
+    bounds = key_walk(plans, places, rows, keys, BLOCK_K)
     for masked in tl.static_range(1 if plans is None else 2):
         for start in range(bounds[masked], bounds[masked + 1], BLOCK_K):
             key = start + tl.arange(0, BLOCK_K)
@@ -131,17 +32,17 @@ def _sweep_keys(
             updated = ()
             for r in tl.static_range(len(places)):
                 q_tile, g_tile, log_sum = held[r]
-                k_tile, v_tile, added, blank = _keys(
+                k_tile, v_tile, added, blank = load_keys(
                     k, v, key_bias, plans, places[r], rows, key, keys, masked, WIDTH
                 )
                 scores = multiply(q_tile, tl.trans(k_tile), None, PASSES) * factor + shared
                 if masked:
-                    scores = _masked(scores, added[None, :], blank)
+                    scores = with_key_bias(scores, added[None, :], blank)
                 grad_weights = multiply(g_tile, tl.trans(v_tile), None, PASSES)
                 weights = tl.exp2(scores - log_sum[:, None])
                 if means is None:
-                    weighted, total = sums[r]
-                    updated += ((weighted + tl.sum(weights * grad_weights, 1), total + tl.sum(weights, 1)),)
+                    weighted = sums[r][0] + tl.sum(weights * grad_weights, 1)
+                    updated += ((weighted, sums[r][1] + tl.sum(weights, 1)),)
                 else:
                     grad_scores = weights * (grad_weights - means[r][:, None])
                     updated += (multiply(grad_scores.to(k_tile.dtype), k_tile, sums[r], PASSES),)
@@ -149,7 +50,7 @@ def _sweep_keys(
     return sums
 
 
-@triton.jit(do_not_specialize=["rows", "queries", "keys"])
+@triton.jit(do_not_specialize=_SIZES)
 def grad_q_kernel(
     q, q_batch, q_row, q_head, q_token, k, k_batch, k_row, k_head, k_token,
     v, v_batch, v_row, v_head, v_token, grad, g_batch, g_row, g_head, g_token,
@@ -166,11 +67,11 @@ def grad_q_kernel(
     k_view = strided(k, k_batch, k_row, k_head, k_token, UNIT)
     v_view = strided(v, v_batch, v_row, v_head, v_token, UNIT)
     g_view = strided(grad, g_batch, g_row, g_head, g_token, UNIT)
-    places, matrix, first = _work(rows, queries, HEADS, GROUP, BLOCK_Q)
+    places, matrix, first = own_work(rows, queries, HEADS, GROUP, BLOCK_Q)
     query, factor = first + tl.arange(0, BLOCK_Q), tl.cast(scale, tl.float32) * LOG2_E
     held, moments, sums, own_means = (), (), (), ()
     for r in tl.static_range(GROUP):
-        at = _statistic(places[r], rows, queries, query, HEADS)
+        at = statistic_at(places[r], rows, queries, query, HEADS)
         held += ((
             load_tokens(q_view, places[r], query, query < queries, WIDTH),
             load_tokens(g_view, places[r], query, query < queries, WIDTH),
@@ -193,7 +94,7 @@ def grad_q_kernel(
         if grad_lse is not None:
             line = (places[r][0] * rows + places[r][1]) * HEADS + places[r][2]
             mean -= tl.load(grad_lse + line * queries + query, query < queries, other=0.0)
-        at = _statistic(places[r], rows, queries, query, HEADS)
+        at = statistic_at(places[r], rows, queries, query, HEADS)
         tl.store(means + at, mean, query < tl.cdiv(queries, 16) * 16)
         own_means += (mean,)
 
@@ -211,7 +112,7 @@ def grad_q_kernel(
 def _queries(
     q, grad, log_sums, means, place, rows, query, queries, HEADS: tl.constexpr, WIDTH: tl.constexpr
 ):
-    at, inside = _statistic(place, rows, queries, query, HEADS), query < tl.cdiv(queries, 16) * 16
+    at, inside = statistic_at(place, rows, queries, query, HEADS), query < tl.cdiv(queries, 16) * 16
     return (
         load_tokens(q, place, query, query < queries, WIDTH),
         load_tokens(grad, place, query, query < queries, WIDTH),
@@ -220,7 +121,7 @@ def _queries(
     )
 
 
-@triton.jit(do_not_specialize=["rows", "queries", "keys"])
+@triton.jit(do_not_specialize=_SIZES)
 def grad_kv_kernel(
     q, q_batch, q_row, q_head, q_token, k, k_batch, k_row, k_head, k_token,
     v, v_batch, v_row, v_head, v_token, grad, g_batch, g_row, g_head, g_token,
@@ -232,22 +133,23 @@ def grad_kv_kernel(
     k_view = strided(k, k_batch, k_row, k_head, k_token, UNIT)
     v_view = strided(v, v_batch, v_row, v_head, v_token, UNIT)
     g_view = strided(grad, g_batch, g_row, g_head, g_token, UNIT)
-    places, matrix, first = _work(rows, keys, HEADS, GROUP, BLOCK_K)
+    MASKS: tl.constexpr = plans is not None
+    places, matrix, first = own_work(rows, keys, HEADS, GROUP, BLOCK_K)
     key, factor = first + tl.arange(0, BLOCK_K), tl.cast(scale, tl.float32) * LOG2_E
     held, sums = (), ()
     for r in tl.static_range(GROUP):
-        held += (
-            _keys(k_view, v_view, key_bias, plans, places[r], rows, key, keys, plans is not None, WIDTH),
-        )
+        own = load_keys(k_view, v_view, key_bias, plans, places[r], rows, key, keys, MASKS, WIDTH)
+        held += (own,)
         zeros = tl.zeros((BLOCK_K, columns(WIDTH)), tl.float32)
         sums += ((zeros, zeros),)
 
-    bounds = _walk(plans, places, rows, keys, BLOCK_K)
+    bounds = key_walk(plans, places, rows, keys, BLOCK_K)
     for masked in tl.static_range(1 if plans is None else 2):
         chosen = (bounds[masked] <= first) & (first < bounds[masked + 1])
         for start in range(0, tl.where(chosen, tl.cast(queries, tl.int32), 0), BLOCK_Q):
             query = start + tl.arange(0, BLOCK_Q)
-            shared = tl.trans(bias_tile(bias, matrix, start, first, queries, keys, BLOCK_Q, BLOCK_K))
+            tile = bias_tile(bias, matrix, start, first, queries, keys, BLOCK_Q, BLOCK_K)
+            shared = tl.trans(tile)
             updated = ()
             for r in tl.static_range(GROUP):
                 q_tile, g_tile, log_sum, mean = _queries(
@@ -255,7 +157,7 @@ def grad_kv_kernel(
                 )
                 scores = multiply(held[r][0], tl.trans(q_tile), None, PASSES) * factor + shared
                 if masked:
-                    scores = _masked(scores, held[r][2][:, None], held[r][3])
+                    scores = with_key_bias(scores, held[r][2][:, None], held[r][3])
                 grad_weights = multiply(held[r][1], tl.trans(g_tile), None, PASSES)
                 weights = tl.exp2(scores - log_sum[None, :])
                 grad_scores = weights * (grad_weights - mean[None, :])
@@ -272,7 +174,7 @@ def grad_kv_kernel(
         store_tokens(grad_v_view, places[r], key, key < keys, sums[r][1], WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows", "queries"])
+@triton.jit(do_not_specialize=_SIZES)
 def grad_bias_kernel(
     q, q_batch, q_row, q_head, q_token, k, k_batch, k_row, k_head, k_token,
     v, v_batch, v_row, v_head, v_token, grad, g_batch, g_row, g_head, g_token,

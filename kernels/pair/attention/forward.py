@@ -1,0 +1,69 @@
+"""The forward: one online softmax for each row of a program's group."""
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.pair.attention.prepare import bias_tile, row_plan
+from opsreg.kernels.pair.attention.steps import (
+    SIZES,
+    key_walk,
+    load_keys,
+    own_work,
+    statistic_at,
+    with_key_bias,
+)
+from opsreg.kernels.pair.attention.views import columns, dense, load_tokens, store_tokens, strided
+from opsreg.kernels.products import multiply
+from opsreg.kernels.softmax import LN_2, LOG2_E, add_keys, finish_softmax, start_softmax
+
+
+@triton.jit(do_not_specialize=SIZES)
+def forward_kernel(
+    q, q_batch, q_row, q_head, q_token, k, k_batch, k_row, k_head, k_token,
+    v, v_batch, v_row, v_head, v_token, bias, key_bias, plans, out, log_sums, lifts, lse, greatest,
+    rows, queries, keys, scale, BLANK: tl.constexpr,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr, HEADS_LAST: tl.constexpr,
+    PASSES: tl.constexpr, GROUP: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+):
+    q_view = strided(q, q_batch, q_row, q_head, q_token, UNIT)
+    k_view = strided(k, k_batch, k_row, k_head, k_token, UNIT)
+    v_view = strided(v, v_batch, v_row, v_head, v_token, UNIT)
+    places, matrix, first = own_work(rows, queries, HEADS, GROUP, BLOCK_Q)
+    query, factor = first + tl.arange(0, BLOCK_Q), tl.cast(scale, tl.float32) * LOG2_E
+    held, states = (), ()
+    for r in tl.static_range(GROUP):
+        held += (load_tokens(q_view, places[r], query, query < queries, WIDTH),)
+        states += (start_softmax(BLOCK_Q, columns(WIDTH)),)
+
+    bounds = key_walk(plans, places, rows, keys, BLOCK_K)
+    for masked in tl.static_range(1 if plans is None else 2):
+        for start in range(bounds[masked], bounds[masked + 1], BLOCK_K):
+            key = start + tl.arange(0, BLOCK_K)
+            shared = bias_tile(bias, matrix, first, start, queries, keys, BLOCK_Q, BLOCK_K)
+            updated = ()
+            for r in tl.static_range(GROUP):
+                k_tile, v_tile, added, blank = load_keys(
+                    k_view, v_view, key_bias, plans, places[r], rows, key, keys, masked, WIDTH
+                )
+                scores = multiply(held[r], tl.trans(k_tile), None, PASSES) * factor + shared
+                if masked:
+                    scores = with_key_bias(scores, added[None, :], blank)
+                updated += (add_keys(states[r], scores, v_tile, PASSES),)
+            states = updated
+
+    out_view = dense(out, rows, queries, HEADS, WIDTH, HEADS_LAST)
+    for r in tl.static_range(GROUP):
+        mean, log_sum = finish_softmax(states[r])
+        store_tokens(out_view, places[r], query, query < queries, mean, WIDTH)
+        has_keys = log_sum != -float("inf")
+        if log_sums is not None:  # +∞ makes the backward's weights zero.
+            at = log_sums + statistic_at(places[r], rows, queries, query, HEADS)
+            inside = query < tl.cdiv(queries, 16) * 16
+            tl.store(at, tl.where(has_keys, log_sum, float("inf")), inside)
+        if lse is not None:
+            row = places[r][0] * rows + places[r][1]
+            lift = tl.load(lifts + matrix * queries + query, query < queries, other=0.0)
+            if plans is not None:
+                lift = tl.where(row_plan(plans, row)[2], BLANK, lift)
+            offset = (row * HEADS + places[r][2]) * queries + query
+            tl.store(lse + offset, log_sum * LN_2 + lift, query < queries)
+            top = tl.where(has_keys, states[r][0] * LN_2 + lift, -float("inf"))
+            tl.store(greatest + offset, top, query < queries)

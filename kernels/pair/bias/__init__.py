@@ -1,0 +1,1 @@
+"""From a pair tensor to attention's bias."""
