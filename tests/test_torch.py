@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opsreg import _torch
 from opsreg._torch import packages
+from opsreg._torch.graphs import cancelled
 
 
 class Doubler(torch.nn.Module):
@@ -194,3 +195,15 @@ def test_a_marked_size_cannot_be_specialised(traced):
     _torch.mark_dynamic(x, 0)
     with pytest.raises(Exception, match=r"Constraints violated"):
         traced(lambda x: x.view(5) + 1)(x)
+
+
+def test_what_is_known_of_a_size_adds_no_guard():
+    size = first_size(exported(Dim("n")))
+    assert [_torch.is_known(x % 2 == 0) for x in (4, 2 * size, size, size + 1)] == [1, 1, 0, 0]
+    assert not size.node.shape_env.guards
+
+
+def test_only_exact_divisions_are_cancelled():
+    size = first_size(exported(Dim("n")))
+    exact, inexact = (_torch.expression(x) for x in ((size * size) // size, (size * size) // 3))
+    assert (cancelled(exact), cancelled(inexact)) == (_torch.expression(size), inexact)

@@ -16,10 +16,12 @@ from opsreg.lowering import autocast, dispatch, validation
 from opsreg.lowering.rewriting import patterns
 from opsreg.lowering.rewriting.patterns import Pairs, Pattern, chain, core
 from opsreg.lowering.rewriting.reading import Reading, form, is_number
+from opsreg.lowering.rewriting.terms import plain
 from opsreg.registry.call import Arguments, Mode
 from opsreg.registry.entry import ENTRIES, REFERENCE, Entry
 
-_MOST_TRIES = 256
+_MOST_TRIES, _MOST_PROOFS = 256, 12
+"""For each pattern and root: the arguments proposed, and those that fit and so are traced."""
 _BYSTANDERS = (operator.getitem, torch.ops.aten._assert_tensor_metadata.default)
 
 Source = tuple[Node, bool]
@@ -88,24 +90,47 @@ def _proposals(
         pairs = _with_other_outputs(reading, pattern, root, first)
         choices = _sources(reading, pattern, pairs)
         for constants in pattern.numbers(pairs):
-            for sources in itertools.product(*choices.values()):
-                yield dict(zip(choices, sources, strict=True)), constants
+            for sources in _likeliest_first(choices):
+                yield sources, constants
+
+
+def _likeliest_first(choices: dict[str, list[Source]]) -> Iterator[dict[str, Source]]:
+    """Every way to pick, starting near those that take all inputs after their casts, or before."""
+    open_names = [name for name, sources in choices.items() if len(sources) > 1]
+    for count, end in itertools.product(range(len(open_names) + 1), (0, -1)):
+        for names in itertools.combinations(open_names, count):
+            picks = (
+                [s for s in sources if (s is sources[end]) != (name in names)]
+                for name, sources in choices.items()
+            )
+            yield from (dict(zip(choices, one, strict=True)) for one in itertools.product(*picks))
 
 
 def _rewrites(reading: Reading, entry: Entry, root: Node, mode: Mode) -> Iterator[Rewrite]:
     """Of the op, with `root` as its first output."""
-    tried, was = set(), reading.values[root]
-    for pattern in patterns.of(entry, was.device):
-        for sources, constants in itertools.islice(_proposals(reading, pattern, root), _MOST_TRIES):
+    tried, proven, known = set(), set(), patterns.of(entry, reading.values[root].device)
+
+    def candidates(pattern: Pattern) -> Iterator[Rewrite | None]:
+        for sources, given in itertools.islice(_proposals(reading, pattern, root), _MOST_TRIES):
+            constants = {**given, **{n: None for n in pattern.inputs.values() if n not in sources}}
             key = pattern.spelling, tuple(sources.items()), repr(constants)
-            if key in tried:
+            if key in tried or frozenset(sources.items()) in proven:
                 continue
             tried.add(key)
             with reading.modes[root].restored():
-                one = _proven(reading, entry, pattern, root, sources, constants, mode)
-            if one is not None:
-                yield one
-                break
+                arguments = entry.bind(
+                    (), {**constants, **{n: reading.tensor(*s) for n, s in sources.items()}}
+                )
+                if (routed := _routed(entry, arguments, reading.values[root], mode)) is None:
+                    continue
+                one = _proven(reading, entry, pattern, root, sources, arguments, *routed)
+            yield one
+
+    for pattern in known.copy():
+        if one := next(filter(None, itertools.islice(candidates(pattern), _MOST_PROOFS)), None):
+            proven.add(frozenset(one.sources.items()))
+            known.sort(key=lambda other: other is not pattern)  # A model repeats its layers.
+            yield one
 
 
 def _with_other_outputs(reading: Reading, pattern: Pattern, root: Node, first: Pairs) -> Pairs:
@@ -134,16 +159,14 @@ def _sources(reading: Reading, pattern: Pattern, pairs: Pairs) -> dict[str, list
                 if nodes := reading.nodes.get(term):
                     transposed = wanted != had and len(term.shape) == 2
                     choices[pattern.inputs[inner]][nodes[0], transposed] = None
-    return {name: list(sources) for name, sources in choices.items()}
+    omissible = {pattern.inputs[term] for term in pattern.omissible}
+    return {name: list(found) for name, found in choices.items() if found or name not in omissible}
 
 
-def _proven(
-    reading: Reading, entry: Entry, pattern: Pattern, root: Node,
-    sources: dict[str, Source], constants: Arguments, mode: Mode,
-) -> Rewrite | None:  # fmt: skip
-    """The rewrite, if the formula on these arguments is the graph's and a kernel would run it."""
-    tensors = {name: reading.tensor(*source) for name, source in sources.items()}
-    arguments = entry.bind((), {**constants, **tensors})
+def _routed(
+    entry: Entry, arguments: Arguments, result: torch.Tensor, mode: Mode
+) -> tuple[str, tuple[torch.Tensor, ...]] | None:
+    """The route and the fake's outputs, if a kernel would give something like `result`."""
     try:
         cast = autocast.cast(entry, arguments)
         with _torch.autocast_disabled():
@@ -151,14 +174,20 @@ def _proven(
             made = validation.fake_outputs(entry, cast)
     except (ValueError, RuntimeError):  # The proposed arguments do not fit together.
         return None
-    if form(made[0]) != form(reading.values[root]):
+    if form(made[0]) != form(result):
         return None
     try:
         route = dispatch.explain(entry, arguments, None, mode).route
     except RouteError:  # A pin that cannot run this call is no reason to refuse the model.
         return None
-    if route == REFERENCE:
-        return None
+    return None if route == REFERENCE else (route, made)
+
+
+def _proven(
+    reading: Reading, entry: Entry, pattern: Pattern, root: Node, sources: dict[str, Source],
+    arguments: Arguments, route: str, made: tuple[torch.Tensor, ...],
+) -> Rewrite | None:  # fmt: skip
+    """The rewrite, if the formula on these arguments is the graph's."""
     try:
         terms = patterns.traced(reading.terms, pattern.spelling, arguments)
     except (ValueError, RuntimeError, IndexError):
@@ -171,6 +200,7 @@ def _proven(
     place = _place(reading, outputs, inputs, [node for node, _ in sources.values()])
     if copies is None or place is None or len(set(outputs)) < len(outputs):
         return None
+    constants = {name: x for name, x in arguments.items() if name not in sources}
     return Rewrite(entry, route, sources, constants, outputs, copies, *place)
 
 
@@ -178,7 +208,7 @@ def _copies(made: tuple[torch.Tensor, ...], old: list[torch.Tensor]) -> tuple[bo
     """None if a result of the op cannot stand for the old one, whose users may view it."""
     copies = []
     for new, was in zip(made, old, strict=True):
-        copies.append(str(new.stride()) != str(was.stride()))
+        copies.append(plain(new.stride()) != plain(was.stride()))
         if form(new) != form(was) or (copies[-1] and not was.is_contiguous()):
             return None
     return tuple(copies)
@@ -196,12 +226,18 @@ def _place(
         elif node not in region and not is_number(node):
             region.add(node)
             pending += node.all_input_nodes
-    if {reading.modes.get(node) for node in region} != {reading.modes[outputs[0]]}:
+    # Autocast may change inside, since the casts that it makes are among the terms.
+    modes = reading.modes[outputs[0]]
+    if any(node not in reading.modes or reading.modes[node].grad != modes.grad for node in region):
         return None
 
     def is_spare(node: Node) -> bool:
-        """Whether it is a size, an unused part or export's note of a dtype, that can go too."""
-        kind = is_number(node) or (node.target in _BYSTANDERS and not node.users)
+        """Whether it is a size, an unused result or export's note of a dtype, that can go too."""
+        kind = (
+            is_number(node)
+            or node in reading.unused
+            or (node.target in _BYSTANDERS and not node.users)
+        )
         return node.op != "output" and kind and all(u in region or is_spare(u) for u in node.users)
 
     pending = [user for node in region.difference(outputs) for user in node.users]
@@ -213,8 +249,8 @@ def _place(
             pending += node.users
     start = min(reading.position[node] for node in region)
     last_input = max(reading.position[node] for node in sources)
-    plain = (node for node in region if node in reading.modes)
-    before = min((node for node in plain if reading.position[node] > last_input), default=None)
+    alike = (node for node in region if reading.modes.get(node) == modes)
+    before = min((node for node in alike if reading.position[node] > last_input), default=None)
     users = (user for node in outputs for user in node.users if user not in region)
     if before is None or not region.issuperset(outputs) or any(user < before for user in users):
         return None

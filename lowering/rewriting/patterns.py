@@ -19,6 +19,7 @@ from opsreg.registry.entry import REFERENCE, Entry, Spelling
 from opsreg.registry.samples import Maker, draw
 
 _MOST_SWITCHES = 6
+_BY_OPERAND = ("aten::add", "aten::mul")
 
 Pairs = tuple[tuple[Term, Term], ...]
 """Terms of a pattern, each with the graph's term that stands in its place."""
@@ -31,6 +32,8 @@ class Pattern:
     """The example's arguments that are no tensors."""
     inputs: dict[Term, str]
     outputs: tuple[Term, ...]
+    omissible: frozenset[Term]
+    """Optional inputs that are only ever added or multiplied in, so that a match may lack them."""
 
     def matches(self, pattern: Term, found: Term, pairs: Pairs = ()) -> Iterator[Pairs]:
         """Each way in which the operations agree, whatever the constants, casts and views."""
@@ -38,13 +41,18 @@ class Pattern:
         if want in self.inputs:
             if all(core(f) is have for p, f in pairs if core(p) is want):
                 yield pairs
-        elif want.op and (want.op, len(want.operands)) == (have.op, len(have.operands)):
+            return
+        if want.op and (want.op, len(want.operands)) == (have.op, len(have.operands)):
             swaps = want.op in COMMUTATIVE and len(set(have.operands)) == 2
             for operands in (have.operands, have.operands[::-1])[: 1 + swaps]:
                 ways = [pairs]
                 for p, f in zip(want.operands, operands, strict=True):
                     ways = [more for way in ways for more in self.matches(p, f, way)]
                 yield from ways
+        if len(want.operands) == 2 and want.op in _BY_OPERAND:
+            for rest, optional in (want.operands, want.operands[::-1]):
+                if core(optional) in self.omissible:
+                    yield from self.matches(rest, found, pairs[:-1])
 
     def numbers(self, pairs: Pairs) -> Iterator[dict[str, Any]]:
         """Constants to try: for each number, what the graph has where the example's stood."""
@@ -89,15 +97,22 @@ def of(entry: Entry, device: torch.device) -> list[Pattern]:
 @functools.lru_cache(maxsize=256)
 def _patterns(entry: Entry, device: torch.device, _declaration: Any) -> list[Pattern]:
     patterns, forms = [], set()
+    spellings = (Spelling(entry.reference, tuple(entry.defaults)), *entry.spellings)
     with _torch.on_real_tensors(), _torch.autocast_disabled(), torch.no_grad():
-        samples = draw(entry, Maker())
+        samples = [
+            s for s in draw(entry, Maker()) if all(map(Tensor.numel, tensors_among(s).values()))
+        ]
         with graphs.FakeTensorMode(allow_non_fake_inputs=True):
-            for example in (v for sample in samples for v in _variants(entry, sample, device)):
-                form = repr([_kind(name, x, entry) for name, x in example.items()])
-                if form not in forms and _is_valid(entry, example):
-                    forms.add(form)
-                    spellings = (Spelling(entry.reference, tuple(entry.defaults)), *entry.spellings)
-                    patterns += [_pattern(s, example) for s in spellings if s.fits(entry, example)]
+            for spelling, sample in itertools.product(spellings, samples):
+                for example in _variants(entry, spelling, validation.stand_ins(sample, device)):
+                    form = spelling, repr([_kind(name, x, entry) for name, x in example.items()])
+                    if (
+                        form not in forms
+                        and spelling.fits(entry, example)
+                        and _is_valid(entry, example)
+                    ):
+                        forms.add(form)
+                        patterns.append(_pattern(entry, spelling, example))
     return patterns
 
 
@@ -117,16 +132,17 @@ def _kind(name: str, x: Any, entry: Entry) -> Any:
     return x > 0 if name == entry.dropout else type(x) if type(x) in (int, float) else x
 
 
-def _variants(entry: Entry, sample: Arguments, device: torch.device) -> Iterator[Arguments]:
+def _variants(entry: Entry, spelling: Spelling, sample: Arguments) -> Iterator[Arguments]:
     """The sample, with optional tensors left out, flags flipped and dropout on and off."""
-    if not all(x.numel() for x in tensors_among(sample).values()):
-        return
-    sample = validation.stand_ins(sample, device)
+    omissible = set[str]()
+    if spelling.fits(entry, sample):
+        whole = _pattern(entry, spelling, sample)
+        omissible = {whole.inputs[term] for term in whole.omissible}
     switches: dict[str, tuple[Any, Any]] = {}
     for name, x in sample.items():
         if isinstance(x, bool):
             switches[name] = x, not x
-        elif isinstance(x, Tensor) and entry.types[name].startswith("Optional"):
+        elif isinstance(x, Tensor) and _is_optional(entry, name) and name not in omissible:
             switches[name] = x, None
         elif name == entry.dropout:
             switches[name] = 0.0, 0.3125
@@ -135,8 +151,21 @@ def _variants(entry: Entry, sample: Arguments, device: torch.device) -> Iterator
         yield {**sample, **dict(zip(names, values, strict=True))}
 
 
-def _pattern(spelling: Spelling, example: Arguments) -> Pattern:
+def _is_optional(entry: Entry, name: str) -> bool:
+    return entry.types[name].startswith("Optional")
+
+
+def _pattern(entry: Entry, spelling: Spelling, example: Arguments) -> Pattern:
     terms, tensors = Terms(), tensors_among(example)
     inputs = {terms.of(x): name for name, x in tensors.items()}
     constants = {name: x for name, x in example.items() if name not in tensors}
-    return Pattern(spelling, constants, inputs, traced(terms, spelling, example))
+    outputs = traced(terms, spelling, example)
+    omissible = {term for term, name in inputs.items() if _is_optional(entry, name)}
+    pending, seen = [*map(core, outputs)], set[Term]()
+    while pending:
+        if (term := pending.pop()) not in seen:
+            seen.add(term)
+            pending += map(core, term.operands)
+            if not (term.op in _BY_OPERAND and len(term.operands) == 2):
+                omissible.difference_update(map(core, term.operands))
+    return Pattern(spelling, constants, inputs, outputs, frozenset(omissible & seen))

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from opsreg import _torch
 from opsreg._torch import graphs
 from opsreg._torch.graphs import tensors_in
-from opsreg.lowering.rewriting.terms import Term, Terms
+from opsreg.lowering.rewriting.terms import Term, Terms, plain
 
 _NUMBERS = (int, float, torch.Size, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -54,6 +54,12 @@ class Reading:
             for node in graph.nodes:
                 if node.op != "output" and not obey(node):
                     self._read(node)
+        self.unused: set[Node] = set()
+        """Plain nodes whose results go nowhere."""
+        for node in reversed(graph.nodes):
+            is_pure = node in self.modes and node in self.term and self.term[node].op
+            if is_pure and self.unused.issuperset(node.users):
+                self.unused.add(node)
 
     def tensor(self, node: Node, transposed: bool) -> Tensor:
         if transposed and node not in self._transposes:
@@ -126,7 +132,7 @@ def is_number(node: Node) -> bool:
 
 
 def form(x: Tensor) -> tuple[Any, ...]:
-    return str(x.shape), x.dtype
+    return plain(x.shape), x.dtype
 
 
 def _stand_in(x: Tensor) -> Any:

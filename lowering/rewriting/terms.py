@@ -78,12 +78,12 @@ class Terms(graphs.TorchDispatchMode):
 
     def _term(self, name: str, given: dict[str, Any], index: int, out: Tensor) -> Term:
         tensors = [x for x in _torch.pytree.tree_leaves(given) if isinstance(x, Tensor)]
-        like = Term("", (), (), _plain(out.shape), out.dtype, torch.is_grad_enabled())
+        like = Term("", (), (), plain(out.shape), out.dtype, torch.is_grad_enabled())
 
         def make(op: str, *operands: Term, constants: tuple[Any, ...] = ()) -> Term:
             return self._make(op, operands, constants, like)
 
-        a = _torch.pytree.tree_map_only(Tensor, self.of, {k: _plain(x) for k, x in given.items()})
+        a = _torch.pytree.tree_map_only(Tensor, self.of, {k: plain(x) for k, x in given.items()})
         stays = tensors and tensors[0].device == out.device
         if stays and (term := _respelled(name, a, index, like, make)) is not None:
             return term
@@ -183,22 +183,22 @@ def _is_pure(function: Any) -> bool:
 
 
 def _unknown(x: Tensor) -> Term:
-    return Term("", (), (), _plain(x.shape), x.dtype, torch.is_grad_enabled())
+    return Term("", (), (), plain(x.shape), x.dtype, torch.is_grad_enabled())
 
 
 def _from_end(dim: int, rank: int) -> int:
     return dim - rank if dim >= 0 else dim
 
 
-def _plain(x: Any) -> Any:
+def plain(x: Any) -> Any:
     """With a symbolic number as its expression, which can be hashed and adds no guard."""
     if isinstance(x, list | tuple):
-        return tuple(map(_plain, x))
+        return tuple(map(plain, x))
     if isinstance(x, torch.SymFloat) and _torch.example_value(x) is not None:
         return float(
             _torch.example_value(x)
         )  # An op takes no symbolic float, so a rewrite fixes it.
     if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
-        expression = _torch.expression(x)
+        expression = graphs.cancelled(_torch.expression(x))
         return int(expression) if expression.is_Integer else expression
     return x

@@ -1,5 +1,6 @@
 """Torch's private APIs for reading graphs and the ATen calls behind them."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -101,6 +102,21 @@ def namespace(target: Any) -> str | None:
 
 def without_guards(mode: FakeTensorMode) -> AbstractContextManager[Any]:
     return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+
+
+@functools.lru_cache(maxsize=4096)
+def cancelled(expression: Any) -> Any:
+    """With exact divisions made. Torch leaves N² // N where it unflattens a square."""
+    import sympy
+    from torch.utils._sympy.functions import FloorDiv
+
+    def divided(dividend: Any, divisor: Any) -> Any:
+        quotient = sympy.cancel(dividend / divisor)
+        return (
+            quotient if sympy.denom(sympy.together(quotient)) == 1 else FloorDiv(dividend, divisor)
+        )
+
+    return expression.replace(FloorDiv, divided)
 
 
 @contextmanager

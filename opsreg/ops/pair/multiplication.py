@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,25 +54,7 @@ def triangle_multiplication(
     `precision` is the least of float32 products: `"tf32"`, `"tf32x3"` or `"ieee"`. By default it is
     TF32 if torch allows that, and otherwise TF32x3.
     """
-    dtype = working = p_in_weight.dtype
-    if precision in ("tf32x3", "ieee") and dtype == torch.float32 and _torch.tf32_enabled():
-        working = torch.float64 if x.is_cuda else dtype  # Torch has no switch for one product.
-
-    def linear(y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(
-            y.to(working), weight.to(working), None if bias is None else bias.to(working)
-        )
-
-    y = normalize(x, norm_in_weight, norm_in_bias, eps).to(working)
-    ab = linear(y, p_in_weight, p_in_bias) * linear(y, g_in_weight, g_in_bias).sigmoid()
-    if mask is not None:
-        factor = mask[..., None]
-        ab = ab.where(factor, 0) if mask.dtype == torch.bool else (ab * factor).to(working)
-    a, b = ab.movedim(-1, -3).chunk(2, dim=-3)
-    t = (a @ b.mT if direction == "outgoing" else a.mT @ b).movedim(-3, -1)
-    u = normalize(t, norm_out_weight, norm_out_bias, eps)
-    out = linear(y, g_out_weight, g_out_bias).sigmoid() * linear(u, p_out_weight, p_out_bias)
-    return out.to(dtype).contiguous()
+    return _update(locals(), [("p_in", "g_in")])
 
 
 @op("opsreg::triangle_multiplication_split", autocast="lower", keep_dtype=("x", "mask", *_NORMS))
@@ -100,7 +83,32 @@ def triangle_multiplication_split(
     precision: str | None = None,
 ) -> Tensor:
     """`triangle_multiplication` with a projection and a gate, each [C, Z], for a and for b."""
-    return triangle_multiplication._entry.reference(**stacked(locals()))
+    return _update(locals(), [("a_p", "a_g"), ("b_p", "b_g")])
+
+
+def _update(given: Mapping[str, Any], sides: list[tuple[str, str]]) -> Tensor:
+    """`sides` names the projection and the gate of a and of b, or of both at once."""
+    x, mask, dtype = given["x"], given["mask"], given["p_out_weight"].dtype
+    is_stricter = given["precision"] in ("tf32x3", "ieee") and x.is_cuda and _torch.tf32_enabled()
+    # Torch has no switch for the precision of a single product.
+    working = torch.float64 if is_stricter and dtype == torch.float32 else dtype
+
+    def norm(name: str, y: Tensor) -> Tensor:
+        weight, bias = given[f"{name}_weight"], given[f"{name}_bias"]
+        return normalize(y, weight, bias, given["eps"]).to(working)
+
+    def linear(name: str, y: Tensor) -> Tensor:
+        weight, bias = given[f"{name}_weight"], given[f"{name}_bias"]
+        return F.linear(y, weight.to(working), None if bias is None else bias.to(working))
+
+    y = norm("norm_in", x)
+    ab = torch.cat([linear(p, y) * linear(g, y).sigmoid() for p, g in sides], dim=-1)
+    if mask is not None:
+        factor = mask[..., None]
+        ab = ab.where(factor, 0) if mask.dtype == torch.bool else (ab * factor).to(working)
+    t = spellings.product(*ab.chunk(2, dim=-1), given["direction"])
+    out = linear("g_out", y).sigmoid() * linear("p_out", norm("norm_out", t))
+    return out.to(dtype).contiguous()
 
 
 def _halves(name: str) -> list[str]:
@@ -170,8 +178,9 @@ triangle_multiplication_split.kernel(
 )(_split_forward)
 
 triangle_multiplication.spelling(spellings.by_einsum)
-triangle_multiplication.spelling(spellings.by_matmul)
-triangle_multiplication_split.spelling(spellings.split_by_matmul)
+for _keeps in (False, True):
+    triangle_multiplication.spelling(partial(spellings.by_matmul, _keeps))
+    triangle_multiplication_split.spelling(partial(spellings.split_by_matmul, _keeps))
 
 
 def _sample(
