@@ -53,7 +53,14 @@ opsreg::jagged_from_padded(Tensor padded, Tensor offsets, SymInt rows, *, str op
 opsreg::jagged_offsets(Tensor lengths, *, SymInt? total=None, str opsreg_pins="") -> Tensor
 opsreg::jagged_split(Tensor values, Tensor left_offsets, Tensor right_offsets, SymInt left_rows, *, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::jagged_to_padded(Tensor values, Tensor offsets, SymInt length, *, float fill=0., str opsreg_pins="") -> Tensor
-opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Tensor v, Tensor slots, *, str opsreg_pins="") -> ()""",
+opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Tensor v, Tensor slots, *, str opsreg_pins="") -> ()
+opsreg::pair_bias(Tensor pair, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> Tensor
+opsreg::pair_bias_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, *, float? scale=None, float inf=1000000., str opsreg_pins="") -> Tensor
+opsreg::pair_update_bias(Tensor pair, Tensor update, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::triangle_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> Tensor
+opsreg::triangle_attention_aux(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> (Tensor, Tensor, Tensor)
+opsreg::triangle_multiplication(Tensor x, Tensor? mask=None, *, Tensor p_in_weight, Tensor g_in_weight, Tensor p_out_weight, Tensor g_out_weight, Tensor? p_in_bias=None, Tensor? g_in_bias=None, Tensor? p_out_bias=None, Tensor? g_out_bias=None, Tensor? norm_in_weight=None, Tensor? norm_in_bias=None, Tensor? norm_out_weight=None, Tensor? norm_out_bias=None, str direction="outgoing", float eps=1.0000000000000001e-05, str? precision=None, str opsreg_pins="") -> Tensor
+opsreg::triangle_multiplication_split(Tensor x, Tensor? mask=None, *, Tensor a_p_weight, Tensor a_g_weight, Tensor b_p_weight, Tensor b_g_weight, Tensor p_out_weight, Tensor g_out_weight, Tensor? a_p_bias=None, Tensor? a_g_bias=None, Tensor? b_p_bias=None, Tensor? b_g_bias=None, Tensor? p_out_bias=None, Tensor? g_out_bias=None, Tensor? norm_in_weight=None, Tensor? norm_in_bias=None, Tensor? norm_out_weight=None, Tensor? norm_out_bias=None, str direction="outgoing", float eps=1.0000000000000001e-05, str? precision=None, str opsreg_pins="") -> Tensor""",
     )
 
 
@@ -97,6 +104,49 @@ head.0.weight [7, 6]
 head.0.bias [7]
 head.2.weight [2, 7]
 head.2.bias [2]""",
+    )
+
+
+def test_the_keys_of_a_pairformers_checkpoint():
+    state = opsreg.nn.PairformerBlock(4, 3, 2, triangle_heads=1, triangle_head_width=5).state_dict()
+    twins = ("tri_mul_in", "tri_att_end", "transition_s")
+    assert_expected_inline(
+        "\n".join(
+            f"{key} {list(x.shape)}" for key, x in state.items() if not key.startswith(twins)
+        ),
+        """\
+attention.norm_s.weight [4]
+attention.norm_s.bias [4]
+attention.proj_q.weight [4, 4]
+attention.proj_q.bias [4]
+attention.proj_k.weight [4, 4]
+attention.proj_v.weight [4, 4]
+attention.proj_g.weight [4, 4]
+attention.proj_z.0.weight [3]
+attention.proj_z.0.bias [3]
+attention.proj_z.1.weight [2, 3]
+attention.proj_o.weight [4, 4]
+tri_mul_out.norm_in.weight [3]
+tri_mul_out.norm_in.bias [3]
+tri_mul_out.p_in.weight [6, 3]
+tri_mul_out.g_in.weight [6, 3]
+tri_mul_out.norm_out.weight [3]
+tri_mul_out.norm_out.bias [3]
+tri_mul_out.p_out.weight [3, 3]
+tri_mul_out.g_out.weight [3, 3]
+tri_att_start.layer_norm.weight [3]
+tri_att_start.layer_norm.bias [3]
+tri_att_start.linear.weight [1, 3]
+tri_att_start.mha.linear_q.weight [5, 3]
+tri_att_start.mha.linear_k.weight [5, 3]
+tri_att_start.mha.linear_v.weight [5, 3]
+tri_att_start.mha.linear_g.weight [5, 3]
+tri_att_start.mha.linear_o.weight [3, 5]
+transition_z.norm.weight [3]
+transition_z.norm.bias [3]
+transition_z.fc1.weight [12, 3]
+transition_z.fc2.weight [12, 3]
+transition_z.fc3.weight [3, 12]""",
     )
 
 
@@ -227,6 +277,16 @@ def test_a_tuning_table_of_format_1(tmp_path):
         kernels[name] = {"bytes=2 width=512": rows}
     product = {"rows": 128, "columns": 256, "depth": 64, "warps": 8, "stages": 4}
     kernels["linear_silu"] = {"keeping=True": product}
+    pixels = {"pixels": 128, "warps": 4, "stages": 3}
+    for name in ("input", "output"):
+        stage = pixels | {"channels": 64, "depth": 64}
+        kernels[f"triangle_multiplication.{name}"] = {"bytes=2 wide=True backward=False": stage}
+    for name in ("forward", "backward"):
+        kernels[f"pair_bias.{name}"] = {"bytes=2": pixels | {"columns": 128}}
+    for name in ("forward", "grad_q", "grad_kv", "grad_bias"):
+        group = {} if name == "grad_bias" else {"group": 2}
+        tile = {"held": 64, "step": 32, "warps": 4, "stages": 3, **group}
+        kernels[f"pair_attention.{name}"] = {"bytes=2 width=32 shared=True": tile}
     (tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"sm90": kernels}}))
     assert tables.read(tmp_path / "tuning.json") == {"sm90": kernels}
 

@@ -101,3 +101,11 @@ def test_the_trained_ranker_is_the_same_in_any_number_of_processes(python, root,
     first = losses(2, "--epochs=2", "--checkpoint", tmp_path, "--no-balance")
     rest = losses(3, "--fsdp", "--checkpoint", tmp_path)
     assert first + rest == pytest.approx(losses(0), abs=2e-4)
+
+
+@pytest.mark.full
+def test_the_pairformers_package_matches_eager_at_every_size(python, root):
+    printed = python([root / "examples/pairformer.py"]).stdout
+    distances = [float(x) for x in re.findall(r"(\S+) from eager", printed)]
+    assert len(distances) >= 4
+    assert all(x < (0.02 if torch.cuda.is_available() else 1e-5) for x in distances)

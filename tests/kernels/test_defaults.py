@@ -7,7 +7,7 @@ import torch
 
 import opsreg
 from opsreg import targets
-from opsreg.testing import simulation
+from opsreg.testing import races, simulation
 
 QUICK = [("sm86", "bfloat16", 256, False), ("sm120", "float32", 128, True)]
 CARDS = ("sm80", "sm86", "sm89", "sm90", "sm100", "sm120")
@@ -44,3 +44,24 @@ def test_paged_attention_builds_within_shared_memory(card, dtype, width):
         )
     (binary,) = (binary for binary in binaries if binary.name.startswith("attention"))
     assert binary.metadata.shared <= targets.named(card).shared_memory
+
+
+PAIR_QUICK = [("sm86", "bfloat16", 512)]
+PAIR_CASES = [
+    pytest.param(*case, marks=() if case in PAIR_QUICK else pytest.mark.full)
+    for case in itertools.product(CARDS, ("bfloat16", "float32"), (128, 512))
+]
+
+
+@pytest.mark.parametrize(("card", "dtype", "width"), PAIR_CASES)
+def test_the_pair_ops_build_within_shared_memory_and_without_a_race(card, dtype, width):
+    block = opsreg.nn.PairformerBlock(4 * width, width, triangle_head_width=width // 4)
+    block.to(getattr(torch, dtype))
+    single, pair = (
+        torch.zeros(shape, dtype=getattr(torch, dtype), requires_grad=True)
+        for shape in ((1, 32, 4 * width), (1, 32, 32, width))
+    )
+    with opsreg.pin("triton"), simulation.built_for(card) as binaries:
+        block(single, pair, torch.ones(1, 32))[0].sum().backward()
+    assert max(binary.metadata.shared for binary in binaries) <= targets.named(card).shared_memory
+    assert not any(races.has_race(binary.asm["ttgir"]) for binary in binaries)

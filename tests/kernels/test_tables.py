@@ -79,7 +79,8 @@ def test_launchers_ask_for_the_keys_that_tables_may_hold():
     asked = {}
     with tables.choosing(asked.__setitem__), simulation.recorded(launching=False):
         hstu = "hstu_attention_layer", "hstu_paged_attention", "hstu_position_time"
-        for op in (*hstu, "jagged_concat", "jagged_bmm"):
+        pair = "triangle_multiplication", "triangle_attention", "pair_bias"
+        for op in (*hstu, *pair, "jagged_concat", "jagged_bmm"):
             trial = Trial(getattr(opsreg.ops, op), "triton", 1, torch.float16, "cpu", True)
             with targets.assume(targets.named("sm90")):
                 trial.evaluate(trial.op, trial.arguments())

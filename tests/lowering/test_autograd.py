@@ -89,3 +89,19 @@ def test_a_forward_may_ask_whether_a_backward_follows(name):
     with torch.no_grad():
         double(x, y)
     assert asked == [("x",), ()]
+
+
+def test_a_backward_may_ask_for_a_dtype_without_keeping_the_tensor(op):
+    asked = []
+
+    def backward(grad, exp, weight_dtype):
+        asked.append(weight_dtype)
+        return {"weight": (grad * exp).to(weight_dtype)}
+
+    add_kernel(op, backward)
+    weight = torch.ones(2, dtype=torch.float16, requires_grad=True)
+    changed = weight.clone()
+    out = op(torch.zeros(2), changed)
+    changed.zero_()
+    out.sum().backward()
+    assert (asked, weight.grad.tolist()) == ([torch.float16], [1, 1])
