@@ -136,4 +136,8 @@ WORKLOADS = {
     "P5": partial(triangle_attention, 384),
     "P6": partial(triangle_attention, 768),
     "P7": partial(pair_bias_attention, 768),
+    "P1-short": partial(multiplication, 203, 128, 128),
+    "P1-narrow": partial(multiplication, 777, 64, 64),
+    "P5-odd": partial(triangle_attention, 333),
+    "P5-wide": partial(triangle_attention, 400, 2, 64),
 }

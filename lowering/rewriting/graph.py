@@ -53,7 +53,7 @@ def find(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> li
     if (fake_mode := graphs.fake_mode_of(graph)) is None:
         return []
     found: list[Rewrite] = []
-    with fake_mode, graphs.without_guards(fake_mode):
+    with fake_mode, graphs.without_guards(fake_mode), graphs.with_symbolic_composites():
         reading = Reading(graph)
         for entry in rewritable() if entries is None else entries:
             for root in (node for node in reading.modes if node in reading.term):

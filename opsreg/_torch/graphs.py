@@ -104,6 +104,13 @@ def without_guards(mode: FakeTensorMode) -> AbstractContextManager[Any]:
     return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
 
 
+def with_symbolic_composites() -> AbstractContextManager[Any]:
+    """Without it, torch 2.11's `linear` refuses symbolic sizes in more than two axes."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 @functools.lru_cache(maxsize=4096)
 def cancelled(expression: Any) -> Any:
     """With exact divisions made. Torch leaves N² // N where it unflattens a square."""

@@ -99,7 +99,7 @@ def input_stage_kernel(
 
 @triton.jit
 def _masked(x, kept, HIDES: tl.constexpr):
-    return tl.where(kept, x, 0.0) if HIDES else x * kept.to(tl.float32)
+    return tl.where(kept != 0, x, 0.0) if HIDES else x * kept.to(tl.float32)
 
 
 @triton.jit

@@ -106,7 +106,8 @@ def _update(given: Mapping[str, Any], sides: list[tuple[str, str]]) -> Tensor:
     if mask is not None:
         factor = mask[..., None]
         ab = ab.where(factor, 0) if mask.dtype == torch.bool else (ab * factor).to(working)
-    t = spellings.product(*ab.chunk(2, dim=-1), given["direction"])
+    a, b = ab.chunk(2, dim=-1)
+    t = spellings.product(a, b, given["direction"])
     out = linear("g_out", y).sigmoid() * linear("p_out", norm("norm_out", t))
     return out.to(dtype).contiguous()
 

@@ -20,9 +20,7 @@ class _Layers:
         if not (self._keeps_bfloat16 and x.dtype == torch.bfloat16):
             return self._apply(name, x, weight, bias)
         with torch.autocast(x.device.type, enabled=False):
-            return self._apply(
-                name, x, *(w if w is None else w.to(x.dtype) for w in (weight, bias))
-            )
+            return self._apply(name, x, weight.to(x), None if bias is None else bias.to(x))
 
     def _apply(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if name.startswith("norm"):

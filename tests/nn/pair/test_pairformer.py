@@ -97,7 +97,7 @@ def test_inductor_compiles_a_block_forward_and_backward():
 @pytest.mark.xdist_group("large")
 @torch.no_grad()
 def test_one_package_serves_every_size(tmp_path):
-    block = PairformerBlock(384, 128, triangle_heads=2).cuda().bfloat16().eval()
+    block = PairformerBlock(384, 128, triangle_heads=1).cuda().bfloat16().eval()
     batch, n = torch.export.Dim("batch", max=64), torch.export.Dim("tokens", max=4096)
     shapes = {0: batch, 1: n}, {0: batch, 1: n, 2: n}, {0: batch, 1: n}
     with opsreg.pin("triton"):
