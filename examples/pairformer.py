@@ -37,7 +37,10 @@ def distance(got: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> float:
 
 def main() -> None:
     block, args, shapes = build()
-    print(opsreg.coverage.report(block, args, dynamic_shapes=shapes, target="sm90"))
+    found = opsreg.coverage.report(block, args, dynamic_shapes=shapes, target="sm90")
+    for call in found.calls:
+        print(f"{call.module or 'the block':14} {call.decisions['export']}")
+    print(f"{len(found.graph_breaks)} graph breaks and {len(found.blockers)} export blockers")
 
     print("Compiling, which takes a minute or two ...", flush=True)
     single, pair = torch.compile(block, fullgraph=True)(*args)

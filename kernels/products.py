@@ -66,7 +66,7 @@ def _product_kernel(
 
 def product(a: Tensor, b: Tensor, passes: int, *, splits: int = 1) -> Tensor:
     """`a @ b` of two matrices or two batches. In float32, `splits` programs share each sum."""
-    if a.element_size() == 2:
+    if a.element_size() == 2 or not targets.of(a.device).arch:
         return torch.mm(a, b) if a.ndim == 2 else torch.bmm(a, b)
     if a.ndim == 2:
         return product(a[None], b[None], passes, splits=splits)[0]

@@ -205,5 +205,6 @@ def test_what_is_known_of_a_size_adds_no_guard():
 
 def test_only_exact_divisions_are_cancelled():
     size = first_size(exported(Dim("n")))
-    exact, inexact = (_torch.expression(x) for x in ((size * size) // size, (size * size) // 3))
+    side = (size * size) // size
+    exact, inexact = (_torch.expression(x) for x in ((side * side) // side, (size * size) // 3))
     assert (cancelled(exact), cancelled(inexact)) == (_torch.expression(size), inexact)

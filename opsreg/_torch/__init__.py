@@ -166,8 +166,8 @@ def expression(symbolic: Any) -> Any:
 def sizes_from_zero() -> Iterator[None]:
     """Stops the tracer from assuming that a dynamic size is at least 2.
 
-    Torch's C++ still asks whether a size is 0 or 1, to skip a copy. It gets the answer for larger
-    sizes, as in any export, and no guard. A model's own branch on a size is guarded, so refused.
+    Torch still asks whether a size is 0 or 1, to skip a copy or pick a layout. It gets the answer
+    for larger sizes, as in any export, and no guard. A model's own branch is guarded, so refused.
     """
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental import _config
@@ -186,7 +186,8 @@ def sizes_from_zero() -> Iterator[None]:
         return symbol
 
     def answer(node: Any, cpp_file: str, line: int) -> bool:
-        if cpp_file and node.hint is not None and _config.backed_size_oblivious:
+        of_layout = cpp_file or sys._getframe(3).f_code.co_name.startswith("are_strides_like")
+        if of_layout and node.hint is not None and _config.backed_size_oblivious:
             known = {s: node.shape_env.var_to_range[s] for s in node.expr.free_symbols}
             small = {s: r for s, r in known.items() if 0 <= r.lower < 2 <= r.upper}
             larger = known | {s: ValueRanges(2, r.upper) for s, r in small.items()}

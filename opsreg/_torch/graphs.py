@@ -117,13 +117,14 @@ def cancelled(expression: Any) -> Any:
     import sympy
     from torch.utils._sympy.functions import FloorDiv
 
-    def divided(dividend: Any, divisor: Any) -> Any:
-        quotient = sympy.cancel(dividend / divisor)
-        return (
-            quotient if sympy.denom(sympy.together(quotient)) == 1 else FloorDiv(dividend, divisor)
-        )
-
-    return expression.replace(FloorDiv, divided)
+    if not expression.has(FloorDiv):
+        return expression
+    parts = [cancelled(part) for part in expression.args]
+    if isinstance(expression, FloorDiv):
+        quotient = sympy.cancel(parts[0] / parts[1])
+        if sympy.denom(sympy.together(quotient)) == 1:
+            return quotient
+    return expression.func(*parts)
 
 
 @contextmanager

@@ -95,10 +95,12 @@ def autocast(trial: Trial) -> None:
     exact = trial.evaluate(trial.entry.reference, arguments)
     for name, x in got.items():
         require(x.dtype == expected[name].dtype, f"{name} is {x.dtype}, not {expected[name].dtype}")
-        if x.is_floating_point() and x.numel():
+        finite = exact[name].isfinite()
+        require(identical(x[~finite].double(), exact[name][~finite].double()), f"{name} differs")
+        if x.is_floating_point() and finite.any():
             # The gradient of a tensor that keeps float32 is still made from 16-bit values.
-            error, allowed = ((y - exact[name]).abs().max() for y in (x, expected[name]))
-            allowed = 2 * allowed + torch.finfo(dtype).eps * exact[name].abs().max()
+            error, allowed = ((y - exact[name])[finite].abs().max() for y in (x, expected[name]))
+            allowed = 2 * allowed + torch.finfo(dtype).eps * exact[name][finite].abs().max()
             require(error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed")
 
 

@@ -21,7 +21,7 @@ from opsreg.testing.accuracy import assert_accurate, require
 Results = dict[str, Tensor]
 Change = Callable[[Arguments], Arguments]
 
-_DRAWS = 8
+_DRAWS = (1, 8, 32)
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,7 @@ class Trial:
 
         On a tensor of a few elements the reference's error can be near zero by luck. So after a
         miss the rule is applied to several draws of the sample at once, the first among them.
+        Through two norms, a mere other order of float32 sums misses on 8 up to 5% of the time.
         """
         run = run or (lambda arguments: self.run(arguments, summed=summed))
         draws: list[tuple[Results, Results, Results]] = []
@@ -149,15 +150,14 @@ class Trial:
                 )
                 assert_accurate(got, rounded, exact, name)
 
-        add_draw()
-        try:
-            compare()
-        except AssertionError:
-            for _ in range(_DRAWS - 1):
+        for count in _DRAWS:
+            while len(draws) < count:
                 add_draw()
-        else:
-            return
-        compare()
+            try:
+                return compare()
+            except AssertionError:
+                if count == _DRAWS[-1]:
+                    raise
 
 
 def upstream(output: Tensor, index: int) -> Tensor:

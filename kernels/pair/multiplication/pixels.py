@@ -211,8 +211,7 @@ def _norm_backward_kernel(
         mean, slope = _mean(scaled, WIDTH), _mean(along, WIDTH)
         for run in tl.static_range(len(scales)):
             at, mask = _given(grad_x, space, first, run, ROWS, WIDTH, PLANES)
-            # One column's is zero, but an FMA would leave a rounding over √eps.
-            result = (scaled[run] - mean - standard[run] * slope) * inverse_deviation * (WIDTH > 1)
+            result = (scaled[run] - mean - standard[run] * slope) * inverse_deviation
             tl.store(at, result, mask)
     for run in tl.static_range(len(scales)):
         column, inside = _channels(run, WIDTH)

@@ -80,7 +80,7 @@ class PairformerBlock(Aliased):
             pair = pair + self._dropped(module(pair, pair_mask), shared_axis=2)
         pair = pair + self._dropped(self.tri_att_end(pair, pair_mask), shared_axis=1)
         update, device = self.transition_z(pair), pair.device.type
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        if device == "meta" or not torch.is_autocast_enabled(device):
             return self._finish(single, pair, update, mask)
         with torch.autocast(device, enabled=False):
             return self._finish(single.to(self.attention.proj_q.weight.dtype), pair, update, mask)

@@ -17,7 +17,7 @@ from opsreg.kernels.products import PASSES
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of
 from opsreg.ops.pair import spellings
 from opsreg.ops.pair.norm import normalize
-from opsreg.registry.requirements import at_most, dtypes, gpu
+from opsreg.registry.requirements import Requirement, at_most, dtypes, gpu
 
 _NORMS = ("norm_in_weight", "norm_in_bias", "norm_out_weight", "norm_out_bias")
 _STACKED = ("p_in_weight", "g_in_weight", "p_in_bias", "g_in_bias")
@@ -136,6 +136,9 @@ def _(x: Tensor, mask: Tensor | None, p_out_weight: Tensor, **rest: Any) -> Tens
     leading = " ".join(f"batch{axis}" for axis in range(x.ndim - 3))
     shapes = Shapes()
     shapes.expect("x", x, f"{leading} tokens tokens width", FLOATS)
+    if mask is not None and mask.ndim != x.ndim - 1:
+        came = f"mask has shape {list(mask.shape)} and x {list(x.shape)}"
+        raise ArgumentError(f"{came}, but mask must have all of x's axes except the last")
     shapes.expect("mask", mask, f"{leading} tokens tokens")
     shapes.expect("p_out_weight", p_out_weight, "width hidden", FLOATS)
     at_least("the width of x", shapes["width"], 1)
@@ -170,6 +173,10 @@ _TRITON = [
     dtypes(*KERNEL_FLOATS),
     at_most("p_out_weight", 0, launchers.WIDEST),
     at_most("p_out_weight", 1, launchers.WIDEST),
+    # A narrower norm is so ill-conditioned that two orders of rounding break the accuracy rule.
+    Requirement(
+        lambda call: min(call["p_out_weight"].shape) >= 8, "it needs both widths to be at least 8"
+    ),
 ]
 triangle_multiplication.kernel(
     "triton", requires=_TRITON, backward=launchers.backward, saves=["t"]
@@ -201,7 +208,7 @@ def _sample(
 
 
 def _samples(make: Any, *, split: bool) -> Iterator[Any]:
-    yield _sample(make, (1, 5, 5), 24, 10, split=split, mask=make(1, 5, 5))
+    yield _sample(make, (1, 11, 11), 24, 20, split=split, mask=make(1, 11, 11).abs() + 0.5)
     holes = make.randint(0, 4, (2, 9, 9)) > 0
     yield _sample(make, (2, 9, 9), 8, 16, split=split, mask=holes, direction="incoming", eps=1e-3)
 

@@ -5,6 +5,7 @@ import torch
 
 import opsreg
 from opsreg import _torch
+from opsreg.export.tracing import for_inference, trace
 from opsreg.nn import PairformerBlock
 from opsreg.testing import simulation
 
@@ -70,6 +71,14 @@ def test_one_whole_graph_serves_every_size_forward_and_backward(traced, graphs, 
                 got, with_gradients(block, block, args), atol=1e-3, rtol=1e-3
             )
     assert [bool(list(_torch.triton_launches(graph))) for graph in graphs] == [True, True]
+
+
+def test_the_references_export_for_every_size_from_one():
+    block, n = small_block(), torch.export.Dim("tokens")
+    with for_inference(block):
+        program = trace(block, inputs(block, 2, 6), ({1: n}, {1: n, 2: n}, {1: n})).module()
+        for args in (inputs(block, 2, 1), inputs(block, 2, 9)):
+            torch.testing.assert_close(program(*args), block(*args))
 
 
 def assert_accurate(got, block, args, results):

@@ -79,7 +79,7 @@ OPS = {
 
 @pytest.mark.parametrize("spelling", OPS)
 @pytest.mark.parametrize(
-    ("direction", "dynamic", "autocast"), [("outgoing", True, False), ("incoming", False, True)]
+    ("direction", "dynamic", "autocast"), [("incoming", True, False), ("outgoing", False, True)]
 )
 def test_a_models_own_spelling_is_found(spelling, direction, dynamic, autocast):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
