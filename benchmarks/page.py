@@ -35,6 +35,7 @@ def tables(rows: Rows) -> dict[str, str]:
     others = [
         row for row in ordered if row["contender"] in (f"{OURS} compiled", f"{OURS} packaged")
     ]
+    pair = [r for r in ordered if r["workload"][0] == "P" and r["contender"].startswith(OURS)]
     rewritten = [row for row in ordered if row["contender"] == f"{OURS} rewritten"]
     return {
         "attention": _table(rows, ours(r"A\d"), PEERS),
@@ -42,7 +43,8 @@ def tables(rows: Rows) -> dict[str, str]:
         "neighbours": _table(rows, ours(r"A\d-.*|delta"), (REFERENCE,)),
         "single": _table(rows, ours(r"(?!delta)[a-z-]+"), (REFERENCE,)),
         "rewritten": _table(rows, rewritten, ("compiled formula",)),
-        "compiled": _table(rows, others, (OURS,)),
+        "compiled": _table(rows, [row for row in others if row not in pair], (OURS,)),
+        "pair": _table(rows, pair, ("cuEquivariance",)),
     }
 
 

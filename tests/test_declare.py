@@ -168,6 +168,6 @@ OP's kernel 'k': requires must hold Requirements, such as opsreg.gpu()
 OP's kernel 'k' names 'y', which is not among x, bias, scale, needs_grad
 OP's kernel 'k' must take the op's argument 'x'
 OP's kernel 'k' saves 'bias', but that name is taken
-the backward of OP's kernel 'k' names 'mean', which is not among x, bias, scale, x_shape, bias_shape, needs_grad""",
+the backward of OP's kernel 'k' names 'mean', which is not among x, bias, scale, x_shape, x_dtype, bias_shape, bias_dtype, needs_grad""",
     )
     assert op.routes == ["reference"]

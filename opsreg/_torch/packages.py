@@ -2,9 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -49,9 +51,29 @@ def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     options: dict[str, Any] = {"always_keep_tensor_constants": True}
     if any(x.numel() == 1 and x.is_floating_point() for x in program.state_dict.values()):
         options["joint_graph_constant_folding"] = False
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _keeping_equal_layouts():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+
+
+@contextmanager
+def _keeping_equal_layouts() -> Iterator[None]:
+    """Stops Inductor from wrapping a launch's tensor anew where only the strides' spelling differs.
+
+    A size that may be 0 makes a stride Max(1, n) in the graph and n in Inductor. It would take the
+    wrapped tensor for a copy, copy that back into itself, and fail.
+    """
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+
+    match = ir.try_match_insignificant_strides
+
+    def matched(tensor: Any, strides: Any) -> Any:
+        is_launch = "triton_kernel_wrapper" in str(getattr(V.graph.current_node, "target", ""))
+        return tensor if is_launch else match(tensor, strides)
+
+    with patch.object(ir, "try_match_insignificant_strides", matched):
+        yield
 
 
 def loader(path: Path, device_index: int) -> Any:

@@ -14,7 +14,7 @@ from opsreg.lowering.validation import as_tuple, fake_outputs
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.testing.accuracy import identical, require
-from opsreg.testing.trial import Change, Trial, upstream, widened
+from opsreg.testing.trial import Change, Results, Trial, upstream, widened
 
 
 def accuracy(trial: Trial) -> None:
@@ -88,20 +88,24 @@ def autocast(trial: Trial) -> None:
         with torch.autocast(trial.device, dtype):
             return trial.op(**given)
 
-    with pin(REFERENCE):
-        expected = trial.evaluate(under_autocast, arguments)
-    with trial.routed():
-        got = trial.evaluate(under_autocast, arguments)
-    exact = trial.evaluate(trial.entry.reference, arguments)
-    for name, x in got.items():
-        require(x.dtype == expected[name].dtype, f"{name} is {x.dtype}, not {expected[name].dtype}")
-        finite = exact[name].isfinite()
-        require(identical(x[~finite].double(), exact[name][~finite].double()), f"{name} differs")
-        if x.is_floating_point() and finite.any():
+    def results(arguments: Arguments) -> tuple[Results, Results, Results]:
+        with pin(REFERENCE):
+            expected = trial.evaluate(under_autocast, arguments)
+        with trial.routed():
+            got = trial.evaluate(under_autocast, arguments)
+        return got, expected, trial.evaluate(trial.entry.reference, arguments)
+
+    def rule(got: Tensor, expected: Tensor, exact: Tensor, name: str) -> None:
+        require(got.dtype == expected.dtype, f"{name} is {got.dtype}, not {expected.dtype}")
+        finite = exact.isfinite()
+        require(identical(got[~finite].double(), exact[~finite].double()), f"{name} differs")
+        if got.is_floating_point() and finite.any():
             # The gradient of a tensor that keeps float32 is still made from 16-bit values.
-            error, allowed = ((y - exact[name])[finite].abs().max() for y in (x, expected[name]))
-            allowed = 2 * allowed + torch.finfo(dtype).eps * exact[name][finite].abs().max()
+            error, allowed = ((x - exact)[finite].abs().max() for x in (got, expected))
+            allowed = 2 * allowed + torch.finfo(dtype).eps * exact[finite].abs().max()
             require(error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed")
+
+    trial.compare(results, rule)
 
 
 def dropout(trial: Trial) -> None:

@@ -124,37 +124,43 @@ class Trial:
         *,
         summed: bool = False,
     ) -> None:
-        """Holds `run`, by default the eager route, to the accuracy rule on the changed sample.
+        """Holds `run`, by default the eager route, to the accuracy rule on the changed sample."""
+        run = run or (lambda arguments: self.run(arguments, summed=summed))
+
+        def results(arguments: Arguments) -> tuple[Results, Results, Results]:
+            arguments = change(arguments)
+            rounded = self.expected(arguments, summed=summed)
+            exact = self.expected(widened(arguments), summed=summed)
+            return run(arguments), rounded, exact
+
+        self.compare(results, assert_accurate)
+
+    def compare(
+        self,
+        results: Callable[[Arguments], tuple[Results, Results, Results]],
+        rule: Callable[[Tensor, Tensor, Tensor, str], None],
+    ) -> None:
+        """Applies `rule` to each result of the route, of the reference, and of an exact one.
 
         On a tensor of a few elements the reference's error can be near zero by luck. So after a
         miss the rule is applied to several draws of the sample at once, the first among them.
         Through two norms, a mere other order of float32 sums misses on 8 up to 5% of the time.
         """
-        run = run or (lambda arguments: self.run(arguments, summed=summed))
         draws: list[tuple[Results, Results, Results]] = []
-
-        def add_draw() -> None:
-            arguments = change(self.arguments(seed=len(draws)))
-            rounded = self.expected(arguments, summed=summed)
-            exact = self.expected(widened(arguments), summed=summed)
-            got = run(arguments)
-            require(got.keys() == rounded.keys(), f"got {list(got)}, not {list(rounded)}")
-            for name, x in got.items():
-                require(x.shape == rounded[name].shape, f"{name} has shape {list(x.shape)}")
-            draws.append((got, rounded, exact))
-
-        def compare() -> None:
-            for name in draws[0][0]:
-                got, rounded, exact = (
-                    torch.cat([one[n][name].flatten() for one in draws]) for n in range(3)
-                )
-                assert_accurate(got, rounded, exact, name)
-
         for count in _DRAWS:
             while len(draws) < count:
-                add_draw()
+                draws.append(results(self.arguments(seed=len(draws))))
+                got, rounded, _ = draws[-1]
+                require(got.keys() == rounded.keys(), f"got {list(got)}, not {list(rounded)}")
+                for name, x in got.items():
+                    require(x.shape == rounded[name].shape, f"{name} has shape {list(x.shape)}")
             try:
-                return compare()
+                for name in got:
+                    ours, plain, exact = (
+                        torch.cat([one[n][name].flatten() for one in draws]) for n in range(3)
+                    )
+                    rule(ours, plain, exact, name)
+                return
             except AssertionError:
                 if count == _DRAWS[-1]:
                     raise

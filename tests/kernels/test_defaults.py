@@ -46,14 +46,10 @@ def test_paged_attention_builds_within_shared_memory(card, dtype, width):
     assert binary.metadata.shared <= targets.named(card).shared_memory
 
 
-PAIR_QUICK = [("sm86", "bfloat16", 512)]
-PAIR_CASES = [
-    pytest.param(*case, marks=() if case in PAIR_QUICK else pytest.mark.full)
-    for case in itertools.product(CARDS, ("bfloat16", "float32"), (128, 512))
-]
-
-
-@pytest.mark.parametrize(("card", "dtype", "width"), PAIR_CASES)
+@pytest.mark.full
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("width", [128, 512])
 def test_the_pair_ops_build_within_shared_memory_and_without_a_race(card, dtype, width):
     block = opsreg.nn.PairformerBlock(4 * width, width, triangle_head_width=width // 4)
     block.to(getattr(torch, dtype))

@@ -16,6 +16,8 @@ WIDEST = 128
 BLANK_SCORE = -1e9
 """Of every key of a row that is masked whole."""
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 2048, 16
+_NARROW = 8
+"""Under this width float32 rounds a score so seldom that TF32x3 breaks the accuracy rule."""
 
 
 class Saved(NamedTuple):
@@ -101,6 +103,6 @@ class Attention:
         launch(
             kernel, grid, *(part for x in views for part in (x, *x.stride()[:4])), *buffers,
             rows, queries, self.k.shape[3], scale,
-            HEADS=int(heads), WIDTH=int(width), UNIT=8 if aligned else 1, PASSES=passes(self.q),
-            **constants,
+            HEADS=int(heads), WIDTH=int(width), UNIT=8 if aligned else 1,
+            PASSES=passes(self.q) if int(width) >= _NARROW else 0, **constants,
         )

@@ -157,8 +157,8 @@ def _(x: Tensor, mask: Tensor | None, p_out_weight: Tensor, **rest: Any) -> Tens
     return p_out_weight.new_empty(x.shape)
 
 
-def _split_forward(**arguments: Any) -> tuple[Tensor, Tensor]:
-    return launchers.forward(**stacked(arguments))
+def _split_forward(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Tensor, Tensor]:
+    return launchers.forward(needs_grad, **stacked(arguments))
 
 
 def _split_backward(grad: Tensor, needs_grad: tuple[str, ...], **kept: Any) -> dict[str, Any]:

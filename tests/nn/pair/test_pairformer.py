@@ -59,18 +59,20 @@ def test_autocast_leaves_the_single_in_float32():
     assert [x.dtype for x in outputs] == [torch.float32, torch.bfloat16]
 
 
-def test_one_whole_graph_serves_every_size_forward_and_backward(traced, graphs, device):
+@pytest.mark.parametrize("route", ["reference", pytest.param("triton", marks=pytest.mark.full)])
+def test_one_whole_graph_serves_every_size_forward_and_backward(traced, graphs, device, route):
     block = small_block(device)
     compiled = traced(block, dynamic=True)
     for batch, tokens in ((2, 5), (3, 7)):
         args = inputs(block, batch, tokens)
-        with simulation.recorded() if device == "cuda" else simulation.simulated("sm90"):
+        as_on_gpu = simulation.recorded() if device == "cuda" else simulation.simulated("sm90")
+        with as_on_gpu, opsreg.pin(route):
             got = with_gradients(compiled, block, args)
         with opsreg.pin("reference"):
-            torch.testing.assert_close(
-                got, with_gradients(block, block, args), atol=1e-3, rtol=1e-3
-            )
-    assert [bool(list(_torch.triton_launches(graph))) for graph in graphs] == [True, True]
+            expected = with_gradients(block, block, args)
+        torch.testing.assert_close(got, expected, atol=1e-3, rtol=1e-3)
+    launches = [bool(list(_torch.triton_launches(graph))) for graph in graphs]
+    assert launches == 2 * [route == "triton"]
 
 
 def test_the_references_export_for_every_size_from_one():
@@ -114,7 +116,7 @@ def test_one_package_serves_every_size(tmp_path):
             block, inputs(block, 2, 24), tmp_path / "block.pt2", dynamic_shapes=shapes
         )
     served = opsreg.export.load(path)
-    assert {route.route for route in served.manifest.routes} == {"triton"}
+    assert {route["route"] for route in served.manifest["routes"]} == {"triton"}
     for size in ((1, 1), (3, 37), (1, 500), (1, 1024)):
         args = inputs(block, *size)
         assert_accurate(served(*args), block, args, lambda model, args: model(*args))

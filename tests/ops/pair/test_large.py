@@ -36,12 +36,12 @@ def assert_accurate(got, formula, *args):
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
-def test_multiplication_is_right_in_its_last_rows(on_kernels, direction):
+def test_multiplication_is_right_in_its_last_rows(direction):
     model, x = (
         TriangleMultiplication(128, direction=direction).cuda().bfloat16(),
         leaf(2, N, N, 128),
     )
-    with on_kernels():
+    with opsreg.pin("triton"):
         corner = model(x)[1, LAST, LAST]
         (grad,) = torch.autograd.grad(corner.sum(), x)
 
@@ -61,7 +61,7 @@ def test_multiplication_is_right_in_its_last_rows(on_kernels, direction):
     assert_accurate([corner, edge(grad)], formula, edge(x))
 
 
-def test_triangle_attention_is_right_in_its_last_rows(on_kernels):
+def test_triangle_attention_is_right_in_its_last_rows():
     (q, k, v), bias = (leaf(2, N, 4, N, 32) for _ in range(3)), leaf(2, 4, N, N)
 
     def formula(*args):
@@ -69,12 +69,12 @@ def test_triangle_attention_is_right_in_its_last_rows(on_kernels):
         *grads, grad_bias = torch.autograd.grad(out.sum(), args)
         return out, *(grad[-1:, LAST] for grad in grads), grad_bias[-1:]
 
-    with on_kernels():
+    with opsreg.pin("triton"):
         got = formula(q, k, v, bias)
     assert_accurate(got, formula, *(x[1:, LAST] for x in (q, k, v)), bias[1:])
 
 
-def test_the_handoff_is_right_in_its_last_rows(on_kernels):
+def test_the_handoff_is_right_in_its_last_rows():
     pair, update, weight = leaf(2, N, N, 128), leaf(2, N, N, 128), leaf(16, 128)
 
     def formula(pair, update, weight):
@@ -83,6 +83,6 @@ def test_the_handoff_is_right_in_its_last_rows(on_kernels):
         grad_pair, grad_weight = torch.autograd.grad(z.sum() + bias.sum(), (pair, weight))
         return z, bias, grad_pair[-1:, LAST], grad_weight
 
-    with on_kernels():
+    with opsreg.pin("triton"):
         got = formula(pair, update, weight)
     assert_accurate(got, formula, pair[1:, LAST], update[1:, LAST], weight)

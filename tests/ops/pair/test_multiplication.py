@@ -18,6 +18,17 @@ def test_padding_under_a_boolean_mask_changes_no_valid_pixel(route, routed, devi
         torch.testing.assert_close(model(padded, ~padded[..., 0].isnan())[:5, :5], model(x))
 
 
+def test_wide_inference_equals_the_forward_that_keeps_the_product(on_kernels, device):
+    model, x = (
+        TriangleMultiplication(24, 40, bias=True).to(device),
+        torch.randn(5, 5, 24).to(device),
+    )
+    with on_kernels():
+        keeping = model(x)
+        with torch.no_grad():
+            assert torch.equal(model(x), keeping)
+
+
 class ByEinsum(nn.Module):
     """In Boltz's manner: no linear biases, and the product in float32."""
 
