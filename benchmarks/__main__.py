@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, pair, rewriting, single_ops, stack
+from benchmarks import attention, llm, pair, rewriting, single_ops, stack
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, ceilings, measure
 
 FORMAT = 1
@@ -19,6 +19,7 @@ WORKLOADS: dict[str, Any] = (
     | single_ops.WORKLOADS
     | rewriting.WORKLOADS
     | pair.WORKLOADS
+    | llm.WORKLOADS
 )
 CONTENDERS = [
     OURS,
@@ -30,6 +31,7 @@ CONTENDERS = [
     "Meta Triton",
     "Meta CUTLASS",
     pair.PEER,
+    *llm.PEERS,
 ]
 _ROW = "{:14} {:18} {:7} {:>8} {:>8} {:>6} {:>7} {:>7}"
 

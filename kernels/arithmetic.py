@@ -21,6 +21,12 @@ def clamp(x, low, high):
 
 
 @triton.jit
+def multiple(stride, UNIT: tl.constexpr):
+    """A stride that UNIT divides, in 64 bits. Triton itself would notice only multiples of 16."""
+    return tl.cast(stride, tl.int64) // UNIT * UNIT
+
+
+@triton.jit
 def sigmoid(x):
     return 1.0 / (1.0 + tl.exp(-x))
 

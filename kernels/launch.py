@@ -1,11 +1,13 @@
 """What every launcher needs. Under tracing a row count is symbolic, and nothing branches on it."""
 
+import contextvars
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsreg import _torch, targets
+from opsreg._triton import triton
 
 
 def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
@@ -18,6 +20,31 @@ def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any
     elif 0 not in grid:
         return kernel[grid](*args, **kwargs)
     return None
+
+
+def launch_either(
+    kernel: Any, grid: tuple[Any, ...], chosen: dict[str, Any], other: dict[str, Any],
+    *args: Any, **kwargs: Any,
+) -> None:
+    """Launches with the constants `chosen` for this size of call.
+
+    A first eager launch builds the `other` too, so that no later size pauses. The kernel may make
+    TMA descriptors, whose memory Triton asks for in a context that leaves the user's own alone.
+    """
+
+    def run() -> Any:
+        triton.set_allocator(lambda size, *_: args[0].new_empty(size, dtype=torch.int8))
+        return launch(kernel, grid, *args, **kwargs, **chosen)
+
+    if is_first_launch(contextvars.copy_context().run(run)):
+        kernel.warmup(*args, grid=(1,), **kwargs, **other)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """Of a device that is only simulated, few."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def is_first_launch(binary: Any) -> bool:

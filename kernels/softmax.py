@@ -17,10 +17,11 @@ def start_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_keys(state, scores, values, PASSES: tl.constexpr):
+def add_keys(state, scores, values, PASSES: tl.constexpr, factor=1.0):
+    """The scores are yet to be multiplied by a positive `factor`, which here costs nothing."""
     top, total, acc = state
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+    weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
     acc = multiply(weights.to(values.dtype), values, acc * fade[:, None], PASSES)
     return new_top, total * fade + tl.sum(weights, 1), acc
 

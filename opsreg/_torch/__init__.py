@@ -149,6 +149,11 @@ def example_size(size: Any) -> int:
     return int(example_value(size) or 0) if isinstance(size, torch.SymInt) else size
 
 
+def version(x: torch.Tensor) -> int:
+    """Rises with each write in place, except under inference mode."""
+    return 0 if x.is_inference() else x._version
+
+
 def is_known(condition: bool | torch.SymBool) -> bool:
     """Whether it holds at every size, found without a guard."""
     if isinstance(condition, bool):

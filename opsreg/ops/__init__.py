@@ -16,6 +16,12 @@ from opsreg.ops.jagged.bmm import jagged_bmm
 from opsreg.ops.jagged.concat import jagged_concat, jagged_split
 from opsreg.ops.jagged.offsets import jagged_offsets
 from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
+from opsreg.ops.moe.experts import moe_experts
+from opsreg.ops.moe.grouped_mm import grouped_mm
+from opsreg.ops.moe.permutation import moe_permute, moe_unpermute
+from opsreg.ops.moe.routing import topk_softmax
+from opsreg.ops.paged.attention import paged_attention
+from opsreg.ops.paged.mla import paged_mla
 from opsreg.ops.paged.write import paged_write
 from opsreg.ops.pair.bias import pair_bias, pair_update_bias
 from opsreg.ops.pair.multiplication import triangle_multiplication, triangle_multiplication_split
@@ -26,6 +32,7 @@ __all__ = [
     "embedding_gather",
     "embedding_reset",
     "embedding_update",
+    "grouped_mm",
     "hash_buckets",
     "hash_erase",
     "hash_find",
@@ -43,10 +50,16 @@ __all__ = [
     "jagged_offsets",
     "jagged_split",
     "jagged_to_padded",
+    "moe_experts",
+    "moe_permute",
+    "moe_unpermute",
+    "paged_attention",
+    "paged_mla",
     "paged_write",
     "pair_bias",
     "pair_bias_attention",
     "pair_update_bias",
+    "topk_softmax",
     "triangle_attention",
     "triangle_attention_aux",
     "triangle_multiplication",

@@ -77,6 +77,14 @@ def dtypes(*allowed: torch.dtype) -> Requirement:
     )
 
 
+def same_dtype(name: str, other: str) -> Requirement:
+    return Requirement(
+        lambda call: call[name].dtype == call[other].dtype,
+        f"{other} has another dtype than {name}",
+        f"keep {other} in {name}'s dtype",
+    )
+
+
 def at_most(name: str, dim: int, limit: int) -> Requirement:
     """`name.shape[dim] <= limit`, if that tensor is given."""
     declare = f"bound it: give its Dim max={limit}"

@@ -182,7 +182,7 @@ def _watching_memory(launch: Launch) -> Iterator[None]:
         pointers_at, mask_at = int(parameters[0] == "rmwOp"), parameters.index("mask")
 
         def checked(*args: Any, **kwargs: Any) -> Any:
-            pointers, mask = args[pointers_at], args[mask_at].data.astype(bool)
+            pointers, mask = args[pointers_at], numpy.asarray(args[mask_at].data, bool)
             stray = pointers.data[numpy.broadcast_to(mask, pointers.data.shape)]
             for start, end in extents:
                 stray = stray[(stray < start) | (stray >= end)]

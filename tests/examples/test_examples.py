@@ -104,8 +104,9 @@ def test_the_trained_ranker_is_the_same_in_any_number_of_processes(python, root,
 
 
 @pytest.mark.full
-def test_the_pairformers_package_matches_eager_at_every_size(python, root):
-    printed = python([root / "examples/pairformer.py"]).stdout
+@pytest.mark.parametrize("example", ["pairformer.py", "llm_decode.py"])
+def test_a_package_matches_eager_at_every_size(python, root, example):
+    printed = python([root / "examples" / example]).stdout
     distances = [float(x) for x in re.findall(r"(\S+) from eager", printed)]
     assert len(distances) >= 4
     assert all(x < (0.02 if torch.cuda.is_available() else 1e-5) for x in distances)

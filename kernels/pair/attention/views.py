@@ -4,14 +4,13 @@ A *place* is a (batch, row, head).
 """
 
 from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import multiple
 
 
 @triton.jit
 def strided(x, batch, row, head, token, UNIT: tl.constexpr):
-    """Every stride is a multiple of UNIT. Triton itself would notice only multiples of 16."""
     return (
-        x, tl.cast(batch, tl.int64) // UNIT * UNIT, tl.cast(row, tl.int64) // UNIT * UNIT,
-        tl.cast(head, tl.int64) // UNIT * UNIT, tl.cast(token, tl.int64) // UNIT * UNIT,
+        x, multiple(batch, UNIT), multiple(row, UNIT), multiple(head, UNIT), multiple(token, UNIT)
     )
 
 

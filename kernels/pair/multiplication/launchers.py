@@ -83,7 +83,7 @@ class _Problem:
 
     def output_stage(
         self, y: Any, t: Tensor, u: Any, out: Tensor, *,
-        normalize: bool, projected: bool = False, grad: Any = None, grad_g: Any = None,
+        normalize: bool, grad: Any = None, grad_g: Any = None,
     ) -> None:
         width, channels = map(int, self.p_out.weight.shape)
         weights = {"Y_DEPTH": self.g_out.weight, "U_DEPTH": self.p_out.weight}
@@ -91,8 +91,7 @@ class _Problem:
         launch(
             stages.output_stage_kernel, (self.pixels // c["BLOCK_P"],),
             *((self.x, *self.norm_in) if normalize else [None] * 3), y, t, *self.norm_out, u,
-            *self.p_out, None if projected else self.g_out.weight, self.g_out.bias,
-            out, grad, grad_g, self.batch, self.n, self.eps,
+            *self.p_out, *self.g_out, out, grad, grad_g, self.batch, self.n, self.eps,
             WIDTH=width, CHANNELS=channels, PASSES=self.passes, **c,
         )
 
@@ -107,11 +106,9 @@ def forward(needs_grad: Any, **arguments: Any) -> tuple[Tensor, Tensor]:
     a, b = p.input_stage(y, normalize=True).chunk(2)
     t = p.multiply(a, b, (not p.outgoing, p.outgoing))
     del a, b
-    if y is not None:  # In the stage, a wide gate's weights would saturate the cache's bandwidth.
-        y = product(y, p.g_out.weight.T, p.passes)
     u = p.planes(t.shape[0]) if needs_grad and stages.is_wide(p.p_out.weight) else None
     out = t.new_empty(p.x.shape)
-    p.output_stage(y, t, u, out, normalize=y is None, projected=y is not None)
+    p.output_stage(y, t, u, out, normalize=y is None)
     return out, t
 
 

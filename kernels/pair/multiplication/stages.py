@@ -122,15 +122,11 @@ def output_stage_kernel(
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, PASSES: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr, Y_DEPTH: tl.constexpr, U_DEPTH: tl.constexpr, FAST: tl.constexpr,
 ):
-    """σ(g(y)) · p(u), where y = norm(x), and u = norm(t) is planes.
-
-    Without `g_weight`, `y` is already multiplied by it. Without `u`, a wide one overwrites `t`.
-    """
+    """σ(g(y)) · p(u), where y = norm(x), and u = norm(t) is planes that may overwrite `t`."""
     space, first = pixel_space(batch, n), tl.program_id(0).to(tl.int64) * BLOCK_P
-    if g_weight is not None:
-        held_y = prepare_operand(
-            x, x_weight, x_bias, y, g_weight, space, first, eps, BLOCK_P, WIDTH, Y_DEPTH, False
-        )
+    held_y = prepare_operand(
+        x, x_weight, x_bias, y, g_weight, space, first, eps, BLOCK_P, WIDTH, Y_DEPTH, False
+    )
     if u is None and CHANNELS > U_DEPTH:
         normed = t
     else:
@@ -141,25 +137,21 @@ def output_stage_kernel(
     place, real = locate(space, first, BLOCK_P)
     for first_column in range(0, WIDTH, BLOCK_C):
         column = first_column + tl.arange(0, BLOCK_C)
-        own, inside = block_range(first, BLOCK_P)[:, None] * WIDTH + column, column[None, :] < WIDTH
-        if g_weight is None:
-            g = tl.load(y + own, inside, other=0.0).to(tl.float32)
-            g = _biased(g, g_bias, column[None, :], WIDTH)
-        else:
-            g = _project(
-                held_y, y, g_weight, g_bias, column, space, first,
-                WIDTH, PASSES, BLOCK_P, WIDTH, Y_DEPTH, False,
-            )
+        g = _project(
+            held_y, y, g_weight, g_bias, column, space, first,
+            WIDTH, PASSES, BLOCK_P, WIDTH, Y_DEPTH, False,
+        )
         gate = _sigmoid(g, FAST)
         p = _project(
             held_u, normed, p_weight, p_bias, column, space, first,
             WIDTH, PASSES, BLOCK_P, CHANNELS, U_DEPTH, True,
         )
-        at = place[:, None] * WIDTH + column[None, :]
+        at, inside = place[:, None] * WIDTH + column[None, :], column[None, :] < WIDTH
         if grad is None:
             tl.store(out + at, gate * p, real[:, None] & inside)
         else:
             grad_p = gate * tl.load(grad + at, real[:, None] & inside, other=0.0).to(tl.float32)
+            own = block_range(first, BLOCK_P)[:, None] * WIDTH + column[None, :]
             tl.store(out + own, grad_p, inside)
             tl.store(grad_g + own, grad_p * p * (1.0 - gate), inside)
 

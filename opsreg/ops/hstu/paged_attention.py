@@ -20,7 +20,7 @@ from opsreg.ops.jagged.offsets import jagged_offsets
 from opsreg.ops.paged.rows import read, slots_of
 from opsreg.ops.paged.write import CACHES
 from opsreg.registry.entry import Bound
-from opsreg.registry.requirements import Requirement, at_most, dtypes, gpu
+from opsreg.registry.requirements import at_most, dtypes, gpu, same_dtype
 
 
 @op(
@@ -114,11 +114,6 @@ def _(key_cache: Tensor, page_table: Tensor, cached_lengths: Tensor, **_: Any) -
 
 
 _PAGED = (*CACHES, "page_table", "cached_lengths")
-_ONE_DTYPE = Requirement(
-    lambda call: call["key_cache"].dtype == call["q"].dtype,
-    "the caches have another dtype than q",
-    "keep the caches in q's dtype",
-)
 
 
 @hstu_paged_attention.kernel(
@@ -126,7 +121,7 @@ _ONE_DTYPE = Requirement(
     requires=[
         gpu(),
         dtypes(*KERNEL_FLOATS),
-        _ONE_DTYPE,
+        same_dtype("q", "key_cache"),
         at_most("q", 2, WIDEST),
         at_most("v", 2, WIDEST),
     ],

@@ -1,5 +1,7 @@
 """Row arithmetic for references. Nothing here reads a value on the host."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -40,3 +42,36 @@ def spoil(values: Tensor, offsets: Tensor, fits: Tensor) -> Tensor:
     sequence, _, owned = locate(offsets, values.shape[0])
     spoiled = take(~fits, sequence, owned)
     return values.masked_fill(spoiled.view(-1, *[1] * (values.ndim - 1)), torch.nan)
+
+
+class Tiling(NamedTuple):
+    """Rows dealt into tiles of one sequence each, in twice their room and with no `max_len`."""
+
+    sequence: Tensor
+    """Of each tile."""
+    position: Tensor
+    """In its sequence, of each [tile, place]."""
+    row: Tensor
+    """Of each [tile, place], or -1."""
+    place: Tensor
+    """Of each row among all places, or -1."""
+
+    @classmethod
+    def of(cls, offsets: Tensor, rows: int) -> "Tiling":
+        offsets, batch = offsets.long(), offsets.shape[0] - 1
+        size = rows // torch.sym_max(batch, 1) + 1
+        counts = (offsets.diff() + size - 1) // size
+        firsts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+        sequence, nth, used = locate(firsts, 2 * batch)
+        sequence = sequence.where(used, 0)
+        position = nth[:, None] * size + torch.arange(size, device=offsets.device)
+        row = offsets[sequence, None] + position
+        row = row.where(used[:, None] & (row < offsets[sequence + 1, None]), -1)
+        owner, within, owned = locate(offsets, rows)
+        return cls(sequence, position, row, (firsts[owner] * size + within).where(owned, -1))
+
+    def pad(self, values: Tensor) -> Tensor:
+        return take(values, self.row, self.row >= 0)
+
+    def unpad(self, tiles: Tensor) -> Tensor:
+        return take(tiles.flatten(0, 1), self.place, self.place >= 0)

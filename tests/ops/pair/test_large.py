@@ -14,8 +14,8 @@ N, LAST = 3000, slice(-4, None)
 @pytest.fixture(autouse=True)
 def _roomy():
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 60 * 2**30:
-        pytest.skip("needs 60 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 52 * 2**30:
+        pytest.skip("needs 52 GiB of free GPU memory")
     yield
     torch.cuda.empty_cache()
 

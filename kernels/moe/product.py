@@ -1,0 +1,203 @@
+"""Each group's rows times its own matrix, on persistent programs. Rows past all groups are zero.
+
+For a layer of experts, it can also gather its rows, gate its columns, and weigh and scatter its
+result.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from opsreg import targets
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import block_range, dot, multiple
+from opsreg.kernels.launch import (
+    hint,
+    is_multiple,
+    launch_either,
+    multiprocessors,
+    power_of_two,
+    unit_stride,
+    uses_tf32,
+)
+from opsreg.kernels.moe.gates import ACTIVATIONS, activate
+from opsreg.kernels.scheduling import persistent_tiles, swizzled
+from opsreg.kernels.tables import Config, Tunable
+from opsreg.kernels.tiling import plan_tiles, tile_at, tile_counts
+from opsreg.targets import Target
+
+_FEW_ROWS = 32
+"""With fewer in the mean group, the time is that of reading the matrices."""
+
+
+@triton.jit
+def _matrix_tile(
+    b, group_stride, stride, group, start, first_column, END: tl.constexpr, K: tl.constexpr,
+    BY_COLUMN: tl.constexpr, TMA: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr,
+    WHOLE: tl.constexpr,
+):
+    if TMA and BY_COLUMN:
+        tile = tl.trans(tl.reshape(b.load([group, first_column, start]), (BLOCK_N, BLOCK_K)))
+    elif TMA:
+        tile = tl.reshape(b.load([group, start, first_column]), (BLOCK_K, BLOCK_N))
+    else:
+        k = start + tl.arange(0, BLOCK_K)[:, None]
+        column = first_column + tl.arange(0, BLOCK_N)[None, :]
+        at = b + group * group_stride + (column * stride + k if BY_COLUMN else k * stride + column)
+        tile = tl.load(at) if WHOLE else tl.load(at, (k < K) & (column < END), other=0.0)
+    return tile
+
+
+@triton.jit
+def _store(out, row, column, values, real, WIDTH: tl.constexpr, END: tl.constexpr):
+    tl.store(out + row[:, None] * WIDTH + column[None, :], values, real[:, None] & (column < END))
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def _product_kernel(
+    a, a_stride, b, group_stride, b_stride, plan, sources, destinations, weights, out, before,
+    rows, groups, K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr, UNIT: tl.constexpr,
+    ACTIVATION: tl.constexpr, TF32: tl.constexpr, TMA: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):
+    """With an ACTIVATION, b has N columns of gates and then N more."""
+    COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    WHOLE: tl.constexpr = K % BLOCK_K == 0 and N % BLOCK_N == 0
+    B_COLUMNS: tl.constexpr = 2 * N if ACTIVATION else N
+    a_stride, b_stride = multiple(a_stride, UNIT), multiple(b_stride, UNIT)
+    group_stride = multiple(group_stride, UNIT)
+    rows, groups = tl.cast(rows, tl.int32), tl.cast(groups, tl.int32)
+    if TMA and sources is None:
+        a = tl.make_tensor_descriptor(a, [rows, K], [a_stride, 1], [BLOCK_M, BLOCK_K])
+    if TMA and BY_COLUMN:
+        b = tl.make_tensor_descriptor(
+            b, [groups, B_COLUMNS, K], [group_stride, b_stride, 1], [1, BLOCK_N, BLOCK_K]
+        )
+    elif TMA:
+        b = tl.make_tensor_descriptor(
+            b, [groups, K, B_COLUMNS], [group_stride, b_stride, 1], [1, BLOCK_K, BLOCK_N]
+        )
+    row_tiles, all_row_tiles = tile_counts(plan)
+    first_tile, tiles, step = persistent_tiles(row_tiles * COLUMN_TILES)
+    for tile in range(first_tile, tiles, step):
+        row_tile, column_tile = swizzled(tile, row_tiles, COLUMN_TILES, 8, False)
+        group, start, stop, nth = tile_at(plan, row_tile)
+        first_row, first_column = start + nth * BLOCK_M, column_tile * BLOCK_N
+        source = tl.minimum(block_range(first_row, BLOCK_M), stop - 1)
+        if sources is not None:
+            source = tl.load(sources + source).to(tl.int64)
+        acc, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for depth in range(0, K, BLOCK_K):
+            if TMA and sources is None:
+                x = a.load([first_row, depth])
+            else:
+                k = depth + tl.arange(0, BLOCK_K)[None, :]
+                at = a + source[:, None] * a_stride + k
+                x = tl.load(at) if K % BLOCK_K == 0 else tl.load(at, k < K, other=0.0)
+            acc = dot(x, _matrix_tile(
+                b, group_stride, b_stride, group, depth, first_column,
+                N, K, BY_COLUMN, TMA, BLOCK_K, BLOCK_N, WHOLE,
+            ), acc, TF32)
+            if ACTIVATION:
+                up = dot(x, _matrix_tile(
+                    b, group_stride, b_stride, group, depth, N + first_column,
+                    2 * N, K, BY_COLUMN, TMA, BLOCK_K, BLOCK_N, WHOLE,
+                ), up, TF32)
+
+        row, column = block_range(first_row, BLOCK_M), first_column + tl.arange(0, BLOCK_N)
+        real = row < stop
+        if before is not None:
+            _store(before, row, column, acc, real, 2 * N, N)
+            _store(before + N, row, column, up, real, 2 * N, N)
+        if ACTIVATION:
+            acc = activate(acc, ACTIVATION)[0] * up
+        if destinations is not None:
+            row = tl.load(destinations + row, real, other=0).to(tl.int64)
+        if weights is not None:
+            acc *= tl.load(weights + row, real, other=0.0).to(tl.float32)[:, None]
+        _store(out, row, column, acc, real, N, N)
+
+    zeros = tl.zeros((BLOCK_M, 32), out.dtype.element_ty)
+    for spare in range(row_tiles + first_tile, all_row_tiles, step):
+        _, spare_start, _, spare_nth = tile_at(plan, spare)
+        unowned = block_range(spare_start + spare_nth * BLOCK_M, BLOCK_M)
+        inside = unowned < rows
+        if destinations is not None:
+            unowned = tl.load(destinations + unowned, inside, other=0).to(tl.int64)
+        for first in range(0, B_COLUMNS, 32):
+            _store(out, unowned, first + tl.arange(0, 32), zeros, inside, N, N)
+            if before is not None:
+                _store(before, unowned, first + tl.arange(0, 32), zeros, inside, 2 * N, 2 * N)
+
+
+def _default(target: Target, bytes: int, few: bool, gated: bool) -> Config:
+    rest = {"warps": 4, "stages": 3, "programs": 2, "tma": 0}
+    if bytes == 4:
+        return {"rows": 16 if few else 64, "columns": 64, "depth": 32, **rest}
+    return {"rows": 16 if few else 128, "columns": 64 if gated else 128, "depth": 64, **rest}
+
+
+def _worth_trying(c: Config, bytes: int, few: bool, gated: bool) -> bool:
+    columns = c["columns"] * (1 + gated)
+    sums = c["rows"] * columns // (32 * c["warps"])
+    shared = (c["rows"] + columns) * c["depth"] * bytes * c["stages"] * c["programs"] // 1024
+    if few:
+        return c["rows"] == 16 and c["warps"] == 4 and not c["tma"] and 100 <= shared <= 160
+    return c["rows"] == 128 and sums == 128 and c["depth"] == 64 and 140 <= shared <= 220
+
+
+_SPACE = {
+    "rows": (16, 32, 64, 128),
+    "columns": (32, 64, 128, 256),
+    "depth": (32, 64, 128),
+    "warps": (4, 8),
+    "stages": (3, 4, 5),
+    "programs": (1, 2, 3, 4),
+    "tma": (0, 1),
+}
+_KEY = "bytes", "few", "gated"
+_TUNABLE = Tunable("grouped_mm.product", _product_kernel, _KEY, _SPACE, _default, _worth_trying)
+
+
+def grouped_product(
+    a: Tensor, b: Tensor, ends: Tensor, *,
+    sources: Tensor | None = None, activation: str | None = None, keep: bool = False,
+    destinations: Tensor | None = None, weights: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """a[sources] @ b[group] by groups, and if `keep` what came before the `activation`.
+
+    Row r of the result goes to `destinations[r]`, times that row's `weights`.
+    """
+    by_column = b.stride(1) == 1 and b.stride(2) != 1
+    a, b = unit_stride(a), b if by_column else unit_stride(b)
+    strides = a.stride(0), b.stride(0), b.stride(2 if by_column else 1)
+    groups, k, n = b.shape[0], int(b.shape[1]), int(b.shape[2]) // (2 if activation else 1)
+    rows, target = (a if sources is None else sources).shape[0], targets.of(a.device)
+    aligned = all(is_multiple(stride, 8) for stride in strides)
+    starts = a.storage_offset(), b.storage_offset(), 0 if by_column else n
+    describable = aligned and all(is_multiple(x, 8) for x in starts)
+    describable = describable and min(k, n, *map(hint, strides)) > 0
+
+    def constants(c: Config) -> dict[str, Any]:
+        return {
+            "TMA": bool(c["tma"]) and describable and target.arch >= 90,
+            "BLOCK_M": c["rows"],
+            "BLOCK_N": min(c["columns"], power_of_two(n, 16)),
+            "BLOCK_K": min(c["depth"], power_of_two(k, 16)),
+            "num_warps": c["warps"],
+            "num_stages": c["stages"],
+        }
+
+    few = hint(rows) < _FEW_ROWS * hint(groups)
+    key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
+    c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
+    plan, _ = plan_tiles(ends, rows, c["rows"])
+    out, before = a.new_empty(rows, n), a.new_empty(rows, 2 * n) if keep else None
+    programs = multiprocessors(a.device) * c["programs"]
+    launch_either(
+        _product_kernel, (programs,), constants(c), constants(other),
+        a, strides[0], b, *strides[1:], plan, sources, destinations, weights, out, before,
+        rows, groups, K=k, N=n, BY_COLUMN=bool(by_column), UNIT=8 if aligned else 1,
+        ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
+    )
+    return out, before

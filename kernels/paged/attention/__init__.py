@@ -1,0 +1,1 @@
+"""Softmax attention over a paged cache, for inference."""

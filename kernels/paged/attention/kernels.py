@@ -1,0 +1,180 @@
+"""One kernel serves prefill, decode and MLA. Another joins the parts where keys were split.
+
+A tile's rows are the heads that share a key head, query after query. A *cache* is a pointer to
+one head, with the strides of its pages and rows as constants.
+"""
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import block_range, clamp, multiple
+from opsreg.kernels.pieces import load_pieces, row_products
+from opsreg.kernels.softmax import LOG2_E, add_keys, finish_softmax, start_softmax
+from opsreg.kernels.tiling import tile_at
+
+SHORTEST_SPLIT, MOST_SPLITS = 256, 128
+_SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(SHORTEST_SPLIT), tl.constexpr(MOST_SPLITS)
+
+
+@triton.jit
+def _tanh(x):
+    """Near 0 the quotient would cancel, and a soft cap magnifies that."""
+    y = x * x
+    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835))))
+    return tl.where(y < 0.0625, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def _cached(
+    cache, page, row, found, PAGES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    SPLIT: tl.constexpr,
+):
+    return load_pieces(cache, page * PAGES + row.to(tl.int64) * ROWS, found, WIDTH, SPLIT)
+
+
+@triton.jit
+def _page(at, wanted):
+    return clamp(tl.load(at, wanted, other=-1), -1, 2**31 - 1).to(tl.int32)
+
+
+@triton.jit
+def _listed(table, first, high, PAGE: tl.constexpr, ROWS: tl.constexpr, SCALAR: tl.constexpr):
+    if PAGE % ROWS == 0:
+        return (_page(table + first // PAGE, first < high),)
+    elif SCALAR:
+        listed = ()
+        for n in tl.static_range(ROWS // PAGE):
+            listed += (_page(table + first // PAGE + n, first + n * PAGE < high),)
+        return listed
+    else:
+        key = first + tl.arange(0, ROWS)[:, None]
+        return (_page(table + key // PAGE, key < high),)
+
+
+@triton.jit(do_not_specialize=["batch", "columns", "pages", "tokens", "splits", "left", "right"])
+def attention_kernel(
+    q, q_token, q_head, q_rope, rope_token, rope_head, keys, keys_head, values, values_head, ropes,
+    plan, lengths, table, slopes, out, parts, log_sums,
+    batch, columns, pages, tokens, splits, left, right, scale, softcap,
+    KEY_PAGES: tl.constexpr, KEY_ROWS: tl.constexpr, VALUE_PAGES: tl.constexpr,
+    VALUE_ROWS: tl.constexpr, ROPE_PAGES: tl.constexpr, ROPE_ROWS: tl.constexpr,
+    PAGE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr, UNIT: tl.constexpr, CAPPED: tl.constexpr,
+    POSITIVE: tl.constexpr, SPLIT: tl.constexpr, TF32: tl.constexpr, MODE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
+):
+    """Without `values`, the keys are the values. `ropes` holds further columns of the keys."""
+    splits, pages = tl.cast(splits, tl.int32), tl.cast(pages, tl.int32)
+    left, right = tl.cast(left, tl.int32), tl.cast(right, tl.int32)
+    scale, softcap = tl.cast(scale, tl.float32), tl.cast(softcap, tl.float32)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # Later queries have more keys.
+    key_head, split = program % KEY_HEADS, program // KEY_HEADS % splits
+    group, start, stop, nth = tile_at(plan, program // KEY_HEADS // splits)
+    if start == stop:
+        return
+    sequence, queries = (group - 1).to(tl.int64), stop - start
+    length = tl.load(lengths + sequence, (sequence >= 0) & (sequence < batch), other=0)
+    length = clamp(length, 0, tl.cast(columns, tl.int64) * PAGE).to(tl.int32)
+    table += sequence * columns
+
+    place = block_range(nth.to(tl.int64) * BLOCK_M, BLOCK_M)
+    query, head = (place // GROUP).to(tl.int32), key_head * GROUP + place % GROUP
+    token, real = (start + query).to(tl.int64), query < queries
+    held = load_pieces(q, (token * q_token + head * q_head)[:, None], real[:, None], WIDTH, SPLIT)
+    if q_rope is not None:
+        at = (token * rope_token + head * rope_head)[:, None]
+        held += load_pieces(q_rope, at, real[:, None], ROPE_WIDTH, False)
+    keys += key_head * multiple(keys_head, UNIT)
+    if values is not None:
+        values += key_head * multiple(values_head, UNIT)
+
+    # Tiles of keys run from `begin` to `end`. Those from `inner` to `outer` need no mask.
+    position = tl.minimum(query, queries - 1) + (length - queries)
+    earliest, latest = tl.min(position), tl.max(position)
+    low, high = tl.maximum(earliest - left, 0), clamp(latest + right + 1, 0, length)
+    share = tl.cdiv(tl.cdiv(high, BLOCK_N) - low // BLOCK_N, splits)
+    share = tl.maximum(share, _SHORTEST_SPLIT // BLOCK_N)
+    begin = low // BLOCK_N + split * share
+    end = clamp(tl.cdiv(high, BLOCK_N), begin, begin + share)
+    inner = clamp(tl.cdiv(tl.maximum(latest - left, 0), BLOCK_N), begin, end)
+    outer = clamp(clamp(earliest + right + 1, 0, length) // BLOCK_N, inner, end)
+
+    state = start_softmax(BLOCK_M, BLOCK_V)
+    ONE: tl.constexpr = MODE % 2
+    AHEAD: tl.constexpr = MODE // 2 % 2
+    SCALAR: tl.constexpr = MODE // 4 % 2 and BLOCK_N % PAGE == 0 and BLOCK_N // PAGE <= 8
+    TMA: tl.constexpr = MODE // 8 and PAGE % BLOCK_N == 0
+    if TMA:
+        key_tiles = tl.make_tensor_descriptor(keys, [pages, PAGE, WIDTH], [KEY_PAGES, KEY_ROWS, 1], [1, BLOCK_N, WIDTH])
+        value_tiles = tl.make_tensor_descriptor(values, [pages, PAGE, WIDTH], [VALUE_PAGES, VALUE_ROWS, 1], [1, BLOCK_N, WIDTH])
+    for MASKED in tl.static_range(ONE, 2):
+        n0, n1 = begin if MASKED else inner, (end if ONE else end - (outer - inner)) if MASKED else outer
+        if AHEAD:
+            listed = _listed(table, (tl.where(n0 < inner, n0, n0 + (outer - inner)) if MASKED and not ONE else n0) * BLOCK_N, high, PAGE, BLOCK_N, SCALAR)
+        for n in range(n0, n1):
+            first = (tl.where(n < inner, n, n + (outer - inner)) if MASKED and not ONE else n) * BLOCK_N
+            key = first + tl.arange(0, BLOCK_N)
+            if AHEAD:
+                now = listed
+                listed = _listed(table, (tl.where(n + 1 < inner, n + 1, n + 1 + (outer - inner)) if MASKED and not ONE else n + 1) * BLOCK_N, high, PAGE, BLOCK_N, SCALAR)
+            else:
+                now = _listed(table, first, high, PAGE, BLOCK_N, SCALAR)
+            if TMA and not MASKED:
+                k = (tl.reshape(key_tiles.load([now[0], first % PAGE, 0]), (BLOCK_N, WIDTH)),)
+                v = tl.reshape(value_tiles.load([now[0], first % PAGE, 0]), (BLOCK_N, WIDTH))
+            else:
+                within = tl.arange(0, BLOCK_N)[:, None]
+                page = now[0]
+                for later in tl.static_range(1, len(now)):
+                    page = tl.where(within >= later * PAGE, now[later], page)
+                found = page.to(tl.uint32) < pages.to(tl.uint32)
+                if MASKED:
+                    found &= (within >= low - first) & (within < high - first)
+                row = (within if BLOCK_N % PAGE == 0 else key[:, None]) % PAGE
+                page = page.to(tl.uint32).to(tl.int64)
+                k = _cached(keys, page, row, found, KEY_PAGES, KEY_ROWS, WIDTH, SPLIT)
+                if ropes is not None:
+                    k += _cached(ropes, page, row, found, ROPE_PAGES, ROPE_ROWS, ROPE_WIDTH, False)
+                if values is None:
+                    v = k[0]
+                else:
+                    v = _cached(values, page, row, found, VALUE_PAGES, VALUE_ROWS, VALUE_WIDTH, False)[0]
+            scores, factor = row_products(held, k, TF32), scale * LOG2_E
+            if CAPPED:
+                scores, factor = _tanh(scores * (scale / softcap)), softcap * LOG2_E
+            if slopes is not None or not POSITIVE:
+                scores, factor = scores * factor, 1.0
+            if slopes is not None:
+                slope = tl.load(slopes + head).to(tl.float32) * LOG2_E
+                scores -= slope[:, None] * tl.abs(position[:, None] - key).to(tl.float32)
+            if MASKED:
+                if (n < inner) | (n >= outer) if ONE else True:
+                    across = tl.arange(0, BLOCK_N)[None, :]
+                    seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
+                    seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
+                    scores = tl.where(seen, scores, -float("inf"))
+            state = add_keys(state, scores, v, TF32, factor)
+
+    result, log_sum = finish_softmax(state)
+    at, column = token * (KEY_HEADS * GROUP) + head, tl.arange(0, BLOCK_V)[None, :]
+    inside = real[:, None] & (column < VALUE_WIDTH)
+    if splits == 1:
+        tl.store(out + at[:, None] * VALUE_WIDTH + column, result, inside)
+    else:
+        at = at * splits + split
+        tl.store(log_sums + at, log_sum, real)
+        tl.store(parts + at[:, None] * VALUE_WIDTH + column, result, inside & (end > begin))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_kernel(parts, log_sums, out, splits, WIDTH: tl.constexpr, BLOCK_V: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_V)
+    every = tl.arange(0, _MOST_SPLITS)
+    logs = tl.load(log_sums + row * splits + every, every < splits, other=-float("inf"))
+    top = tl.maximum(tl.max(logs), -3e38)
+    total, acc = tl.sum(tl.exp2(logs - top)), tl.zeros((BLOCK_V,), tl.float32)
+    for first in range(0, splits, 8):
+        split = first + tl.arange(0, 8)[:, None]
+        log = tl.load(log_sums + row * splits + split, split < splits, other=-float("inf"))
+        at = parts + (row * splits + split) * WIDTH + column[None, :]
+        part = tl.load(at, (log != -float("inf")) & (column < WIDTH)[None, :], other=0.0)
+        acc += tl.sum(part * tl.exp2(log - top), 0)
+    tl.store(out + row * WIDTH + column, acc / tl.where(total == 0, 1.0, total), column < WIDTH)

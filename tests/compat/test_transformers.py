@@ -1,0 +1,198 @@
+"""Models with our attention and experts, against the same models with their own."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import opsreg
+from opsreg.lowering import dispatch
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+SIZES |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": {},
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 8},
+    "mixtral": EXPERTS,
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
+    "gpt_oss": {**EXPERTS, "sliding_window": 4},  # Sinks, biases, and a gate of its own.
+}
+LEFT = torch.tensor([[1] * 9, [0] * 5 + [1] * 4])
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    opsreg.compat.transformers.register()
+
+
+def twins(kind, device, **options):
+    """A random model on our implementations, and the same on its eager ones."""
+    config = AutoConfig.for_model(kind, **SIZES, **MODELS[kind] | options)
+    ours, theirs = (
+        AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation=name, experts_implementation=name
+        )
+        for name in ("opsreg", "eager")
+    )
+    for name, parameter in theirs.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.2)
+    ours.load_state_dict(theirs.state_dict())
+    return ours.to(device).eval(), theirs.to(device).eval()
+
+
+def tokens(mask, device):
+    ids = torch.randint(2, 50, mask.shape) * mask
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
+
+
+@contextlib.contextmanager
+def ops_called():
+    names, run = [], dispatch.run
+
+    def listing(entry, arguments):
+        names.append(entry.name.removeprefix("opsreg::"))
+        return run(entry, arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "run", listing)
+        yield names
+
+
+def generated(model, given, **options):
+    out = model.generate(
+        **given, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
+    )
+    return out.sequences, torch.stack(out.logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache", "route"),
+    [
+        ("llama", "static", "reference"),
+        ("gemma2", "dynamic", "triton"),
+        ("qwen3_moe", "dynamic", "triton"),
+    ],
+)
+def test_a_left_padded_batch_generates_the_same(kind, cache, route, routed, device):
+    (ours, theirs), given = twins(kind, device), tokens(LEFT, device)
+    options = {"max_new_tokens": 3, "cache_implementation": cache, "disable_compile": True}
+    with routed(route), ops_called() as names:
+        got = generated(ours, given, **options)
+    assert names.count("paged_attention") == 3 * 2
+    torch.testing.assert_close(got, generated(theirs, given, **options), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("mask", "paged"),
+    [
+        (torch.ones(2, 9, dtype=torch.long), True),
+        (LEFT.flip(1), False),
+        (torch.tensor([[1, 1, 0, 0, 1, 1, 0, 1, 1]]), False),
+    ],
+    ids=["none", "right", "holes"],
+)
+@torch.no_grad()
+def test_any_other_padding_gives_the_same_logits_even_where_it_pads(mask, paged, device):
+    (ours, theirs), given = twins("llama", device), tokens(mask, device)
+    with ops_called() as names:
+        got = ours(**given).logits
+    assert ("paged_attention" in names) == paged
+    torch.testing.assert_close(got, theirs(**given).logits, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_packed_sequences_do_not_see_each_other(device):
+    ours, theirs = twins("gemma2", device)
+    given = {
+        "input_ids": torch.randint(50, (1, 7)),
+        "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]]),
+    }
+    logits = (
+        model(**{n: x.to(device) for n, x in given.items()}, use_cache=False).logits
+        for model in (ours, theirs)
+    )
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "op"),
+    [("mixtral", "moe_experts"), ("qwen3_moe", "moe_experts"), ("gpt_oss", "grouped_mm")],
+)
+def test_experts_match_in_logits_and_gradients(kind, op, on_kernels, device):
+    (ours, theirs), given = twins(kind, device), tokens(LEFT, device)
+
+    def results(model):
+        logits = model(**given).logits[given["attention_mask"].bool()]
+        return logits, *torch.autograd.grad(logits.sin().mean(), [*model.parameters()])
+
+    with on_kernels(), ops_called() as names:
+        got = results(ours)
+    assert op in names
+    torch.testing.assert_close(got, results(theirs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh", "relu"])
+def test_the_references_are_transformers_experts(activation):
+    ours, theirs = (
+        model.model.layers[0].mlp.experts
+        for model in twins("mixtral", "cpu", hidden_act=activation)
+    )
+    args = torch.randn(7, 32), torch.randint(5, (7, 2)), torch.rand(7, 2)
+    with opsreg.pin("reference"), ops_called() as names:
+        torch.testing.assert_close(ours(*args), theirs(*args))
+    assert ("moe_experts" in names) == (activation != "relu")
+
+
+@torch.no_grad()
+def test_a_model_that_adds_its_mask_itself_gets_an_additive_one():
+    config = AutoConfig.for_model(
+        "bloom", vocab_size=50, hidden_size=16, n_head=2, initializer_range=0.3
+    )
+    model, given = AutoModelForCausalLM.from_config(config).eval(), tokens(LEFT, "cpu")
+    expected = model(**given).logits
+    model.config._attn_implementation = "opsreg"
+    torch.testing.assert_close(model(**given).logits, expected)
+
+
+@torch.no_grad()
+def test_a_step_from_a_static_cache_compiles_whole_on_our_ops(traced):
+    (ours, theirs), given = twins("qwen3_moe", "cpu"), tokens(LEFT, "cpu")
+
+    def last_logits(model, step):
+        cache = transformers.StaticCache(model.config, max_cache_len=12)
+        model(given["input_ids"][:, :-1], LEFT[:, :-1], past_key_values=cache)
+        return step(given["input_ids"][:, -1:], LEFT, past_key_values=cache).logits
+
+    expected = last_logits(theirs, theirs)
+    with ops_called() as names:
+        got = last_logits(ours, traced(ours))
+    assert names.count("paged_attention") > 2 < names.count("moe_experts")  # The prefill has two.
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_trained_model_writes_the_same_text(device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="opsreg"
+        )
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    prompts = [
+        "The capital of France is",
+        "Write a function that adds two numbers in Python:",
+        "Hi",
+    ]
+    given = tokenizer(prompts, return_tensors="pt", padding=True).to(device)
+    with ops_called() as names:
+        got = generated(model.to(device), given, max_new_tokens=12)
+    assert names.count("paged_attention") == 12 * 30
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(got, generated(model, given, max_new_tokens=12), atol=1e-3, rtol=0)

@@ -1,0 +1,143 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opsreg
+from opsreg import ops
+
+ROUTES = ["reference", "triton"]
+
+
+def paged(sequences, page_size, first_needed=None):
+    """Each of `sequences` [L, ...] in shuffled pages, where all that is not needed is NaN."""
+    columns = max(map(len, sequences)) // page_size + 1
+    order = torch.randperm(len(sequences) * columns, generator=torch.Generator().manual_seed(0))
+    table = order.view(-1, columns).to(sequences[0].device)
+    cache = sequences[0].new_full((table.numel(), page_size, *sequences[0].shape[1:]), torch.nan)
+    for b, rows in enumerate(sequences):
+        j = torch.arange(first_needed[b] if first_needed else 0, len(rows), device=rows.device)
+        cache[table[b, j // page_size], j % page_size] = rows[j]
+    return cache, table
+
+
+def counts(queries, keys, device):
+    return ops.jagged_offsets(torch.tensor(queries)).to(device), torch.tensor(keys, device=device)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("page_size", "causal", "window"), [(1, True, None), (16, True, (70, 0)), (64, False, (3, 9))]
+)
+def test_a_mixed_batch_is_sdpa_whatever_unused_slots_hold(
+    route, routed, device, page_size, causal, window
+):
+    queries, keys = (
+        (37, 20, 1, 3, 0),
+        (37, 150, 600, 1, 5),
+    )  # Prefill, a chunk, decode, too few keys.
+    q, slopes = torch.randn(sum(queries), 4, 16, device=device), torch.rand(4, device=device) / 9
+    k, v = ([torch.randn(n, 2, 16, device=device) for n in keys] for _ in range(2))
+    left, right = window or (999, 999)
+    first = [max(n - m - left, 0) for m, n in zip(queries, keys, strict=True)]
+    (key_cache, table), (value_cache, _) = (paged(x, page_size, first) for x in (k, v))
+    batch = *counts(queries, keys, device), table
+    with routed(route):
+        got = ops.paged_attention(
+            q,
+            key_cache,
+            value_cache,
+            *batch,
+            causal=causal,
+            window_size=window,
+            alibi_slopes=slopes,
+        )
+    for out, *own in zip(got.split(queries), q.split(queries), k, v, strict=True):
+        m, n = len(own[0]), len(own[1])
+        behind = (torch.arange(n - m, n)[:, None] - torch.arange(n)).to(device)
+        seen = (behind <= left) & (behind >= (0 if causal else -right))
+        bias = (-slopes[:, None, None] * behind.abs()).masked_fill(~seen, -torch.inf)
+        heads = (x.transpose(0, 1).double() for x in own)
+        expected = F.scaled_dot_product_attention(*heads, bias.double(), enable_gqa=True)
+        torch.testing.assert_close(out, expected.transpose(0, 1).nan_to_num().float())
+
+
+@pytest.fixture
+def decode(device):
+    caches = (torch.randn(40, 16, 1, 8, device=device) for _ in range(2))
+    table = torch.arange(40, device=device)[None]
+    return [torch.randn(1, 2, 8, device=device), *caches, *counts([1], [640], device), table]
+
+
+def test_a_long_context_is_split_among_programs(on_kernels, decode):
+    with on_kernels() as launches:
+        got = ops.paged_attention(*decode)
+    assert launches[1].arguments["splits"] == 3
+    with opsreg.pin("reference"):
+        torch.testing.assert_close(got, ops.paged_attention(*decode))
+
+
+@pytest.mark.parametrize("page", [-1, -7, 40, 2**31 - 1, 2**32 + 3])
+def test_a_page_out_of_range_is_named_and_otherwise_read_as_zeros(on_kernels, decode, page):
+    decode[-1][0, 5] = page
+    with opsreg.checked(), pytest.raises(opsreg.ArgumentError, match=r"block_table\[0, 5\] is"):
+        ops.paged_attention(*decode)
+    with opsreg.checked(False):
+        with on_kernels():
+            got = ops.paged_attention(*decode)
+        with opsreg.pin("reference"):
+            torch.testing.assert_close(got, ops.paged_attention(*decode))
+
+
+@pytest.mark.gpu
+def test_no_later_size_of_batch_builds_a_kernel(decode, monkeypatch):
+    import triton
+
+    q, *caches, _, _, table = decode
+    with opsreg.pin("triton"):
+        ops.paged_attention(*decode)
+        built = []
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_post_compile_hook", lambda **job: built.append(job)
+        )
+        for batch, new in ((1, 300), (16, 1), (333, 2)):
+            integers = counts([new] * batch, [500] * batch, "cuda")
+            ops.paged_attention(
+                q.repeat(batch * new, 1, 1), *caches, *integers, table.repeat(batch, 1)
+            )
+    assert [job["fn"].name for job in built] == []
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@torch.no_grad()
+def test_mla_is_deepseeks_attention_with_its_projections_absorbed(route, routed, device):
+    from transformers.models.deepseek_v3 import DeepseekV3Config
+    from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
+
+    sizes = {"kv_lora_rank": 24, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+    config = DeepseekV3Config(
+        hidden_size=20, num_attention_heads=3, num_key_value_heads=3, q_lora_rank=None,
+        rope_interleave=False, attn_implementation="eager", **sizes,
+    )  # fmt: skip
+    layer, x = deepseek.DeepseekV3Attention(config, 0).to(device), torch.randn(1, 21, 20).to(device)
+    angles = deepseek.DeepseekV3RotaryEmbedding(config).to(device)(
+        x, torch.arange(21).to(device)[None]
+    )
+    expected = layer(x, angles, x.new_full((1, 1, 21, 21), -torch.inf).triu(1))[0][0]
+
+    q, q_rope = layer.q_proj(x).view(1, 21, 3, 20).split([12, 8], dim=3)
+    kv, k_rope = layer.kv_a_proj_with_mqa(x).split([24, 8], dim=2)
+    q_rope, k_rope = deepseek.apply_rotary_pos_emb(
+        q_rope, k_rope[:, :, None], *angles, unsqueeze_dim=2
+    )
+    key_up, value_up = layer.kv_b_proj.weight.view(3, 22, 24).split([12, 10], dim=1)
+    rows = torch.cat([layer.kv_a_layernorm(kv[0]), k_rope[0, :, 0]], dim=1)
+    cache, table = paged([rows, rows[:9]], 4)
+    asked = [17, 18, 19, 20, 8]  # Four queries of the whole, and one of a prefix.
+    with routed(route):
+        latent = ops.paged_mla(
+            torch.einsum("thd,hdr->thr", q[0, asked], key_up), q_rope[0, asked],
+            *cache.split([24, 8], dim=2), *counts([4, 1], [21, 9], device), table,
+            softmax_scale=layer.scaling, causal=True,
+        )  # fmt: skip
+    got = layer.o_proj(torch.einsum("thr,hvr->thv", latent, value_up).flatten(1))
+    torch.testing.assert_close(got, expected[asked])
