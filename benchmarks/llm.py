@@ -97,14 +97,9 @@ def _paged(dense: list[Tensor], queries: int, page: int) -> tuple[Tensor, ...]:
 
 
 def attention(
-    batch: int,
-    queries: int,
-    keys: int,
-    page: int,
-    heads: int = 32,
-    key_heads: int = 8,
-    width: int = 128,
-) -> Workload:
+    batch: int, queries: int, keys: int, page: int,
+    heads: int = 32, key_heads: int = 8, width: int = 128,
+) -> Workload:  # fmt: skip
     q = _normal(batch, queries, heads, width)
     k, v = (_normal(batch, keys, key_heads, width) for _ in range(2))
     dense = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
@@ -116,8 +111,9 @@ def attention(
             ).transpose(1, 2)
 
     backends = {FLASH: SDPBackend.FLASH_ATTENTION, CUDNN: SDPBackend.CUDNN_ATTENTION}
+    args = q.flatten(0, 1), *_paged([k, v], queries, page)
     return _workload(
-        partial(ops.paged_attention, causal=True), (q.flatten(0, 1), *_paged([k, v], queries, page)),
+        partial(ops.paged_attention, causal=True), args,
         {name: partial(partial, sdpa, backend, *dense) for name, backend in backends.items()},
         lambda: sdpa(SDPBackend.MATH, *(x[-1:].float() for x in dense))[0],
         flops=4 * q.numel() * (keys - (queries - 1) / 2), moved=2 * (q.nbytes + k.nbytes),

@@ -25,19 +25,32 @@ def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any
 def launch_either(
     kernel: Any, grid: tuple[Any, ...], chosen: dict[str, Any], other: dict[str, Any],
     *args: Any, **kwargs: Any,
-) -> None:
-    """Launches with the constants `chosen` for this size of call.
+) -> bool:
+    """Launches with the constants `chosen` for this size of call, and says if that was the first.
 
-    A first eager launch builds the `other` too, so that no later size pauses. The kernel may make
-    TMA descriptors, whose memory Triton asks for in a context that leaves the user's own alone.
+    A first eager launch builds the `other` too, so that no later size pauses.
     """
+    binary = with_scratch(args[0].device, launch, kernel, grid, *args, **kwargs, **chosen)
+    if is_first := is_first_launch(binary):
+        kernel.warmup(*args, grid=(1,), **kwargs, **other)
+    return is_first
+
+
+def with_scratch(device: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it with an allocator for TMA descriptors, and leaves the user's own alone."""
 
     def run() -> Any:
-        triton.set_allocator(lambda size, *_: args[0].new_empty(size, dtype=torch.int8))
-        return launch(kernel, grid, *args, **kwargs, **chosen)
+        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
+        return function(*args, **kwargs)
 
-    if is_first_launch(contextvars.copy_context().run(run)):
-        kernel.warmup(*args, grid=(1,), **kwargs, **other)
+    return contextvars.copy_context().run(run)
+
+
+def is_describable(x: Tensor) -> bool:
+    """Whether TMA is known to take `x`, whose last axis has adjacent elements."""
+    steps = [x.stride(n) for n in range(x.ndim - 1)]
+    aligned = all(is_multiple(n, 8) for n in (*steps, x.storage_offset()))
+    return aligned and min(map(hint, (*steps, x.shape[-1]))) > 0 and targets.of(x.device).arch >= 90
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -21,5 +21,7 @@ def test_a_checkouts_root_does_not_hide_hugging_faces_kernels(python, root, tmp_
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels/__init__.py").write_text("from .parts import WHOSE")
     (tmp_path / "kernels/parts.py").write_text("WHOSE = 'theirs'")
-    code = f"import sys; sys.path.insert(2, {str(tmp_path)!r}); import kernels; print(kernels.WHOSE)"
+    code = (
+        f"import sys; sys.path.insert(2, {str(tmp_path)!r}); import kernels; print(kernels.WHOSE)"
+    )
     assert python(code, cwd=root).stdout == "theirs\n"

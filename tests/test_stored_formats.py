@@ -36,6 +36,7 @@ def test_the_schemas_that_exported_programs_name():
 opsreg::embedding_gather(Tensor weight, Tensor slots, Tensor? offsets=None, *, str opsreg_pins="") -> Tensor
 opsreg::embedding_reset(Tensor(a0!) weight, Tensor slots, Tensor seeds, *, float bound, Tensor(a4!)? state=None, str opsreg_pins="") -> ()
 opsreg::embedding_update(Tensor(a0!) weight, Tensor slots, Tensor grads, *, float lr, Tensor? sources=None, str optimizer="sgd", Tensor(a6!)? state=None, Tensor? step=None, float eps=1e-08, float beta1=0.90000000000000002, float beta2=0.999, str opsreg_pins="") -> ()
+opsreg::grouped_mm(Tensor a, Tensor b, Tensor? offs=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_buckets(Tensor ids, Tensor bucket_offsets, Tensor? tables=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_erase(Tensor(a0!) keys, Tensor(a1!) tags, Tensor ids, Tensor buckets, *, str opsreg_pins="") -> Tensor
 opsreg::hash_find(Tensor keys, Tensor tags, Tensor ids, Tensor buckets, *, str opsreg_pins="") -> Tensor
@@ -53,10 +54,16 @@ opsreg::jagged_from_padded(Tensor padded, Tensor offsets, SymInt rows, *, str op
 opsreg::jagged_offsets(Tensor lengths, *, SymInt? total=None, str opsreg_pins="") -> Tensor
 opsreg::jagged_split(Tensor values, Tensor left_offsets, Tensor right_offsets, SymInt left_rows, *, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::jagged_to_padded(Tensor values, Tensor offsets, SymInt length, *, float fill=0., str opsreg_pins="") -> Tensor
+opsreg::moe_experts(Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down, *, str activation="silu", str opsreg_pins="") -> Tensor
+opsreg::moe_permute(Tensor x, Tensor indices, SymInt experts, *, str opsreg_pins="") -> (Tensor, Tensor, Tensor)
+opsreg::moe_unpermute(Tensor x, Tensor rows, Tensor? weights=None, *, str opsreg_pins="") -> Tensor
+opsreg::paged_attention(Tensor q, Tensor key_cache, Tensor value_cache, Tensor cu_seqlens_q, Tensor seqused_k, Tensor block_table, *, float? softmax_scale=None, bool causal=False, SymInt[]? window_size=None, float softcap=0., Tensor? alibi_slopes=None, str opsreg_pins="") -> Tensor
+opsreg::paged_mla(Tensor q, Tensor q_rope, Tensor kv_cache, Tensor rope_cache, Tensor cu_seqlens_q, Tensor seqused_k, Tensor block_table, *, float softmax_scale, bool causal=False, str opsreg_pins="") -> Tensor
 opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Tensor v, Tensor slots, *, str opsreg_pins="") -> ()
 opsreg::pair_bias(Tensor pair, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> Tensor
 opsreg::pair_bias_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, *, float? scale=None, float inf=1000000., str opsreg_pins="") -> Tensor
 opsreg::pair_update_bias(Tensor pair, Tensor update, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::topk_softmax(Tensor logits, SymInt k, *, bool renormalize=False, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::triangle_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> Tensor
 opsreg::triangle_attention_aux(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> (Tensor, Tensor, Tensor)
 opsreg::triangle_multiplication(Tensor x, Tensor? mask=None, *, Tensor p_in_weight, Tensor g_in_weight, Tensor p_out_weight, Tensor g_out_weight, Tensor? p_in_bias=None, Tensor? g_in_bias=None, Tensor? p_out_bias=None, Tensor? g_out_bias=None, Tensor? norm_in_weight=None, Tensor? norm_in_bias=None, Tensor? norm_out_weight=None, Tensor? norm_out_bias=None, str direction="outgoing", float eps=1.0000000000000001e-05, str? precision=None, str opsreg_pins="") -> Tensor
@@ -287,6 +294,12 @@ def test_a_tuning_table_of_format_1(tmp_path):
         group = {} if name == "grad_bias" else {"group": 2}
         tile = {"held": 64, "step": 32, "warps": 4, "stages": 3, **group}
         kernels[f"pair_attention.{name}"] = {"bytes=2 width=32 shared=True": tile}
+    kernels["grouped_mm.outer"] = {"bytes=2": product}
+    persistent = product | {"programs": 1, "tma": 1}
+    kernels["grouped_mm.product"] = {"bytes=2 few=False gated=False": persistent}
+    for name in ("paged_attention", "paged_mla"):
+        tile = {"held": 64, "step": 64, "warps": 4, "stages": 3, "programs": 2, "peel": 1, "tma": 1}
+        kernels[name] = {"bytes=2 width=128 few=False long_pages=True": tile}
     (tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"sm90": kernels}}))
     assert tables.read(tmp_path / "tuning.json") == {"sm90": kernels}
 

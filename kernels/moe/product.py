@@ -13,6 +13,7 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, dot, multiple
 from opsreg.kernels.launch import (
     hint,
+    is_describable,
     is_multiple,
     launch_either,
     multiprocessors,
@@ -173,14 +174,16 @@ def grouped_product(
     strides = a.stride(0), b.stride(0), b.stride(2 if by_column else 1)
     groups, k, n = b.shape[0], int(b.shape[1]), int(b.shape[2]) // (2 if activation else 1)
     rows, target = (a if sources is None else sources).shape[0], targets.of(a.device)
+    out, before = a.new_empty(rows, n), a.new_empty(rows, 2 * n) if keep else None
+    if n == 0:  # The kernel would divide by its count of column tiles.
+        return out, before
     aligned = all(is_multiple(stride, 8) for stride in strides)
-    starts = a.storage_offset(), b.storage_offset(), 0 if by_column else n
-    describable = aligned and all(is_multiple(x, 8) for x in starts)
-    describable = describable and min(k, n, *map(hint, strides)) > 0
+    describable = is_describable(a) and is_describable(b.mT if by_column else b)
+    describable = describable and (by_column or n % 8 == 0)
 
     def constants(c: Config) -> dict[str, Any]:
         return {
-            "TMA": bool(c["tma"]) and describable and target.arch >= 90,
+            "TMA": bool(c["tma"]) and describable,
             "BLOCK_M": c["rows"],
             "BLOCK_N": min(c["columns"], power_of_two(n, 16)),
             "BLOCK_K": min(c["depth"], power_of_two(k, 16)),
@@ -192,7 +195,6 @@ def grouped_product(
     key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
     c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
     plan, _ = plan_tiles(ends, rows, c["rows"])
-    out, before = a.new_empty(rows, n), a.new_empty(rows, 2 * n) if keep else None
     programs = multiprocessors(a.device) * c["programs"]
     launch_either(
         _product_kernel, (programs,), constants(c), constants(other),

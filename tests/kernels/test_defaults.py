@@ -15,6 +15,11 @@ EVERY = itertools.product(CARDS, ("bfloat16", "float32"), (64, 128, 256), (False
 CASES = [pytest.param(*case, marks=() if case in QUICK else pytest.mark.full) for case in EVERY]
 
 
+def assert_fit(binaries, card):
+    assert max(binary.metadata.shared for binary in binaries) <= targets.named(card).shared_memory
+    assert not any(races.has_race(binary.asm["ttgir"]) for binary in binaries)
+
+
 @pytest.mark.parametrize(("card", "dtype", "width", "biased"), CASES)
 def test_a_layer_builds_within_shared_memory(card, dtype, width, biased):
     x, uvqk, output, position_bias, time_bias = (
@@ -59,5 +64,38 @@ def test_the_pair_ops_build_within_shared_memory_and_without_a_race(card, dtype,
     )
     with opsreg.pin("triton"), simulation.built_for(card) as binaries:
         block(single, pair, torch.ones(1, 32))[0].sum().backward()
-    assert max(binary.metadata.shared for binary in binaries) <= targets.named(card).shared_memory
-    assert not any(races.has_race(binary.asm["ttgir"]) for binary in binaries)
+    assert_fit(binaries, card)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("width", [64, 128, 256, 512])
+def test_softmax_over_pages_builds_within_shared_memory_and_without_a_race(card, dtype, width):
+    with opsreg.pin("triton"), simulation.built_for(card) as binaries:
+        for tokens, page in ((1, 16), (99, 16), (99, 64)):
+            q, cache = (
+                torch.zeros(*n, width, dtype=getattr(torch, dtype))
+                for n in ([tokens, 1], [1, page, 1])
+            )
+            batch = map(torch.tensor, ([0, tokens], [16], [[0]]))
+            if width <= 256:
+                opsreg.ops.paged_attention(q, cache, cache, *batch)
+            else:
+                caches = cache[:, :, 0], cache[:, :, 0, :64]
+                opsreg.ops.paged_mla(q, q[..., :64], *caches, *batch, softmax_scale=1.0)
+    assert_fit(binaries, card)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_experts_build_within_shared_memory_and_without_a_race(card, dtype):
+    with opsreg.pin("triton"), simulation.built_for(card) as binaries:
+        for tokens in (1, 99):
+            x, weights, gate_up, down = (
+                torch.zeros(shape, dtype=getattr(torch, dtype), requires_grad=True)
+                for shape in ((tokens, 512), (tokens, 1), (2, 1024, 512), (2, 512, 512))
+            )
+            opsreg.ops.moe_experts(x, weights.int(), weights, gate_up, down).sum().backward()
+    assert_fit(binaries, card)

@@ -80,7 +80,8 @@ def test_launchers_ask_for_the_keys_that_tables_may_hold():
     with tables.choosing(asked.__setitem__), simulation.recorded(launching=False):
         hstu = "hstu_attention_layer", "hstu_paged_attention", "hstu_position_time"
         pair = "triangle_multiplication", "triangle_attention", "pair_bias"
-        for op in (*hstu, *pair, "jagged_concat", "jagged_bmm"):
+        llm = "grouped_mm", "paged_attention", "paged_mla"
+        for op in (*hstu, *pair, *llm, "jagged_concat", "jagged_bmm"):
             trial = Trial(getattr(opsreg.ops, op), "triton", 1, torch.float16, "cpu", True)
             with targets.assume(targets.named("sm90")):
                 trial.evaluate(trial.op, trial.arguments())

@@ -1,11 +1,12 @@
 """One kernel serves prefill, decode and MLA. Another joins the parts where keys were split.
 
-A tile's rows are the heads that share a key head, query after query. A *cache* is a pointer to
-one head, with the strides of its pages and rows as constants.
+A tile's rows are the heads that share a key head, query after query. The strides of each cache's
+pages and rows are constants.
 """
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, multiple
+from opsreg.kernels.paged.attention.pages import list_pages, locate
 from opsreg.kernels.pieces import load_pieces, row_products
 from opsreg.kernels.softmax import LOG2_E, add_keys, finish_softmax, start_softmax
 from opsreg.kernels.tiling import tile_at
@@ -23,45 +24,28 @@ def _tanh(x):
 
 
 @triton.jit
-def _cached(
-    cache, page, row, found, PAGES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
-    SPLIT: tl.constexpr,
-):
-    return load_pieces(cache, page * PAGES + row.to(tl.int64) * ROWS, found, WIDTH, SPLIT)
+def _nth_outside(n, inner, gap):
+    """Counts tiles, but for the `gap` of them from `inner` on."""
+    return tl.where(n < inner, n, n + gap)
 
 
-@triton.jit
-def _page(at, wanted):
-    return clamp(tl.load(at, wanted, other=-1), -1, 2**31 - 1).to(tl.int32)
-
-
-@triton.jit
-def _listed(table, first, high, PAGE: tl.constexpr, ROWS: tl.constexpr, SCALAR: tl.constexpr):
-    if PAGE % ROWS == 0:
-        return (_page(table + first // PAGE, first < high),)
-    elif SCALAR:
-        listed = ()
-        for n in tl.static_range(ROWS // PAGE):
-            listed += (_page(table + first // PAGE + n, first + n * PAGE < high),)
-        return listed
-    else:
-        key = first + tl.arange(0, ROWS)[:, None]
-        return (_page(table + key // PAGE, key < high),)
-
-
-@triton.jit(do_not_specialize=["batch", "columns", "pages", "tokens", "splits", "left", "right"])
+@triton.jit(do_not_specialize=["batch", "columns", "pages", "splits", "left", "right"])
 def attention_kernel(
     q, q_token, q_head, q_rope, rope_token, rope_head, keys, keys_head, values, values_head, ropes,
     plan, lengths, table, slopes, out, parts, log_sums,
-    batch, columns, pages, tokens, splits, left, right, scale, softcap,
+    batch, columns, pages, splits, left, right, scale, softcap,
     KEY_PAGES: tl.constexpr, KEY_ROWS: tl.constexpr, VALUE_PAGES: tl.constexpr,
     VALUE_ROWS: tl.constexpr, ROPE_PAGES: tl.constexpr, ROPE_ROWS: tl.constexpr,
     PAGE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr, UNIT: tl.constexpr, CAPPED: tl.constexpr,
-    POSITIVE: tl.constexpr, SPLIT: tl.constexpr, TF32: tl.constexpr, MODE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
+    POSITIVE: tl.constexpr, SPLIT: tl.constexpr, TF32: tl.constexpr, PEEL: tl.constexpr,
+    TMA: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
 ):
-    """Without `values`, the keys are the values. `ropes` holds further columns of the keys."""
+    """Without `values`, the keys are the values. `ropes` holds further columns of the keys.
+
+    With PEEL the tiles that need no mask have a loop of their own. Only they can use TMA, which
+    would load whatever unused slots hold.
+    """
     splits, pages = tl.cast(splits, tl.int32), tl.cast(pages, tl.int32)
     left, right = tl.cast(left, tl.int32), tl.cast(right, tl.int32)
     scale, softcap = tl.cast(scale, tl.float32), tl.cast(softcap, tl.float32)
@@ -98,45 +82,41 @@ def attention_kernel(
     outer = clamp(clamp(earliest + right + 1, 0, length) // BLOCK_N, inner, end)
 
     state = start_softmax(BLOCK_M, BLOCK_V)
-    ONE: tl.constexpr = MODE % 2
-    AHEAD: tl.constexpr = MODE // 2 % 2
-    SCALAR: tl.constexpr = MODE // 4 % 2 and BLOCK_N % PAGE == 0 and BLOCK_N // PAGE <= 8
-    TMA: tl.constexpr = MODE // 8 and PAGE % BLOCK_N == 0
     if TMA:
-        key_tiles = tl.make_tensor_descriptor(keys, [pages, PAGE, WIDTH], [KEY_PAGES, KEY_ROWS, 1], [1, BLOCK_N, WIDTH])
-        value_tiles = tl.make_tensor_descriptor(values, [pages, PAGE, WIDTH], [VALUE_PAGES, VALUE_ROWS, 1], [1, BLOCK_N, WIDTH])
-    for MASKED in tl.static_range(ONE, 2):
-        n0, n1 = begin if MASKED else inner, (end if ONE else end - (outer - inner)) if MASKED else outer
-        if AHEAD:
-            listed = _listed(table, (tl.where(n0 < inner, n0, n0 + (outer - inner)) if MASKED and not ONE else n0) * BLOCK_N, high, PAGE, BLOCK_N, SCALAR)
-        for n in range(n0, n1):
-            first = (tl.where(n < inner, n, n + (outer - inner)) if MASKED and not ONE else n) * BLOCK_N
-            key = first + tl.arange(0, BLOCK_N)
-            if AHEAD:
-                now = listed
-                listed = _listed(table, (tl.where(n + 1 < inner, n + 1, n + 1 + (outer - inner)) if MASKED and not ONE else n + 1) * BLOCK_N, high, PAGE, BLOCK_N, SCALAR)
-            else:
-                now = _listed(table, first, high, PAGE, BLOCK_N, SCALAR)
+        key_tiles = tl.make_tensor_descriptor(
+            keys, [pages, PAGE, WIDTH], [KEY_PAGES, KEY_ROWS, 1], [1, BLOCK_N, WIDTH]
+        )
+        value_tiles = tl.make_tensor_descriptor(
+            values, [pages, PAGE, WIDTH], [VALUE_PAGES, VALUE_ROWS, 1], [1, BLOCK_N, WIDTH]
+        )
+    for MASKED in tl.static_range(1 - PEEL, 2):
+        gap = outer - inner if MASKED and PEEL else 0
+        n_from, n_to = begin if MASKED else inner, end - gap if MASKED else outer
+        # Pages are looked up a tile ahead, so that the pipeliner need not wait for them.
+        following = _nth_outside(n_from, inner, gap) * BLOCK_N
+        upcoming = list_pages(table, following, high, PAGE, BLOCK_N)
+        for n in range(n_from, n_to):
+            first, listed = _nth_outside(n, inner, gap) * BLOCK_N, upcoming
+            following = _nth_outside(n + 1, inner, gap) * BLOCK_N
+            upcoming = list_pages(table, following, high, PAGE, BLOCK_N)
             if TMA and not MASKED:
-                k = (tl.reshape(key_tiles.load([now[0], first % PAGE, 0]), (BLOCK_N, WIDTH)),)
-                v = tl.reshape(value_tiles.load([now[0], first % PAGE, 0]), (BLOCK_N, WIDTH))
+                k = (tl.reshape(key_tiles.load([listed[0], first % PAGE, 0]), (BLOCK_N, WIDTH)),)
+                v = tl.reshape(value_tiles.load([listed[0], first % PAGE, 0]), (BLOCK_N, WIDTH))
             else:
-                within = tl.arange(0, BLOCK_N)[:, None]
-                page = now[0]
-                for later in tl.static_range(1, len(now)):
-                    page = tl.where(within >= later * PAGE, now[later], page)
-                found = page.to(tl.uint32) < pages.to(tl.uint32)
+                page, row, found = locate(listed, first, pages, PAGE, BLOCK_N)
                 if MASKED:
-                    found &= (within >= low - first) & (within < high - first)
-                row = (within if BLOCK_N % PAGE == 0 else key[:, None]) % PAGE
-                page = page.to(tl.uint32).to(tl.int64)
-                k = _cached(keys, page, row, found, KEY_PAGES, KEY_ROWS, WIDTH, SPLIT)
+                    down = tl.arange(0, BLOCK_N)[:, None]
+                    found &= (down >= low - first) & (down < high - first)
+                k = load_pieces(keys, page * KEY_PAGES + row * KEY_ROWS, found, WIDTH, SPLIT)
                 if ropes is not None:
-                    k += _cached(ropes, page, row, found, ROPE_PAGES, ROPE_ROWS, ROPE_WIDTH, False)
+                    rope_at = page * ROPE_PAGES + row * ROPE_ROWS
+                    k += load_pieces(ropes, rope_at, found, ROPE_WIDTH, False)
                 if values is None:
                     v = k[0]
                 else:
-                    v = _cached(values, page, row, found, VALUE_PAGES, VALUE_ROWS, VALUE_WIDTH, False)[0]
+                    value_at = page * VALUE_PAGES + row * VALUE_ROWS
+                    v = load_pieces(values, value_at, found, VALUE_WIDTH, False)[0]
+            across = tl.arange(0, BLOCK_N)[None, :]
             scores, factor = row_products(held, k, TF32), scale * LOG2_E
             if CAPPED:
                 scores, factor = _tanh(scores * (scale / softcap)), softcap * LOG2_E
@@ -144,13 +124,12 @@ def attention_kernel(
                 scores, factor = scores * factor, 1.0
             if slopes is not None:
                 slope = tl.load(slopes + head).to(tl.float32) * LOG2_E
-                scores -= slope[:, None] * tl.abs(position[:, None] - key).to(tl.float32)
-            if MASKED:
-                if (n < inner) | (n >= outer) if ONE else True:
-                    across = tl.arange(0, BLOCK_N)[None, :]
-                    seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
-                    seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
-                    scores = tl.where(seen, scores, -float("inf"))
+                behind = (position - first)[:, None] - across
+                scores -= slope[:, None] * tl.abs(behind).to(tl.float32)
+            if MASKED and (PEEL or (n < inner) | (n >= outer)):
+                seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
+                seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
+                scores = tl.where(seen, scores, -float("inf"))
             state = add_keys(state, scores, v, TF32, factor)
 
     result, log_sum = finish_softmax(state)

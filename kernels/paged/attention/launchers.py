@@ -9,6 +9,7 @@ from opsreg import targets
 from opsreg.kernels.launch import (
     ceil_div,
     hint,
+    is_describable,
     is_multiple,
     launch,
     launch_either,
@@ -34,34 +35,52 @@ UNBOUNDED = 2**30
 """A side of a window that is no limit. No sequence may have more keys."""
 _FEW_ROWS = 32
 """With no more in the mean sequence, the time is that of reading the cache."""
+_LONG_PAGE = 64
+"""Pages of a multiple of this hold whole tiles, which TMA can load."""
 
 
-def _default(target: Target, bytes: int, width: int, few: bool) -> Config:
+def _default(target: Target, bytes: int, width: int, few: bool, long_pages: bool) -> Config:
     step = min(max(16384 // (bytes * width), 16), 64 if bytes == 2 else 32)
     held = 16 if few else step if bytes == 4 or width > 256 else 64
-    stages = 3 if bytes * width <= 1024 else 1
-    return {"held": held, "step": step, "warps": 4, "stages": stages, "programs": 8 if few else 2, "mode": 7}
+    tile = {"held": held, "step": step, "warps": 4, "stages": 3 if bytes * width <= 1024 else 1}
+    return tile | {"programs": 4 if few else 2, "peel": 0, "tma": 0}
 
 
-def _worth_trying(c: Config, bytes: int, width: int, few: bool) -> bool:
+def _worth_trying(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> bool:
     if few:
         tile = c["step"] * width * bytes // 1024
-        return c["held"] == 16 and c["warps"] == 4 and 8 <= tile <= 64 and c["programs"] >= 2
+        plain = c["held"] == 16 and c["warps"] == 4 and not (c["peel"] or c["tma"])
+        return plain and 8 <= tile <= 32 and c["programs"] >= 2 and c["stages"] == 3
     registers = c["held"] * (width + c["step"]) // (32 * c["warps"])
     fits = 32 <= registers <= 192 and c["held"] >= min(16 * c["warps"], 64) and c["step"] >= 32
-    return fits and c["programs"] == 2 and c["stages"] in (3, 5)
+    loads = c["peel"] == 1 and c["stages"] in (3, 4) and (long_pages or not c["tma"])
+    return fits and loads and c["programs"] == 2
 
 
 _SPACE = {
     "held": (16, 32, 64, 128),
     "step": (16, 32, 64, 128),
-    "warps": (2, 4, 8),
-    "stages": (1, 2, 3, 4, 5, 7),
-    "programs": (1, 2, 4, 8, 16),
-    "mode": tuple(range(16)),
+    "warps": (4, 8),
+    "stages": (1, 2, 3, 4, 5),
+    "programs": (1, 2, 4, 8),
+    "peel": (0, 1),
+    "tma": (0, 1),
 }
-_SEARCH = attention_kernel, ("bytes", "width", "few"), _SPACE, _default, _worth_trying
+_SEARCH = attention_kernel, ("bytes", "width", "few", "long_pages"), _SPACE, _default, _worth_trying
 _ATTENTION, _MLA = Tunable("paged_attention", *_SEARCH), Tunable("paged_mla", *_SEARCH)
+
+
+def _has_plain_tiles(keys: Tensor, values: Tensor | None) -> bool:
+    """Whether one shape of TMA descriptor can load both."""
+    if values is None or (width := int(keys.shape[3])) != int(values.shape[3]):
+        return False
+    return width == power_of_two(width, 16) and is_describable(keys) and is_describable(values)
+
+
+def _splits(programs: int, busy: Any, keys: Any) -> Any:
+    """As many as give `programs` work, where the tiles alone keep `busy` of them."""
+    splits = torch.sym_min(programs // busy, ceil_div(keys, SHORTEST_SPLIT))
+    return torch.sym_max(torch.sym_min(splits, MOST_SPLITS), 1)
 
 
 def _strided(x: Tensor | None) -> tuple[Any, Any, Any]:
@@ -74,26 +93,30 @@ def attend(
     q_rope: Any = None, ropes: Any = None,
 ) -> Tensor:
     """Caches are [pages, P, heads, width]. Without `values`, the keys are the values."""
-    q, keys, values, q_rope, ropes = (
-        x if x is None else unit_stride(x) for x in (q, keys, values, q_rope, ropes)
-    )
+    q, keys = unit_stride(q), unit_stride(keys)
+    values, q_rope, ropes = (x if x is None else unit_stride(x) for x in (values, q_rope, ropes))
     tokens, batch, (heads, width) = q.shape[0], lengths.shape[0], map(int, q.shape[1:])
     page, key_heads = map(int, keys.shape[1:3])
     group, value_width = heads // key_heads, width if values is None else int(values.shape[3])
     target, tunable = targets.of(q.device), _MLA if values is None else _ATTENTION
     few = hint(tokens) * group <= _FEW_ROWS * hint(batch)
-    key = {"bytes": q.element_size(), "width": power_of_two(max(width, value_width), 16), "few": few}
+    key = {"bytes": q.element_size(), "width": power_of_two(max(width, value_width), 16)}
+    key |= {"few": few, "long_pages": page % _LONG_PAGE == 0}
     c, other = tunable.choose(target, **key), tunable.look_up(target, **key | {"few": not few})
+
+    def constants(c: Config) -> dict[str, Any]:
+        tma = c["tma"] and c["peel"] and page % c["step"] == 0 and _has_plain_tiles(keys, values)
+        tile = {"BLOCK_M": c["held"], "BLOCK_N": c["step"], "PEEL": c["peel"], "TMA": bool(tma)}
+        return tile | {"num_warps": c["warps"], "num_stages": c["stages"]}
 
     plan, room = plan_tiles(offsets, tokens, c["held"], group)
     busy = torch.sym_max(torch.sym_max(tokens * group // c["held"], batch), 1) * key_heads
-    splits = torch.sym_min(
-        multiprocessors(q.device) * c["programs"] // busy, ceil_div(table.shape[1] * page, SHORTEST_SPLIT)
-    )
-    splits = torch.sym_max(torch.sym_min(splits, MOST_SPLITS), 1)
+    splits = _splits(multiprocessors(q.device) * c["programs"], busy, table.shape[1] * page)
     joined = tokens * heads * torch.sym_min(splits - 1, 1)
-    out = q.new_empty(tokens, heads, value_width)
-    parts, log_sums = (q.new_empty(joined * splits * n + 4, dtype=torch.float32) for n in (value_width, 1))
+    out, block_v = q.new_empty(tokens, heads, value_width), power_of_two(value_width, 16)
+    parts, log_sums = (  # Never empty, so that tracing need not ask whether they are.
+        q.new_empty(joined * splits * n + 4, dtype=torch.float32) for n in (value_width, 1)
+    )
 
     caches = {"KEY": keys, "VALUE": values, "ROPE": ropes}
     strides = {
@@ -102,23 +125,19 @@ def attend(
         for n, axis in enumerate(("PAGES", "ROWS"))
     }
     head_strides = [0 if x is None or key_heads == 1 else x.stride(2) for x in (keys, values)]
-    launch_either(
-        attention_kernel, (room * splits * key_heads,), _constants(c), _constants(other),
+    is_first = launch_either(
+        attention_kernel, (room * splits * key_heads,), constants(c), constants(other),
         *_strided(q), *_strided(q_rope), keys, head_strides[0], values, head_strides[1], ropes,
         plan, packed(lengths), packed(table), packed(slopes), out, parts, log_sums,
-        batch, table.shape[1], keys.shape[0], tokens, splits, *window, float(scale), float(softcap),
-        **strides, PAGE=page, KEY_HEADS=key_heads, GROUP=group, WIDTH=width, VALUE_WIDTH=value_width,
-        ROPE_WIDTH=0 if ropes is None else int(ropes.shape[3]),
+        batch, table.shape[1], keys.shape[0], splits, *window, float(scale), float(softcap),
+        **strides, PAGE=page, KEY_HEADS=key_heads, GROUP=group, WIDTH=width,
+        VALUE_WIDTH=value_width, ROPE_WIDTH=0 if ropes is None else int(ropes.shape[3]),
         UNIT=8 if all(is_multiple(stride, 8) for stride in head_strides) else 1,
         CAPPED=bool(softcap > 0), POSITIVE=bool(scale > 0), TF32=uses_tf32(q),
-        SPLIT=may_split(target) and values is not None, BLOCK_V=power_of_two(value_width, 16),
+        SPLIT=may_split(target) and values is not None, BLOCK_V=block_v,
     )
-    launch(
-        join_kernel, (joined,), parts, log_sums, out, splits,
-        WIDTH=value_width, BLOCK_V=power_of_two(value_width, 16), num_warps=2,
-    )
+    joining = {"WIDTH": value_width, "BLOCK_V": block_v, "num_warps": 2}
+    if is_first:
+        join_kernel.warmup(parts, log_sums, out, splits, grid=(1,), **joining)
+    launch(join_kernel, (joined,), parts, log_sums, out, splits, **joining)
     return out
-
-
-def _constants(c: Config) -> dict[str, Any]:
-    return {"BLOCK_M": c["held"], "BLOCK_N": c["step"], "num_warps": c["warps"], "num_stages": c["stages"], "MODE": c["mode"]}

@@ -67,9 +67,9 @@ def _paged(
     """Each key head of each entry is a sequence, so a dense cache is already in pages of one."""
     (batch, heads, queries, width), key_heads = query.shape, key.shape[1]
     q = query.unflatten(1, (key_heads, -1)).transpose(2, 3).reshape(-1, heads // key_heads, width)
-    caches = (x.to(key.dtype).reshape(-1, 1, 1, x.shape[3]) for x in (key, value))
+    k, v = (x.to(key.dtype).reshape(-1, 1, 1, x.shape[3]) for x in (key, value))
     out = ops.paged_attention(
-        q, *caches, layout.offsets, layout.lengths, layout.table, softmax_scale=scale,
+        q, k, v, layout.offsets, layout.lengths, layout.table, softmax_scale=scale,
         causal=layout.causal, window_size=(layout.left, -1), softcap=float(softcap or 0),
     )  # fmt: skip
     out = out.view(batch, key_heads, queries, heads // key_heads, value.shape[3])

@@ -9,6 +9,7 @@ from transformers.integrations import moe
 
 from opsreg import ops
 
+_PLAIN_GATE = moe._default_apply_gate
 _FUSED = {nn.SiLU: "silu", activations.SiLUActivation: "silu", activations.GELUTanh: "gelu_tanh"}
 
 
@@ -20,7 +21,7 @@ def forward(
     up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
     has_norm = getattr(module, "has_post_expert_norm", False)
     activation = _FUSED.get(type(getattr(module, "act_fn", None)))
-    plain_gate = getattr(module._apply_gate, "__func__", None) is moe._default_apply_gate
+    plain_gate = module.__dict__.get("_apply_gate", type(module)._apply_gate) is _PLAIN_GATE
     if module.has_gate and plain_gate and activation and not (module.has_bias or has_norm):
         out = ops.moe_experts(
             hidden_states, top_k_index, top_k_weights, up, down, activation=activation

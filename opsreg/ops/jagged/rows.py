@@ -1,6 +1,6 @@
 """Row arithmetic for references. Nothing here reads a value on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, offsets: Tensor, rows: int) -> "Tiling":
         offsets, batch = offsets.long(), offsets.shape[0] - 1
-        size = rows // torch.sym_max(batch, 1) + 1
+        size: Any = rows // torch.sym_max(batch, 1) + 1
         counts = (offsets.diff() + size - 1) // size
         firsts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         sequence, nth, used = locate(firsts, 2 * batch)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import opsreg
 from opsreg import ops
+from opsreg.testing import simulation
 
 ROUTES = ["reference", "triton"]
 
@@ -31,10 +32,8 @@ def counts(queries, keys, device):
 def test_a_mixed_batch_is_sdpa_whatever_unused_slots_hold(
     route, routed, device, page_size, causal, window
 ):
-    queries, keys = (
-        (37, 20, 1, 3, 0),
-        (37, 150, 600, 1, 5),
-    )  # Prefill, a chunk, decode, too few keys.
+    queries = 37, 20, 1, 3, 0  # Prefill, a chunk, decode, too few keys, and no query.
+    keys = 37, 150, 600, 1, 5
     q, slopes = torch.randn(sum(queries), 4, 16, device=device), torch.rand(4, device=device) / 9
     k, v = ([torch.randn(n, 2, 16, device=device) for n in keys] for _ in range(2))
     left, right = window or (999, 999)
@@ -94,7 +93,7 @@ def test_no_later_size_of_batch_builds_a_kernel(decode, monkeypatch):
 
     q, *caches, _, _, table = decode
     with opsreg.pin("triton"):
-        ops.paged_attention(*decode)
+        ops.paged_attention(q, *caches, *counts([1], [9], "cuda"), table[:, :1])
         built = []
         monkeypatch.setattr(
             triton.knobs.runtime, "jit_post_compile_hook", lambda **job: built.append(job)
@@ -141,3 +140,25 @@ def test_mla_is_deepseeks_attention_with_its_projections_absorbed(route, routed,
         )  # fmt: skip
     got = layer.o_proj(torch.einsum("thr,hvr->thv", latent, value_up).flatten(1))
     torch.testing.assert_close(got, expected[asked])
+
+
+def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only sm90's table asks for them")
+    q, *rows = (
+        torch.randn(n, h, 128).to(device, torch.half) for n, h in ((40, 4), (300, 2), (300, 2))
+    )
+    (key_cache, table), (value_cache, _) = (paged([x], 128) for x in rows)
+    table[0, 1] = 2**31 - 1
+    floats, batch = (q, key_cache, value_cache), (*counts([40], [300], device), table)
+    watching = simulation.recorded() if device == "cuda" else simulation.simulated("sm90")
+    with opsreg.checked(False):
+        with watching as launches:
+            got = ops.paged_attention(*floats, *batch, causal=True)
+        with opsreg.pin("reference"):
+            expected = [
+                ops.paged_attention(*(x.to(dtype) for x in floats), *batch, causal=True)
+                for dtype in (torch.half, torch.double)
+            ]
+    assert launches[1].arguments["TMA"]
+    opsreg.testing.assert_accurate(got, *expected)

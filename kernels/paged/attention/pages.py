@@ -1,0 +1,33 @@
+"""From a tile of keys to its rows in the cache."""
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import clamp
+
+
+@triton.jit
+def _page(at, wanted):
+    return clamp(tl.load(at, wanted, other=-1), -1, 2**31 - 1).to(tl.int32)
+
+
+@triton.jit
+def list_pages(table, first, high, PAGE: tl.constexpr, ROWS: tl.constexpr):
+    """Of ROWS keys from `first`: a tuple of their few pages, or of one column with each key's."""
+    if PAGE % ROWS == 0 or (ROWS % PAGE == 0 and ROWS // PAGE <= 8):
+        listed = ()
+        for n in tl.static_range((ROWS + PAGE - 1) // PAGE):
+            listed += (_page(table + first // PAGE + n, first + n * PAGE < high),)
+        return listed
+    else:
+        key = first + tl.arange(0, ROWS)[:, None]
+        return (_page(table + key // PAGE, key < high),)
+
+
+@triton.jit
+def locate(listed, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
+    """Each key's page and row there, and whether that page exists."""
+    within, page = tl.arange(0, ROWS)[:, None], listed[0]
+    for later in tl.static_range(1, len(listed)):
+        page = tl.where(within >= later * PAGE, listed[later], page)
+    row = (within if ROWS % PAGE == 0 else first + within) % PAGE
+    page = page.to(tl.uint32)
+    return page.to(tl.int64), row.to(tl.int64), page < pages.to(tl.uint32)
