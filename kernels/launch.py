@@ -47,10 +47,15 @@ def with_scratch(device: Any, function: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def is_describable(x: Tensor) -> bool:
-    """Whether TMA is known to take `x`, whose last axis has adjacent elements."""
+    """Whether TMA may load `x`, whose last axis has adjacent elements.
+
+    Not in a package, where torch 2.11 would allocate the descriptors of one program for all.
+    """
+    if targets.of(x.device).arch < 90 or _torch.launching_from_cpp():
+        return False
     steps = [x.stride(n) for n in range(x.ndim - 1)]
     aligned = all(is_multiple(n, 8) for n in (*steps, x.storage_offset()))
-    return aligned and min(map(hint, (*steps, x.shape[-1]))) > 0 and targets.of(x.device).arch >= 90
+    return aligned and min(map(hint, (*steps, x.shape[-1]))) > 0
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -40,6 +40,16 @@ def multiply_now(a, b, acc, PASSES: tl.constexpr):
     return tl.fma(multiply(a, b, None, PASSES), 1.0, acc)
 
 
+@triton.jit
+def multiply_deep(a, b, acc, TF32: tl.constexpr):
+    """`multiply`, for a long sum. In full float32 one run of additions would lose digits."""
+    if a.dtype == tl.float32 and not TF32:
+        acc = multiply_now(a, b, acc, 0)
+    else:
+        acc = dot(a, b, acc, TF32)
+    return acc
+
+
 @triton.jit(do_not_specialize=["batches"])
 def _product_kernel(
     a, a_batch, a_row, a_inner, b, b_batch, b_inner, b_column, out, batches, rows, columns, inner,

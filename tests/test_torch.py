@@ -208,8 +208,3 @@ def test_only_exact_divisions_are_cancelled():
     side = (size * size) // size
     exact, inexact = (_torch.expression(x) for x in ((side * side) // side, (size * size) // 3))
     assert (cancelled(exact), cancelled(inexact)) == (_torch.expression(size), inexact)
-
-
-def test_a_write_raises_the_version():
-    x = torch.zeros(2)
-    assert [_torch.version(x), _torch.version(x.add_(1))] == [0, 1]

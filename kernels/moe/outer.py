@@ -4,7 +4,7 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, clamp, dot, multiple
+from opsreg.kernels.arithmetic import block_range, clamp, multiple
 from opsreg.kernels.launch import (
     ceil_div,
     is_multiple,
@@ -14,6 +14,7 @@ from opsreg.kernels.launch import (
     unit_stride,
     uses_tf32,
 )
+from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import swizzled
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
@@ -38,7 +39,7 @@ def _outer_kernel(
         left_at = a + row * multiple(a_stride, UNIT) + m[None, :]
         left = tl.load(left_at, (row < stop) & (m < M)[None, :], other=0.0)
         right = tl.load(b + row * multiple(b_stride, UNIT) + n, (row < stop) & (n < N), other=0.0)
-        acc = dot(tl.trans(left), right, acc, TF32)
+        acc = multiply_deep(tl.trans(left), right, acc, TF32)
     tl.store(out + (group * M + m[:, None]) * N + n, acc, (m < M)[:, None] & (n < N))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, dot, multiple
+from opsreg.kernels.arithmetic import block_range, multiple
 from opsreg.kernels.launch import (
     hint,
     is_describable,
@@ -22,6 +22,7 @@ from opsreg.kernels.launch import (
     uses_tf32,
 )
 from opsreg.kernels.moe.gates import ACTIVATIONS, activate
+from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import persistent_tiles, swizzled
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.kernels.tiling import plan_tiles, tile_at, tile_counts
@@ -95,12 +96,12 @@ def _product_kernel(
                 k = depth + tl.arange(0, BLOCK_K)[None, :]
                 at = a + source[:, None] * a_stride + k
                 x = tl.load(at) if K % BLOCK_K == 0 else tl.load(at, k < K, other=0.0)
-            acc = dot(x, _matrix_tile(
+            acc = multiply_deep(x, _matrix_tile(
                 b, group_stride, b_stride, group, depth, first_column,
                 N, K, BY_COLUMN, TMA, BLOCK_K, BLOCK_N, WHOLE,
             ), acc, TF32)
             if ACTIVATION:
-                up = dot(x, _matrix_tile(
+                up = multiply_deep(x, _matrix_tile(
                     b, group_stride, b_stride, group, depth, N + first_column,
                     2 * N, K, BY_COLUMN, TMA, BLOCK_K, BLOCK_N, WHOLE,
                 ), up, TF32)

@@ -63,6 +63,12 @@ def exporting() -> bool:
     )
 
 
+def launching_from_cpp() -> bool:
+    """Whether the launches being traced are bound for Inductor's C++ wrapper."""
+    config = sys.modules.get("torch._inductor.config")
+    return tracer_active() and (exporting() or bool(config and config.cpp_wrapper))
+
+
 def is_strict_export() -> bool:
     """For Dynamo, which on torch 2.11 takes `is_exporting` to be true wherever it meets it."""
     return torch.compiler.is_exporting()
@@ -147,11 +153,6 @@ def example_value(symbolic: Any) -> Any:
 def example_size(size: Any) -> int:
     """A size, or its example's. One that depends on data counts as 0."""
     return int(example_value(size) or 0) if isinstance(size, torch.SymInt) else size
-
-
-def version(x: torch.Tensor) -> int:
-    """Rises with each write in place, except under inference mode."""
-    return 0 if x.is_inference() else x._version
 
 
 def is_known(condition: bool | torch.SymBool) -> bool:

@@ -42,7 +42,9 @@ _LONG_PAGE = 64
 def _default(target: Target, bytes: int, width: int, few: bool, long_pages: bool) -> Config:
     step = min(max(16384 // (bytes * width), 16), 64 if bytes == 2 else 32)
     held = 16 if few else step if bytes == 4 or width > 256 else 64
-    tile = {"held": held, "step": step, "warps": 4, "stages": 3 if bytes * width <= 1024 else 1}
+    cramped = width == 256 and target.shared_memory < 2**17
+    stages = 1 if bytes * width > 1024 else 2 if cramped else 3
+    tile = {"held": held, "step": step, "warps": 4, "stages": stages}
     return tile | {"programs": 4 if few else 2, "peel": 0, "tma": 0}
 
 

@@ -46,7 +46,7 @@ def layout(
         plain = queries == 1 and mask.dtype == torch.bool
         return _listing(mask[:, 0, 0], key_heads, 1, False) if plain else None
     kept = getattr(mask, _KEPT, {})
-    if (facts := (key_heads, window, _torch.version(mask))) not in kept:
+    if (facts := (key_heads, window, _torch.writes_to(mask))) not in kept:
         kept[facts] = _read(mask[:, 0], key_heads, window)
     return kept[facts]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opsreg.declare import op
@@ -114,11 +115,17 @@ grouped_mm.kernel(
 )(_forward)
 
 
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """With under four rows MKL sums in one run, whose error grows faster with the depth."""
+    missing = 4 - len(rows) if 0 < len(rows) < 4 else 0
+    return (F.pad(rows, (0, 0, 0, missing)) @ matrix)[: len(rows)] if missing else rows @ matrix
+
+
 def by_loop(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """The reference gathers every group's matrix twice over, while this reads only those in use."""
     ends = offs.clamp(0, len(a)).cummax(0).values.tolist()
     *parts, rest = a.tensor_split(ends)
-    products = [part @ matrix for part, matrix in zip(parts, b.unbind(), strict=True)]
+    products = map(_times, parts, b.unbind())
     return torch.cat([*products, rest.new_zeros(len(rest), b.shape[2])])
 
 

@@ -69,6 +69,22 @@ def test_hoppers_tiles_load_through_descriptors(by_column, device):
     opsreg.testing.assert_accurate(got, *expected)
 
 
+@pytest.mark.parametrize("bound_for", ["python", "cpp_wrapper", "package"])
+def test_launches_from_cpp_make_no_descriptors(bound_for):
+    from torch._inductor import config
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    args = torch.ones(200, 72).half(), torch.ones(2, 72, 40).half(), torch.tensor([150, 190])
+    with (
+        config.patch(cpp_wrapper=bound_for == "cpp_wrapper"),
+        V.set_aot_compilation(bound_for == "package"),
+        simulation.simulated("sm90") as launches,
+    ):
+        make_fx(lambda *x: ops.grouped_mm(*x), tracing_mode="fake")(*args)(*args)
+    assert launches[-1].arguments["TMA"] == (bound_for == "python")
+
+
 @pytest.mark.gpu
 @pytest.mark.full
 @pytest.mark.xdist_group("large")
