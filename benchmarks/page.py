@@ -35,7 +35,10 @@ def tables(rows: Rows) -> dict[str, str]:
     others = [
         row for row in ordered if row["contender"] in (f"{OURS} compiled", f"{OURS} packaged")
     ]
-    pair = [r for r in ordered if r["workload"][0] == "P" and r["contender"].startswith(OURS)]
+    pair, experts, paged = (
+        [r for r in ordered if r["workload"][0] in initials and r["contender"].startswith(OURS)]
+        for initials in ("P", "GX", "F")
+    )
     rewritten = [row for row in ordered if row["contender"] == f"{OURS} rewritten"]
     return {
         "attention": _table(rows, ours(r"A\d"), PEERS),
@@ -43,8 +46,12 @@ def tables(rows: Rows) -> dict[str, str]:
         "neighbours": _table(rows, ours(r"A\d-.*|delta"), (REFERENCE,)),
         "single": _table(rows, ours(r"(?!delta)[a-z-]+"), (REFERENCE,)),
         "rewritten": _table(rows, rewritten, ("compiled formula",)),
-        "compiled": _table(rows, [row for row in others if row not in pair], (OURS,)),
+        "compiled": _table(
+            rows, [row for row in others if row not in pair + experts + paged], (OURS,)
+        ),
         "pair": _table(rows, pair, ("cuEquivariance",)),
+        "experts": _table(rows, experts, ("torch", "transformers")),
+        "paged": _table(rows, paged, ("SDPA flash", "SDPA cuDNN")),
     }
 
 

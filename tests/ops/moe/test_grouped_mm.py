@@ -79,7 +79,8 @@ def test_launches_from_cpp_make_no_descriptors(bound_for):
     with (
         config.patch(cpp_wrapper=bound_for == "cpp_wrapper"),
         V.set_aot_compilation(bound_for == "package"),
-        simulation.simulated("sm90") as launches,
+        simulation.simulated("sm90"),
+        simulation.recorded(launching=False) as launches,
     ):
         make_fx(lambda *x: ops.grouped_mm(*x), tracing_mode="fake")(*args)(*args)
     assert launches[-1].arguments["TMA"] == (bound_for == "python")

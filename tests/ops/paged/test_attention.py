@@ -22,7 +22,7 @@ def paged(sequences, page_size, first_needed=None):
 
 
 def counts(queries, keys, device):
-    return ops.jagged_offsets(torch.tensor(queries)).to(device), torch.tensor(keys, device=device)
+    return torch.tensor([0, *queries], device=device).cumsum(0), torch.tensor(keys, device=device)
 
 
 @pytest.mark.parametrize("route", ROUTES)
