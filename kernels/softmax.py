@@ -17,11 +17,19 @@ def start_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_keys(state, scores, values, PASSES: tl.constexpr, factor=1.0):
-    """The scores are yet to be multiplied by a positive `factor`, which here costs nothing."""
-    top, total, acc = state
+def weigh_keys(top, scores, factor):
+    """The new greatest score, the keys' weights, and by what the older ones fade.
+
+    The scores are yet to be multiplied by a positive `factor`, which here costs nothing.
+    """
     new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-    weights, fade = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
+    return new_top, tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
+
+
+@triton.jit
+def add_keys(state, scores, values, PASSES: tl.constexpr, factor=1.0):
+    top, total, acc = state
+    new_top, weights, fade = weigh_keys(top, scores, factor)
     acc = multiply(weights.to(values.dtype), values, acc * fade[:, None], PASSES)
     return new_top, total * fade + tl.sum(weights, 1), acc
 

@@ -298,7 +298,8 @@ def test_a_tuning_table_of_format_1(tmp_path):
     persistent = product | {"programs": 1, "tma": 1}
     kernels["grouped_mm.product"] = {"bytes=2 few=False gated=False": persistent}
     for name in ("paged_attention", "paged_mla"):
-        tile = {"held": 64, "step": 64, "warps": 4, "stages": 3, "programs": 2, "peel": 1, "tma": 1}
+        tile = {"held": 64, "step": 64, "warps": 4, "stages": 3, "programs": 2}
+        tile |= {"peel": 1, "lag": 1, "tma": 1}
         kernels[name] = {"bytes=2 width=128 few=False long_pages=True": tile}
     (tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"sm90": kernels}}))
     assert tables.read(tmp_path / "tuning.json") == {"sm90": kernels}

@@ -6,21 +6,15 @@ pages and rows are constants.
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, multiple
-from opsreg.kernels.paged.attention.pages import list_pages, locate
+from opsreg.kernels.paged.attention.pages import list_pages, locate, whole_tile
+from opsreg.kernels.paged.attention.scores import score_factor, scored
 from opsreg.kernels.pieces import load_pieces, row_products
-from opsreg.kernels.softmax import LOG2_E, add_keys, finish_softmax, start_softmax
+from opsreg.kernels.products import multiply
+from opsreg.kernels.softmax import add_keys, finish_softmax, start_softmax, weigh_keys
 from opsreg.kernels.tiling import tile_at
 
 SHORTEST_SPLIT, MOST_SPLITS = 256, 128
 _SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(SHORTEST_SPLIT), tl.constexpr(MOST_SPLITS)
-
-
-@triton.jit
-def _tanh(x):
-    """Near 0 the quotient would cancel, and a soft cap magnifies that."""
-    y = x * x
-    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835))))
-    return tl.where(y < 0.0625, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
 
 
 @triton.jit
@@ -39,12 +33,14 @@ def attention_kernel(
     PAGE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr, UNIT: tl.constexpr, CAPPED: tl.constexpr,
     POSITIVE: tl.constexpr, SPLIT: tl.constexpr, TF32: tl.constexpr, PEEL: tl.constexpr,
-    TMA: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
+    LAG: tl.constexpr, TMA: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
 ):
     """Without `values`, the keys are the values. `ropes` holds further columns of the keys.
 
     With PEEL the tiles that need no mask have a loop of their own. Only they can use TMA, which
-    would load whatever unused slots hold.
+    would load whatever unused slots hold. With LAG that loop weighs a tile while the matrix unit
+    scores the next.
     """
     splits, pages = tl.cast(splits, tl.int32), tl.cast(pages, tl.int32)
     left, right = tl.cast(left, tl.int32), tl.cast(right, tl.int32)
@@ -89,48 +85,65 @@ def attention_kernel(
         value_tiles = tl.make_tensor_descriptor(
             values, [pages, PAGE, WIDTH], [VALUE_PAGES, VALUE_ROWS, 1], [1, BLOCK_N, WIDTH]
         )
-    for MASKED in tl.static_range(1 - PEEL, 2):
-        gap = outer - inner if MASKED and PEEL else 0
-        n_from, n_to = begin if MASKED else inner, end - gap if MASKED else outer
-        # Pages are looked up a tile ahead, so that the pipeliner need not wait for them.
-        following = _nth_outside(n_from, inner, gap) * BLOCK_N
-        upcoming = list_pages(table, following, high, PAGE, BLOCK_N)
-        for n in range(n_from, n_to):
-            first, listed = _nth_outside(n, inner, gap) * BLOCK_N, upcoming
-            following = _nth_outside(n + 1, inner, gap) * BLOCK_N
-            upcoming = list_pages(table, following, high, PAGE, BLOCK_N)
-            if TMA and not MASKED:
-                k = (tl.reshape(key_tiles.load([listed[0], first % PAGE, 0]), (BLOCK_N, WIDTH)),)
-                v = tl.reshape(value_tiles.load([listed[0], first % PAGE, 0]), (BLOCK_N, WIDTH))
+    else:
+        key_tiles, value_tiles = keys, values
+    factor = score_factor(scale, softcap, slopes, CAPPED, POSITIVE)
+
+    # Pages are looked up a tile ahead, so that the pipeliner need not wait for them.
+    if PEEL:
+        waiting = tl.full((BLOCK_M, BLOCK_N), -float("inf"), tl.float32)
+        next_keys = list_pages(table, inner * BLOCK_N, high, PAGE, BLOCK_N)
+        next_values = list_pages(table, 0, 0, PAGE, BLOCK_N)
+        for n in range(inner, outer + (outer > inner) if LAG else outer):
+            key_pages, value_pages, value_tile = next_keys, next_keys, n
+            if LAG:
+                # The pipeliner gives up on a value that is carried over two turns.
+                value_pages, value_tile = next_values, tl.maximum(n - 1, 0)
+                next_values = list_pages(table, n * BLOCK_N, high, PAGE, BLOCK_N)
+            next_keys = list_pages(table, (n + 1) * BLOCK_N, high, PAGE, BLOCK_N)
+            if LAG:
+                top, weights, fade = weigh_keys(state[0], waiting, factor)
+                total = state[1] * fade + tl.sum(weights, 1)
+            k = whole_tile(
+                key_tiles, key_pages, n * BLOCK_N, pages,
+                PAGE, KEY_PAGES, KEY_ROWS, WIDTH, SPLIT, TMA, BLOCK_N,
+            )
+            v = whole_tile(
+                value_tiles, value_pages, value_tile * BLOCK_N, pages,
+                PAGE, VALUE_PAGES, VALUE_ROWS, VALUE_WIDTH, False, TMA, BLOCK_N,
+            )[0]
+            products, behind = row_products(held, k, TF32), position - n * BLOCK_N
+            if LAG:
+                state = top, total, multiply(weights.to(v.dtype), v, state[2] * fade[:, None], TF32)
+            scores = scored(products, scale, softcap, slopes, head, behind, CAPPED, POSITIVE)
+            if LAG:
+                waiting = scores
             else:
-                page, row, found = locate(listed, first, pages, PAGE, BLOCK_N)
-                if MASKED:
-                    down = tl.arange(0, BLOCK_N)[:, None]
-                    found &= (down >= low - first) & (down < high - first)
-                k = load_pieces(keys, page * KEY_PAGES + row * KEY_ROWS, found, WIDTH, SPLIT)
-                if ropes is not None:
-                    rope_at = page * ROPE_PAGES + row * ROPE_ROWS
-                    k += load_pieces(ropes, rope_at, found, ROPE_WIDTH, False)
-                if values is None:
-                    v = k[0]
-                else:
-                    value_at = page * VALUE_PAGES + row * VALUE_ROWS
-                    v = load_pieces(values, value_at, found, VALUE_WIDTH, False)[0]
-            across = tl.arange(0, BLOCK_N)[None, :]
-            scores, factor = row_products(held, k, TF32), scale * LOG2_E
-            if CAPPED:
-                scores, factor = _tanh(scores * (scale / softcap)), softcap * LOG2_E
-            if slopes is not None or not POSITIVE:
-                scores, factor = scores * factor, 1.0
-            if slopes is not None:
-                slope = tl.load(slopes + head).to(tl.float32) * LOG2_E
-                behind = (position - first)[:, None] - across
-                scores -= slope[:, None] * tl.abs(behind).to(tl.float32)
-            if MASKED and (PEEL or (n < inner) | (n >= outer)):
-                seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
-                seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
-                scores = tl.where(seen, scores, -float("inf"))
-            state = add_keys(state, scores, v, TF32, factor)
+                state = add_keys(state, scores, v, TF32, factor)
+
+    gap = outer - inner if PEEL else 0
+    upcoming = list_pages(table, _nth_outside(begin, inner, gap) * BLOCK_N, high, PAGE, BLOCK_N)
+    for n in range(begin, end - gap):
+        first, listed = _nth_outside(n, inner, gap) * BLOCK_N, upcoming
+        upcoming = list_pages(table, _nth_outside(n + 1, inner, gap) * BLOCK_N, high, PAGE, BLOCK_N)
+        page, row, found = locate(listed, first, pages, PAGE, BLOCK_N)
+        down = tl.arange(0, BLOCK_N)[:, None]
+        found &= (down >= low - first) & (down < high - first)
+        k = load_pieces(keys, page * KEY_PAGES + row * KEY_ROWS, found, WIDTH, SPLIT)
+        if ropes is not None:
+            k += load_pieces(ropes, page * ROPE_PAGES + row * ROPE_ROWS, found, ROPE_WIDTH, False)
+        if values is None:
+            v = k[0]
+        else:
+            value_at = page * VALUE_PAGES + row * VALUE_ROWS
+            v = load_pieces(values, value_at, found, VALUE_WIDTH, False)[0]
+        across, products = tl.arange(0, BLOCK_N)[None, :], row_products(held, k, TF32)
+        scores = scored(products, scale, softcap, slopes, head, position - first, CAPPED, POSITIVE)
+        if PEEL or (n < inner) | (n >= outer):
+            seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
+            seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
+            scores = tl.where(seen, scores, -float("inf"))
+        state = add_keys(state, scores, v, TF32, factor)
 
     result, log_sum = finish_softmax(state)
     at, column = token * (KEY_HEADS * GROUP) + head, tl.arange(0, BLOCK_V)[None, :]

@@ -45,18 +45,26 @@ def _default(target: Target, bytes: int, width: int, few: bool, long_pages: bool
     cramped = width == 256 and target.shared_memory < 2**17
     stages = 1 if bytes * width > 1024 else 2 if cramped else 3
     tile = {"held": held, "step": step, "warps": 4, "stages": stages}
-    return tile | {"programs": 4 if few else 2, "peel": 0, "tma": 0}
+    return tile | {"programs": 4 if few else 2, "peel": 0, "lag": 0, "tma": 0}
 
 
 def _worth_trying(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> bool:
     if few:
         tile = c["step"] * width * bytes // 1024
-        plain = c["held"] == 16 and c["warps"] == 4 and not (c["peel"] or c["tma"])
+        plain = c["held"] == 16 and c["warps"] == 4 and not (c["peel"] or c["lag"] or c["tma"])
         return plain and 8 <= tile <= 32 and c["programs"] >= 2 and c["stages"] == 3
     registers = c["held"] * (width + c["step"]) // (32 * c["warps"])
     fits = 32 <= registers <= 192 and c["held"] >= min(16 * c["warps"], 64) and c["step"] >= 32
     loads = c["peel"] == 1 and c["stages"] in (3, 4) and (long_pages or not c["tma"])
     return fits and loads and c["programs"] == 2
+
+
+def _worth_trying_for_mla(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> bool:
+    """It has only the loop that masks."""
+    if few:
+        return _worth_trying(c, bytes, width, few, long_pages)
+    plain = not (c["peel"] or c["lag"] or c["tma"]) and c["programs"] == 2 and c["stages"] in (2, 3)
+    return plain and c["held"] * width // (32 * c["warps"]) in (64, 128) and c["step"] <= 64
 
 
 _SPACE = {
@@ -66,15 +74,17 @@ _SPACE = {
     "stages": (1, 2, 3, 4, 5),
     "programs": (1, 2, 4, 8),
     "peel": (0, 1),
+    "lag": (0, 1),
     "tma": (0, 1),
 }
-_SEARCH = attention_kernel, ("bytes", "width", "few", "long_pages"), _SPACE, _default, _worth_trying
-_ATTENTION, _MLA = Tunable("paged_attention", *_SEARCH), Tunable("paged_mla", *_SEARCH)
+_SEARCH = attention_kernel, ("bytes", "width", "few", "long_pages"), _SPACE, _default
+_ATTENTION = Tunable("paged_attention", *_SEARCH, _worth_trying)
+_MLA = Tunable("paged_mla", *_SEARCH, _worth_trying_for_mla)
 
 
-def _has_plain_tiles(keys: Tensor, values: Tensor | None) -> bool:
+def _has_plain_tiles(keys: Tensor, values: Tensor) -> bool:
     """Whether one shape of TMA descriptor can load both."""
-    if values is None or (width := int(keys.shape[3])) != int(values.shape[3]):
+    if (width := int(keys.shape[3])) != int(values.shape[3]):
         return False
     return width == power_of_two(width, 16) and is_describable(keys) and is_describable(values)
 
@@ -107,8 +117,10 @@ def attend(
     c, other = tunable.choose(target, **key), tunable.look_up(target, **key | {"few": not few})
 
     def constants(c: Config) -> dict[str, Any]:
-        tma = c["tma"] and c["peel"] and page % c["step"] == 0 and _has_plain_tiles(keys, values)
-        tile = {"BLOCK_M": c["held"], "BLOCK_N": c["step"], "PEEL": c["peel"], "TMA": bool(tma)}
+        peel = bool(c["peel"]) and values is not None
+        tma = c["tma"] and peel and page % c["step"] == 0 and _has_plain_tiles(keys, values)
+        tile = {"BLOCK_M": c["held"], "BLOCK_N": c["step"]}
+        tile |= {"PEEL": peel, "LAG": bool(c["lag"]), "TMA": bool(tma)}
         return tile | {"num_warps": c["warps"], "num_stages": c["stages"]}
 
     plan, room = plan_tiles(offsets, tokens, c["held"], group)

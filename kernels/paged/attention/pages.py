@@ -2,6 +2,7 @@
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp
+from opsreg.kernels.pieces import load_pieces
 
 
 @triton.jit
@@ -31,3 +32,16 @@ def locate(listed, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
     row = (within if ROWS % PAGE == 0 else first + within) % PAGE
     page = page.to(tl.uint32)
     return page.to(tl.int64), row.to(tl.int64), page < pages.to(tl.uint32)
+
+
+@triton.jit
+def whole_tile(
+    cache, listed, first, pages, PAGE: tl.constexpr, PAGES: tl.constexpr, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, SPLIT: tl.constexpr, TMA: tl.constexpr, BLOCK: tl.constexpr,
+):
+    """In pieces, with whatever its slots hold. With TMA, `cache` is a descriptor."""
+    if TMA:
+        return (tl.reshape(cache.load([listed[0], first % PAGE, 0]), (BLOCK, WIDTH)),)
+    else:
+        page, row, found = locate(listed, first, pages, PAGE, BLOCK)
+        return load_pieces(cache, page * PAGES + row * ROWS, found, WIDTH, SPLIT)

@@ -25,9 +25,9 @@ def moe_permute(x: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tenso
     valid = (indices >= 0) & (indices < experts)
     chosen, order = indices.where(valid, experts).flatten().sort(stable=True)
     rows = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=x.device))
-    offs = torch.searchsorted(chosen, torch.arange(experts, device=x.device), right=True)
+    offs = chosen.new_zeros(experts + 1).index_add(0, chosen, torch.ones_like(chosen)).cumsum(0)
     copies = take(x, order // indices.shape[1], chosen < experts)
-    return copies, rows.view(indices.shape).where(valid, -1).int().contiguous(), offs.int()
+    return copies, rows.view(indices.shape).where(valid, -1).int().contiguous(), offs[:-1].int()
 
 
 def expect_choices(shapes: Shapes, indices: Tensor) -> None:

@@ -123,13 +123,15 @@ def _sample(
 
 @paged_attention.samples
 def _(make: Any) -> Iterator[Any]:
-    scored = {"softcap": 2.0, "alibi_slopes": make(6).float().abs() / 8, "window_size": (40, 0)}
-    yield _sample(make, (5, 0, 1, 3), (9, 2, 300, 4), 7, (6, 2), (25, 50), spare=1, **scored)
+    scored: Any = {"softcap": 2.0, "alibi_slopes": make(6).float().abs() / 8}
+    near = {"window_size": (40, 0), **scored}
+    yield _sample(make, (5, 0, 1, 3), (9, 2, 300, 4), 7, (6, 2), (25, 50), spare=1, **near)
     yield _sample(make, (70, 1), (200, 17), 16, (2, 1), (96, 96))
     yield _sample(make, (2,), (1100,), 64, (4, 1), (128, 128), softmax_scale=0.2)
     both_ways: Any = {"causal": False, "window_size": (150, 3), "softmax_scale": -0.1}
     yield _sample(make, (40,), (600,), 1, (1, 1), (8, 8), **both_ways)
     yield _sample(make, (1, 2), (0, 40), 16, (1, 1), (256, 256), causal=False)
+    yield _sample(make, (24,), (330,), 64, (6, 1), (128, 128), window_size=(250, 0), **scored)
     yield _sample(make, (), (), 16, (2, 2), (8, 8), spare=1)
     yield _sample(make, (0, 0), (4, 0), 16, (2, 2), (8, 8))
 

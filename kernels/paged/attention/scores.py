@@ -1,0 +1,36 @@
+"""From a tile's products to its scores, with their soft cap and slopes."""
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.softmax import LOG2_E
+
+
+@triton.jit
+def _tanh(x):
+    """Near 0 the quotient would cancel, and a soft cap magnifies that."""
+    y = x * x
+    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835))))
+    return tl.where(y < 0.0625, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
+
+
+@triton.jit
+def score_factor(scale, softcap, slopes, CAPPED: tl.constexpr, POSITIVE: tl.constexpr):
+    """What `scored` leaves to the softmax, where a positive factor costs nothing."""
+    if slopes is not None or not POSITIVE:
+        return 1.0
+    else:
+        return (softcap if CAPPED else scale) * LOG2_E
+
+
+@triton.jit
+def scored(
+    products, scale, softcap, slopes, head, behind, CAPPED: tl.constexpr, POSITIVE: tl.constexpr
+):
+    """In base 2, but for `score_factor`. The first key is so far `behind` each query."""
+    scores = _tanh(products * (scale / softcap)) if CAPPED else products
+    if slopes is not None or not POSITIVE:
+        scores *= (softcap if CAPPED else scale) * LOG2_E
+    if slopes is not None:
+        slope = tl.load(slopes + head).to(tl.float32) * LOG2_E
+        distance = tl.abs(behind[:, None] - tl.arange(0, scores.shape[1])[None, :])
+        scores -= slope[:, None] * distance.to(tl.float32)
+    return scores
