@@ -44,11 +44,12 @@ def grouped(experts: int, rows: int, k: int, n: int) -> Workload:
     generator = torch.Generator().manual_seed(0)
     shares = torch.randn(experts, generator=generator).exp()
     sizes = torch.multinomial(shares, rows, True, generator=generator).bincount(minlength=experts)
-    a, b, offs = _normal(rows, k), _normal(experts, n, k).mT, sizes.cumsum(0).int().cuda()
+    a, weights, offs = _normal(rows, k), _normal(experts, n, k), sizes.cumsum(0).int().cuda()
     parts = a.split(sizes.tolist())
     return _workload(
-        ops.grouped_mm, (a, b, offs), {TORCH: lambda: partial(torch._grouped_mm, a, b, offs)},
-        lambda: torch.cat([part.float() @ b[e].float() for e, part in enumerate(parts)]),
+        lambda a, weights, offs: ops.grouped_mm(a, weights.mT, offs), (a, weights, offs),
+        {TORCH: lambda: lambda: torch._grouped_mm(a, weights.mT, offs)},
+        lambda: torch.cat([part.float() @ weights[e].T.float() for e, part in enumerate(parts)]),
         flops=2 * rows * k * n, moved=2 * (int((sizes > 0).sum()) * k * n + rows * (k + n)),
         trained=rows > 32 * experts,
     )  # fmt: skip

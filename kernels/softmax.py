@@ -27,9 +27,9 @@ def weigh_keys(top, scores, factor):
 
 
 @triton.jit
-def add_keys(state, scores, values, PASSES: tl.constexpr, factor=1.0):
+def add_keys(state, scores, values, PASSES: tl.constexpr):
     top, total, acc = state
-    new_top, weights, fade = weigh_keys(top, scores, factor)
+    new_top, weights, fade = weigh_keys(top, scores, 1.0)
     acc = multiply(weights.to(values.dtype), values, acc * fade[:, None], PASSES)
     return new_top, total * fade + tl.sum(weights, 1), acc
 

@@ -7,10 +7,10 @@ pages and rows are constants.
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, multiple
 from opsreg.kernels.paged.attention.pages import list_pages, locate, whole_tile
-from opsreg.kernels.paged.attention.scores import score_factor, scored
-from opsreg.kernels.pieces import load_pieces, row_products
-from opsreg.kernels.products import multiply
-from opsreg.kernels.softmax import add_keys, finish_softmax, start_softmax, weigh_keys
+from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored
+from opsreg.kernels.pieces import load_pieces
+from opsreg.kernels.products import multiply_deep
+from opsreg.kernels.softmax import finish_softmax, start_softmax, weigh_keys
 from opsreg.kernels.tiling import tile_at
 
 SHORTEST_SPLIT, MOST_SPLITS = 256, 128
@@ -21,6 +21,14 @@ _SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(SHORTEST_SPLIT), tl.constexpr(MOST_
 def _nth_outside(n, inner, gap):
     """Counts tiles, but for the `gap` of them from `inner` on."""
     return tl.where(n < inner, n, n + gap)
+
+
+@triton.jit
+def _add_keys(state, scores, factor, v, TF32: tl.constexpr):
+    """`softmax.add_keys`, for sums as long as a context."""
+    top, weights, fade = weigh_keys(state[0], scores, factor)
+    acc = multiply_deep(weights.to(v.dtype), v, state[2] * fade[:, None], TF32)
+    return top, state[1] * fade + tl.sum(weights, 1), acc
 
 
 @triton.jit(do_not_specialize=["batch", "columns", "pages", "splits", "left", "right"])
@@ -96,8 +104,7 @@ def attention_kernel(
         next_values = list_pages(table, 0, 0, PAGE, BLOCK_N)
         for n in range(inner, outer + (outer > inner) if LAG else outer):
             key_pages, value_pages, value_tile = next_keys, next_keys, n
-            if LAG:
-                # The pipeliner gives up on a value that is carried over two turns.
+            if LAG:  # Looked up anew, as the pipeliner gives up on what is carried for two turns.
                 value_pages, value_tile = next_values, tl.maximum(n - 1, 0)
                 next_values = list_pages(table, n * BLOCK_N, high, PAGE, BLOCK_N)
             next_keys = list_pages(table, (n + 1) * BLOCK_N, high, PAGE, BLOCK_N)
@@ -112,14 +119,13 @@ def attention_kernel(
                 value_tiles, value_pages, value_tile * BLOCK_N, pages,
                 PAGE, VALUE_PAGES, VALUE_ROWS, VALUE_WIDTH, False, TMA, BLOCK_N,
             )[0]
-            products, behind = row_products(held, k, TF32), position - n * BLOCK_N
-            if LAG:
-                state = top, total, multiply(weights.to(v.dtype), v, state[2] * fade[:, None], TF32)
+            products, behind = key_products(held, k, TF32), position - n * BLOCK_N
             scores = scored(products, scale, softcap, slopes, head, behind, CAPPED, POSITIVE)
             if LAG:
-                waiting = scores
+                acc = multiply_deep(weights.to(v.dtype), v, state[2] * fade[:, None], TF32)
+                state, waiting = (top, total, acc), scores
             else:
-                state = add_keys(state, scores, v, TF32, factor)
+                state = _add_keys(state, scores, factor, v, TF32)
 
     gap = outer - inner if PEEL else 0
     upcoming = list_pages(table, _nth_outside(begin, inner, gap) * BLOCK_N, high, PAGE, BLOCK_N)
@@ -137,13 +143,13 @@ def attention_kernel(
         else:
             value_at = page * VALUE_PAGES + row * VALUE_ROWS
             v = load_pieces(values, value_at, found, VALUE_WIDTH, False)[0]
-        across, products = tl.arange(0, BLOCK_N)[None, :], row_products(held, k, TF32)
+        across, products = tl.arange(0, BLOCK_N)[None, :], key_products(held, k, TF32)
         scores = scored(products, scale, softcap, slopes, head, position - first, CAPPED, POSITIVE)
         if PEEL or (n < inner) | (n >= outer):
             seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
             seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
             scores = tl.where(seen, scores, -float("inf"))
-        state = add_keys(state, scores, v, TF32, factor)
+        state = _add_keys(state, scores, factor, v, TF32)
 
     result, log_sum = finish_softmax(state)
     at, column = token * (KEY_HEADS * GROUP) + head, tl.arange(0, BLOCK_V)[None, :]

@@ -1,7 +1,25 @@
-"""From a tile's products to its scores, with their soft cap and slopes."""
+"""A tile's scores, with their soft cap and slopes."""
 
 from opsreg._triton import tl, triton
+from opsreg.kernels.pieces import row_products
 from opsreg.kernels.softmax import LOG2_E
+
+_RUN = tl.constexpr(128)
+
+
+@triton.jit
+def key_products(q, k, TF32: tl.constexpr):
+    """`row_products`. In full float32 a latent is summed in runs, as one would lose digits."""
+    RUNS: tl.constexpr = q[0].shape[1] // _RUN
+    if q[0].dtype == tl.float32 and not TF32 and RUNS > 2:
+        left = tl.permute(tl.reshape(q[0], (q[0].shape[0], RUNS, _RUN)), (1, 0, 2))
+        right = tl.permute(tl.reshape(k[0], (k[0].shape[0], RUNS, _RUN)), (1, 2, 0))
+        products = tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+        if len(q) > 1:
+            products = tl.fma(row_products((q[1],), (k[1],), False), 1.0, products)
+        return products
+    else:
+        return row_products(q, k, TF32)
 
 
 @triton.jit
