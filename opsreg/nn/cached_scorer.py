@@ -62,7 +62,7 @@ class CachedScorer(nn.Module):
         x, offsets = batch.x, batch.offsets
         sequence, position, owned = locate(offsets, x.shape[0])
         is_past = position < take(offsets.diff() - num_candidates, sequence, owned)
-        slots = slots_of(page_table, keys[0].shape[1], offsets, x.shape[0], cached_lengths)
+        slots = slots_of(keys[0], page_table, offsets, x.shape[0], cached_lengths)
         slots = torch.where(is_past, slots, -1)
         for layer, k, v in zip(ranker.stack._each(), keys, values, strict=True):
             x, _, _ = layer._run(

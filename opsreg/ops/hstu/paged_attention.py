@@ -56,10 +56,9 @@ def hstu_paged_attention(
     not read, and later entries of `page_table` [B, W] may be -1. The keywords describe whole
     sequences.
     """
-    page_size = key_cache.shape[1]
-    capacity = page_table.shape[1] * page_size
+    capacity = page_table.shape[1] * key_cache.shape[1]
     past = jagged_offsets(cached_lengths.long().clamp(0, capacity))
-    slots = slots_of(page_table, page_size, past, page_table.shape[0] * capacity)
+    slots = slots_of(key_cache, page_table, past, page_table.shape[0] * capacity)
     k, v = (
         jagged_concat(read(cache, slots).to(new.dtype), new, past, offsets)
         for cache, new in ((key_cache, k), (value_cache, v))

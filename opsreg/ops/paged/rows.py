@@ -6,8 +6,14 @@ from torch import Tensor
 from opsreg.ops.jagged.rows import locate, take
 
 
+def slots_at(cache: Tensor, page: Tensor, position: Tensor) -> Tensor:
+    """The slot of a sequence's row that is in `page`, or -1 if the cache has no such page."""
+    page, (pages, page_size) = page.long(), cache.shape[:2]
+    return torch.where((page >= 0) & (page < pages), page * page_size + position % page_size, -1)
+
+
 def slots_of(
-    page_table: Tensor, page_size: int, offsets: Tensor, rows: int, starts: Tensor | None = None
+    cache: Tensor, page_table: Tensor, offsets: Tensor, rows: int, starts: Tensor | None = None
 ) -> Tensor:
     """The slot of each row of a jagged tensor, or -1 where it has no sequence or no page.
 
@@ -16,10 +22,10 @@ def slots_of(
     sequence, position, owned = locate(offsets, rows)
     if starts is not None:
         position = position + take(starts, sequence, owned)
-    column, width = position // page_size, page_table.shape[1]
+    column, width = position // cache.shape[1], page_table.shape[1]
     listed = owned & (column >= 0) & (column < width)
-    page = take(page_table.flatten(), sequence * width + column, listed, -1).long()
-    return torch.where(page >= 0, page * page_size + position % page_size, -1)
+    page = take(page_table.flatten(), sequence * width + column, listed, -1)
+    return slots_at(cache, page, position)
 
 
 def read(cache: Tensor, slots: Tensor) -> Tensor:

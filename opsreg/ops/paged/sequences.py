@@ -10,7 +10,7 @@ from opsreg.errors import ArgumentError
 from opsreg.kernels.paged.attention.launchers import UNBOUNDED
 from opsreg.ops.expect import INTEGERS, Shapes, at_least
 from opsreg.ops.jagged.rows import Tiling
-from opsreg.ops.paged.rows import read
+from opsreg.ops.paged.rows import read, slots_at
 from opsreg.registry.entry import Bound
 
 
@@ -31,7 +31,7 @@ def attend(
     length = lengths[tiles.sequence, None].clamp(0, key.shape[0])
     first = length - offsets.diff()[tiles.sequence, None]
     needed = (key < length) & (key >= first - window[0])
-    slots = table[tiles.sequence][:, key // page_size].long() * page_size + key % page_size
+    slots = slots_at(value_cache, table[tiles.sequence][:, key // page_size], key)
     *parts, v = (
         read(cache, slots.where(needed, -1).flatten()).unflatten(0, slots.shape).to(q.dtype)
         for cache in (*key_caches, value_cache)
@@ -58,7 +58,9 @@ def expect_batch(
     shapes.expect_offsets("cu_seqlens_q", cu_seqlens_q)
     shapes.expect("seqused_k", seqused_k, "batch", INTEGERS)
     shapes.expect("block_table", block_table, "batch columns", INTEGERS)
-    keys = shapes["columns"] * shapes["page_size"]
+    pages, keys = shapes["pages"], shapes["columns"] * shapes["page_size"]
+    if isinstance(pages, int) and pages >= 2**31:
+        raise ArgumentError(f"the cache has {pages:,} pages, but may have under 2^31")
     if isinstance(keys, int) and keys >= UNBOUNDED:
         raise ArgumentError(f"block_table lists {keys:,} keys a row, but may list under 2^30")
 

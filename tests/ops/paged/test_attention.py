@@ -77,7 +77,7 @@ def test_a_long_context_is_split_among_programs(on_kernels, decode):
         torch.testing.assert_close(got, ops.paged_attention(*decode))
 
 
-@pytest.mark.parametrize("page", [-1, -7, 40, 2**31 - 1, 2**32 + 3])
+@pytest.mark.parametrize("page", [-1, -7, 40, 2**31 - 1, 2**32 + 3, 2**60, -(2**60)])
 def test_a_page_out_of_range_is_named_and_otherwise_read_as_zeros(on_kernels, decode, page):
     decode[-1][0, 5] = page
     with opsreg.checked(), pytest.raises(opsreg.ArgumentError, match=r"block_table\[0, 5\] is"):
@@ -173,3 +173,10 @@ def test_each_loop_over_whole_tiles_is_accurate(lag, sample, device):
     trial = Trial(ops.paged_attention, "triton", sample, torch.float32, device, on_triton=True)
     with tables.choosing(lambda *_: config | {"peel": 1, "lag": lag, "tma": 0}):
         trial.assert_accurate()
+
+
+def test_more_pages_than_the_kernel_can_count_are_refused(decode):
+    q, cache, _, *batch = decode
+    vast = cache[:1].expand(2**31, -1, -1, -1)
+    with pytest.raises(opsreg.ArgumentError, match="cache has 2,147,483,648 pages, but may"):
+        ops.paged_attention(q, vast, vast, *batch)

@@ -77,6 +77,7 @@ def test_a_slot_outside_the_cache_is_named_or_skipped(routed, device, route):
     ("pages", "length", "message"),
     [
         ([0, 2], 8, r"page_table\[0, 1\] is 2, but must be -1 to the last page, 1"),
+        ([0, 2**62], 8, rf"page_table\[0, 1\] is {2**62}, but"),
         ([0, -1], 5, r"cached_lengths\[0\] is 5, which needs that page"),
         ([0, 1], 9, r"cached_lengths\[0\] is 9, but must be 0 to what page_table can list, 8"),
         ([0, 1], -1, r"cached_lengths\[0\] is -1, but must be 0 to"),
@@ -90,7 +91,10 @@ def test_a_bad_table_is_named_or_stays_in_the_cache(routed, device, route, pages
     with opsreg.checked(), pytest.raises(opsreg.ArgumentError, match=message):
         ops.hstu_paged_attention(*arguments, **OPTIONS)
     with opsreg.checked(False), routed(route):
-        assert ops.hstu_paged_attention(*arguments, **OPTIONS).isfinite().all()
+        got = ops.hstu_paged_attention(*arguments, **OPTIONS)
+        table[table > 1] = -1
+        assert torch.equal(got, ops.hstu_paged_attention(*arguments, **OPTIONS))
+    assert got.isfinite().all()
 
 
 @pytest.mark.full
