@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -15,12 +16,16 @@ SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidd
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 SIZES |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4, "v_head_dim": 6}
+LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8}
+SPARSE = {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 8}
 MODELS = {
     "llama": {},
     "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 8},
     "mixtral": EXPERTS,
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
     "gpt_oss": {**EXPERTS, "sliding_window": 4},  # Sinks, biases, and a gate of its own.
+    "deepseek_v32": SPARSE | LATENT,
 }
 LEFT = torch.tensor([[1] * 9, [0] * 5 + [1] * 4])
 
@@ -32,7 +37,7 @@ def _registered():
 
 def twins(kind, device, **options):
     """A random model on our implementations, and the same on its eager ones."""
-    config = AutoConfig.for_model(kind, **SIZES, **MODELS[kind] | options)
+    config = AutoConfig.for_model(kind, **SIZES | MODELS[kind] | options)
     ours, theirs = (
         AutoModelForCausalLM.from_config(
             copy.deepcopy(config), attn_implementation=name, experts_implementation=name
@@ -104,6 +109,32 @@ def test_any_other_padding_gives_the_same_logits_even_where_it_pads(mask, paged,
         got = ours(**given).logits
     assert ("paged_attention" in names) == paged
     torch.testing.assert_close(got, theirs(**given).logits, atol=1e-4, rtol=1e-4)
+
+
+def test_sparse_attention_decodes_on_the_keys_that_it_chose(on_kernels, device):
+    (ours, theirs), given = twins("deepseek_v32", device), tokens(LEFT, device)
+    with on_kernels(), ops_called() as names:
+        got = generated(ours, given, max_new_tokens=3)
+    assert names.count("paged_attention") == 2 * 2
+    expected = generated(theirs, given, max_new_tokens=3)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+def attended(q, k, v, **options):
+    return transformers.AttentionInterface()["opsreg"](torch.nn.Module(), q, k, v, None, **options)
+
+
+def test_sparse_indices_are_followed_where_the_mask_leaves_them_out():
+    q, (k, v) = torch.randn(1, 2, 1, 8), torch.randn(2, 1, 2, 6, 8)
+    got, _ = attended(q, k, v, indices=torch.tensor([[[4, -1, 1]]]))
+    expected = F.scaled_dot_product_attention(q, k[:, :, [4, 1]], v[:, :, [4, 1]])
+    torch.testing.assert_close(got, expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("name", ["indices", "block_indices", "cache"])
+def test_what_no_mask_says_is_refused(name):
+    with pytest.raises(opsreg.ArgumentError, match=f"{name}.*attn_implementation='sdpa'"):
+        attended(*torch.randn(3, 1, 2, 4, 8), **{name: torch.zeros(1, 2, 4, 3, dtype=torch.long)})
 
 
 @torch.no_grad()

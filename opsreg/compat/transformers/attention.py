@@ -13,8 +13,8 @@ from opsreg.compat.transformers import masks
 from opsreg.errors import ArgumentError
 
 _EAGER_ONLY = ("s_aux", "sinks", "position_bias", "alibi", "head_mask")
-_REFUSED = ("indices", "block_indices", "cache")
-"""Sparse attention and continuous batching, whose masks leave out what these say."""
+_REFUSED = ("block_indices", "cache")
+"""Block-sparse attention and continuous batching, whose masks leave out what these say."""
 
 
 def make_mask(config: Any = None, **options: Any) -> Tensor | None:
@@ -41,6 +41,10 @@ def forward(
         )
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
+    if (indices := options.pop("indices", None)) is not None:
+        attention_mask = masks.narrowed(
+            masks.additive(attention_mask, query, key, causal), indices, key
+        )
     plain = all(options.get(name) is None for name in _EAGER_ONLY)
     plain = plain and not options.get("output_attentions")
     if plain and not dropout and not any(x.requires_grad for x in (query, key, value)):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opsreg import _torch
+from opsreg.errors import ArgumentError
 
 _KEPT = "_opsreg_layouts"
 
@@ -87,3 +88,20 @@ def additive(mask: Tensor | None, query: Tensor, key: Tensor, causal: bool) -> T
     if mask is None or mask.dtype != torch.bool:
         return mask
     return query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+
+
+def narrowed(mask: Tensor | None, indices: Tensor, key: Tensor) -> Tensor:
+    """An additive mask that also hides all but the keys `indices` [B, Lq, n], where -1 is none."""
+    if indices.ndim != 3:
+        raise ArgumentError(
+            f"the model's sparse indices have shape {list(indices.shape)}, but opsreg follows only "
+            "[batch, queries, chosen]; use attn_implementation='sdpa' or 'eager'"
+        )
+    keys, least = key.shape[2], torch.finfo(key.dtype if mask is None else mask.dtype).min
+    places = indices.long().where((indices >= 0) & (indices < keys), keys)
+    chosen = places.new_zeros(*places.shape[:2], keys + 1, dtype=torch.bool).scatter(
+        2, places, True
+    )
+    return torch.where(
+        chosen[:, None, :, :keys], key.new_zeros(()) if mask is None else mask, least
+    )
