@@ -139,8 +139,24 @@ def _interpreting() -> Iterator[list[Launch]]:
     # Outside its debug mode Triton computes each check for overflow, and then drops it.
     builder = interpreter.interpreter_builder
     options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    with patch.object(kind, "run", run), patch.object(builder, "options", options):
+    with (
+        patch.object(kind, "run", run),
+        patch.object(builder, "options", options),
+        patch.object(interpreter, "_get_np_dtype", _by_name(interpreter._get_np_dtype)),
+    ):
         yield launches
+
+
+def _by_name(numpy_dtype: Any) -> Any:
+    """Triton builds its table of dtypes anew for each value, which takes a tenth of the time."""
+    known: dict[str, Any] = {}
+
+    def remembered(kind: Any) -> Any:
+        if (name := kind.scalar.name) not in known:
+            known[name] = numpy_dtype(kind)
+        return known[name]
+
+    return remembered
 
 
 @functools.cache

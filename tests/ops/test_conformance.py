@@ -1,11 +1,23 @@
+import pytest
+
 import opsreg
 from opsreg import testing
+
+SLOW_TO_INTERPRET = {
+    ("opsreg::hstu_attention_layer", "triton", "traces"),  # A stack of them is traced elsewhere.
+    ("opsreg::moe_experts", "triton", "edge_sizes"),  # Its kernels' edges are `grouped_mm`'s.
+}
 
 
 def pytest_generate_tests(metafunc):
     full = metafunc.config.getoption("--full")
     ops = [getattr(opsreg.ops, name) for name in opsreg.ops.__all__]
-    metafunc.parametrize("case", [c for op in ops for c in testing.cases(op, full=full)], ids=str)
+    cases = [
+        pytest.param(case, marks=[pytest.mark.full] if case.labels[:3] in SLOW_TO_INTERPRET else [])
+        for op in ops
+        for case in testing.cases(op, full=full)
+    ]
+    metafunc.parametrize("case", cases, ids=str)
 
 
 def test_op_conforms(case):

@@ -89,12 +89,17 @@ def test_the_formula_has_the_mask(route, batch, mask, delta):
 
 
 @pytest.mark.parametrize("peel", [0, 1])
-@settings(max_examples=35)
-@given(batch=st.lists(sequences(), min_size=1, max_size=2), mask=masks, delta=st.booleans())
-def test_the_kernels_have_the_mask(on_kernels, device, peel, batch, mask, delta):
+@pytest.mark.parametrize("examples", [15, pytest.param(60, marks=pytest.mark.full)])
+def test_the_kernels_have_the_mask(on_kernels, device, peel, examples):
     config = {"held": 64, "step": 32, "warps": 4, "stages": 3, "peel": peel}
-    with on_kernels(), tables.choosing(lambda *_: config):
-        require_the_mask(batch, mask, delta, device)
+
+    @settings(max_examples=examples)
+    @given(batch=st.lists(sequences(), min_size=1, max_size=2), mask=masks, delta=st.booleans())
+    def holds(batch, mask, delta):
+        with on_kernels(), tables.choosing(lambda *_: config):
+            require_the_mask(batch, mask, delta, device)
+
+    holds()
 
 
 def test_a_window_skips_the_tiles_outside_it(on_kernels, device):
