@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -63,6 +64,7 @@ def package(
             routes = _compile(program, built, lowered)
         _refuse_python_fallbacks(built)
         manifest = replace(manifest, routes=routes, capturable=_is_capturable(manifest, lowered))
+        manifest = _without_zero_divisors(manifest, lowered)
         if verify:
             manifest = _verified(manifest, lowered, model, examples(args), built, state)
         archive.seal(built, manifest.as_json())
@@ -94,6 +96,15 @@ def _compile(program: ExportedProgram, path: Path, lowered: Lowered) -> tuple[Ro
             raise _refusal(lowered.blockers) from None
         raise PackageError(f"the model cannot be compiled: {sources.summary(error)}") from error
     return tuple(sorted(routes))
+
+
+def _without_zero_divisors(manifest: Manifest, lowered: Lowered) -> Manifest:
+    """On torch 2.11 a division of sizes by 0 would kill the server's process."""
+    ranges = dict(manifest.ranges)
+    for symbol in lowered.divided_by({symbol: low for symbol, (low, _) in ranges.items()}):
+        ranges[symbol] = 1, ranges[symbol][1]
+        warnings.warn(f"the package needs {symbol} >= 1: it divides by that size", stacklevel=3)
+    return replace(manifest, ranges=ranges)
 
 
 def _is_capturable(manifest: Manifest, lowered: Lowered) -> bool:

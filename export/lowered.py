@@ -21,6 +21,7 @@ class Lowered:
     def __init__(self, symbols: Mapping[str, str], program: Graph, keeps_state: bool) -> None:
         self._symbols = symbols
         self._bytes: set[Any] = set()
+        self._divisors: set[Any] = set()
         self.blockers: list[str] = []
         self.devices: set[str] = set()
         self.keeps_state = keeps_state
@@ -39,6 +40,8 @@ class Lowered:
                         f"{target.name()}, called at {sources.of_node(node).source}"
                     )
             self.reads_data |= _reads_data(node)
+            if isinstance(size := graphs.value(node), torch.SymInt):
+                self._divisors |= graphs.divisors(size)
             for x in graphs.tensors_in(graphs.value(node)):
                 sizes = (_torch.expression(n) if type(n) is not int else n for n in x.shape)
                 self._bytes.add(math.prod(sizes, start=x.itemsize))
@@ -49,11 +52,27 @@ class Lowered:
                         self.epsilon, 2**-10 if is_tf32 else torch.finfo(x.dtype).eps
                     )
 
+    def divided_by(self, least: Mapping[str, int]) -> list[str]:
+        """The sizes that must not be 0, or at their `least` the package would divide by it.
+
+        A model's `max(size, 1)` is no guard, since tracing takes each size for positive.
+        """
+        raised: dict[str, int] = {}
+        inner_first = sorted(self._divisors, key=lambda d: (d.count_ops(), str(d)))
+        for divisor in inner_first:
+            names = self._names_in(divisor)
+            if not set(names.values()) <= set(least):
+                continue
+            for name in (name for name in names.values() if least[name] == 0):
+                if divisor.subs({s: raised.get(n, least[n]) for s, n in names.items()}) == 0:
+                    raised[name] = 1
+        return list(raised)
+
     def largest_bytes(self, sizes: Mapping[str, int]) -> int:
         """Of any one tensor. A size that depends on data counts as the largest input size."""
 
         def at(size: Any) -> int:
-            names = {s: self._symbols.get(str(s), "") for s in getattr(size, "free_symbols", ())}
+            names = self._names_in(size)
             unknown = max(sizes.values(), default=1)
             values = {symbol: sizes.get(name, unknown) for symbol, name in names.items()}
             try:
@@ -62,6 +81,11 @@ class Lowered:
                 return 0
 
         return max(map(at, self._bytes), default=0)
+
+    def _names_in(self, size: Any) -> dict[Any, str]:
+        """The manifest's name for each of its symbols, or "" for one that depends on data."""
+        symbols = sorted(getattr(size, "free_symbols", ()), key=str)
+        return {symbol: self._symbols.get(str(symbol), "") for symbol in symbols}
 
 
 def _reads_data(node: Node) -> bool:

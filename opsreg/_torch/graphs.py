@@ -127,6 +127,13 @@ def cancelled(expression: Any) -> Any:
     return expression.func(*parts)
 
 
+def divisors(size: torch.SymInt) -> set[Any]:
+    """The expressions that computing it divides by."""
+    from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+    return {part.args[1] for part in size.node.expr.atoms(FloorDiv, Mod, PythonMod)}
+
+
 @contextmanager
 def uncached_casts() -> Iterator[None]:
     """Autocast would keep its casts of parameters, and make them with gradients on."""

@@ -47,6 +47,19 @@ def test_a_size_of_0_that_the_model_cannot_take_is_left_out(tmp_path, device):
         load(path)(x[:0])
 
 
+def test_a_size_that_it_divides_by_is_never_0(tmp_path, device):
+    class Shares(nn.Module):
+        def forward(self, x):
+            return x * (120 // torch.sym_max(x.shape[0], 1))
+
+    x = torch.ones(3, device=device)
+    with pytest.warns(UserWarning, match="needs rows >= 1: it divides by that size"):
+        path = package(Shares(), (x,), tmp_path / "model.pt2", dynamic_shapes=ROWS, verify=False)
+    assert load(path)(x[:2]).tolist() == [60, 60]
+    with pytest.raises(opsreg.ArgumentError, match="is 0, but must be from 1 to 40"):
+        load(path)(x[:0])
+
+
 @pytest.mark.full
 def test_verifying_leaves_a_models_state_alone(tmp_path, device):
     class Counter(nn.Module):

@@ -59,7 +59,7 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, offsets: Tensor, rows: int) -> "Tiling":
         offsets, batch = offsets.long(), offsets.shape[0] - 1
-        shares: Any = torch.sym_max(batch, 1)
+        shares = batch + 1 // (batch + 1)  # Tracing would drop the 1 of max(batch, 1).
         # Not a quotient plus 1, since on a GPU torch 2.11's Inductor trips on a sum among sizes.
         size: Any = torch.sym_max((rows + shares - 1) // shares, 1)
         counts = (offsets.diff() + size - 1) // size

@@ -89,6 +89,24 @@ def test_a_page_out_of_range_is_named_and_otherwise_read_as_zeros(on_kernels, de
             torch.testing.assert_close(got, ops.paged_attention(*decode))
 
 
+@pytest.mark.full
+@pytest.mark.filterwarnings("error:the package needs")
+def test_a_package_of_the_reference_serves_an_empty_batch(decode, tmp_path):
+    class Attention(torch.nn.Module):
+        def forward(self, *tensors):
+            return ops.paged_attention(*tensors)
+
+    q, *caches, offsets, lengths, table = decode
+    rows = {0: torch.export.Dim.AUTO}
+    with opsreg.pin("reference"):
+        path = opsreg.export.package(
+            Attention(), decode, tmp_path / "model.pt2",
+            dynamic_shapes=((rows, None, None, rows, rows, rows),),
+        )  # fmt: skip
+    served = opsreg.export.load(path)
+    assert served(q[:0], *caches, offsets[:1], lengths[:0], table[:0]).shape == (0, 2, 8)
+
+
 @pytest.mark.gpu
 def test_no_later_size_of_batch_builds_a_kernel(decode, monkeypatch):
     import triton
