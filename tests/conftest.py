@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import opsreg
-from opsreg import _torch
+from opsreg._torch import backends
 from opsreg.registry.entry import ENTRIES
 from opsreg.testing import simulation
 
@@ -78,7 +78,7 @@ def graphs():
 def traced(graphs):
     """`torch.compile` up to Inductor, with what it would get listed in `graphs`."""
     torch.compiler.reset()
-    backend = _torch.graph_collecting_backend(graphs)
+    backend = backends.collecting(graphs)
     return lambda function, **options: torch.compile(
         function, fullgraph=True, backend=backend, **options
     )

@@ -7,7 +7,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opsreg import _torch
-from opsreg._torch import packages
+from opsreg._torch import backends, packages
 from opsreg._torch.graphs import cancelled
 
 
@@ -208,3 +208,12 @@ def test_only_exact_divisions_are_cancelled():
     side = (size * size) // size
     exact, inexact = (_torch.expression(x) for x in ((side * side) // side, (size * size) // 3))
     assert (cancelled(exact), cancelled(inexact)) == (_torch.expression(size), inexact)
+
+
+@pytest.mark.full
+def test_inductor_writes_triton_for_both_passes_without_a_gpu():
+    sources, x = [], torch.arange(3.0, requires_grad=True)
+    with backends.writing_triton(sources) as backend:
+        torch.compile(lambda x: (x * x).sum(), backend=backend)(x).backward()
+    assert ["@triton.jit" in source for source in sources] == [True, True]
+    assert x.grad.tolist() == [0, 2, 4]

@@ -262,25 +262,6 @@ def maybe_mark_dynamic(x: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(x, dim)
 
 
-def graph_collecting_backend(graphs: list[torch.fx.Graph]) -> Any:
-    """A `torch.compile` backend that lists the graphs Inductor would get, and runs them as is."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.aot_autograd import make_boxed_func
-    from torch._functorch.partitioners import min_cut_rematerialization_partition
-    from torch._inductor.decomposition import select_decomp_table
-
-    def collect(module: torch.fx.GraphModule, _: Any) -> Any:
-        graphs.append(module.graph)
-        return make_boxed_func(module.forward)
-
-    return aot_autograd(
-        fw_compiler=collect,
-        decompositions=select_decomp_table(),
-        partition_fn=min_cut_rematerialization_partition,
-        keep_inference_input_mutations=True,
-    )
-
-
 def triton_launches(
     graph: torch.fx.Graph,
 ) -> Iterator[tuple[str, list[Any], dict[str, torch.fx.Node]]]:

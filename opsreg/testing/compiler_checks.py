@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opsreg import _torch, targets
+from opsreg._torch import backends
 from opsreg.declare import pin
 from opsreg.export import load, package
 from opsreg.lowering.validation import checked
@@ -37,7 +38,7 @@ def traces(trial: Trial) -> None:
     """Forward and backward trace whole, with kernels inlined and any number of sequences."""
     graphs: list[torch.fx.Graph] = []
     with _as_on_gpu(trial):
-        _assert_compiles(trial, _torch.graph_collecting_backend(graphs))
+        _assert_compiles(trial, backends.collecting(graphs))
     for node in (node for graph in graphs for node in graph.nodes):
         namespace = getattr(node.target, "namespace", "aten")
         require(namespace in ("aten", "prims", "higher_order"), f"{node.target} stays opaque")
@@ -61,6 +62,12 @@ def traces(trial: Trial) -> None:
 def compiles(trial: Trial) -> None:
     """Inductor compiles forward and backward with no graph break, and the results are accurate."""
     _assert_compiles(trial, "inductor")
+
+
+def schedules(trial: Trial) -> None:
+    """Inductor can write the reference in Triton, which splits loops otherwise than for a CPU."""
+    with backends.writing_triton([]) as backend:
+        _assert_compiles(trial, backend)
 
 
 def exports(trial: Trial) -> None:

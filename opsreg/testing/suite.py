@@ -174,5 +174,7 @@ def _compiler_checks(trial: Trial, full: bool) -> Iterator[Check]:
         yield from (compiler_checks.traces, compiler_checks.exports)
     if not trial.simulated and (full or trial.on_triton):
         yield compiler_checks.compiles
+    if full and trial.route == REFERENCE and trial.device == "cpu" and _triton.INSTALLED:
+        yield compiler_checks.schedules
     if not trial.simulated and full and all(x.numel() for x in tensors_among(arguments).values()):
         yield compiler_checks.packages

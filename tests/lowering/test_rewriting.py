@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import opsreg
 from opsreg import _torch, targets
+from opsreg._torch import backends
 from opsreg.lowering import rewriting
 from opsreg.testing import simulation
 
@@ -39,7 +40,7 @@ def rewritten(function, names=None, graphs=None, **options):
         module.recompile()
         found = (n.target.name() for n in module.graph.nodes if _torch.is_operator(n.target))
         (names if names is not None else []).extend(n for n in found if "aten" not in n)
-        return _torch.graph_collecting_backend([] if graphs is None else graphs)(module, inputs)
+        return backends.collecting([] if graphs is None else graphs)(module, inputs)
 
     return torch.compile(function, backend=backend, **options)
 

@@ -8,6 +8,7 @@ import torch
 
 import opsreg
 from opsreg import _torch
+from opsreg._torch import backends
 from opsreg.compat import meta
 from opsreg.nn import HSTUConfig, HSTURanker, HSTURetriever, HSTUStack
 from opsreg.testing import simulation
@@ -117,7 +118,7 @@ def test_compiles_whole_and_once(make, way, monkeypatch):
     model, function, inputs = make()
     model.to(device)
     torch.compiler.reset()
-    backend = "inductor" if "inductor" in way else _torch.graph_collecting_backend(graphs)
+    backend = "inductor" if "inductor" in way else backends.collecting(graphs)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
     on_kernels = way in ("traced kernels", "inductor on the gpu")
 

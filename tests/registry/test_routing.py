@@ -7,6 +7,7 @@ from torch.export import Dim
 
 import opsreg
 from opsreg import _torch
+from opsreg._torch import backends
 from opsreg.testing import simulation
 
 
@@ -155,7 +156,7 @@ def test_a_pin_overrides_an_advisory_requirement(op):
 def test_the_output_stage_compiles_to_whichever_is_faster(dropout, training, launches):
     graphs = []
     x, weight = torch.ones(3, 8, requires_grad=training), torch.ones(8, 8)
-    backend = _torch.graph_collecting_backend(graphs)
+    backend = backends.collecting(graphs)
     torch.compiler.reset()
     with simulation.simulated("sm90"):
         torch.compile(

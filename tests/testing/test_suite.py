@@ -213,6 +213,23 @@ def test_a_spelling_that_means_something_else_is_caught(name):
         next(case for case in testing.cases(op) if "spellings" in str(case)).run()
 
 
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, `compiles` does this")
+def test_a_reference_that_inductor_cannot_write_for_a_gpu_is_caught(name, monkeypatch):
+    from torch._inductor.codegen.triton import TritonKernelOverrides
+
+    @opsreg.op(name)
+    def wave(x: Tensor) -> Tensor:
+        return x.sin()
+
+    wave.samples(lambda make: [make(3, 32)])
+    cases = {case.labels[2]: case for case in testing.cases(wave, full=True)}
+    assert not cases["schedules"].outcome().fault
+    monkeypatch.setattr(TritonKernelOverrides, "cos", None)  # Only the backward needs it.
+    assert "is not callable" in cases["schedules"].outcome().fault
+    assert not cases["compiles"].outcome().fault
+
+
 def test_check_lists_every_fault(name):
     with pytest.raises(AssertionError, match=r"(?s)triton-accuracy-0.*triton-strides-0"):
         testing.check(declare(name, "wrong gradient"))

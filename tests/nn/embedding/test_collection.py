@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import opsreg
 from opsreg import _torch
+from opsreg._torch import backends
 from opsreg.nn import DynamicEmbedding, DynamicEmbeddingCollection
 from opsreg.testing import simulation
 
@@ -106,7 +107,7 @@ def test_training_compiles_whole_and_not_again_as_the_tables_grow(way, graphs):
     eager = Model(initial_capacity=1300, lr=0.5).to(device)
     model, is_simulated = copy.deepcopy(eager), way == "traced kernels"
     torch.compiler.reset()
-    backend = "inductor" if "inductor" in way else _torch.graph_collecting_backend(graphs)
+    backend = "inductor" if "inductor" in way else backends.collecting(graphs)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     for step in range(3):
         args = keyed(6 + 2 * step, device)

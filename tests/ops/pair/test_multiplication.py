@@ -5,6 +5,7 @@ from torch import nn
 
 import opsreg
 from opsreg import _torch, targets
+from opsreg._torch import backends
 from opsreg.lowering import rewriting
 from opsreg.nn import TriangleMultiplication
 from opsreg.testing import simulation
@@ -111,7 +112,7 @@ def test_a_rewritten_model_keeps_its_values_and_gradients(spelling, device, grap
     def backend(module, inputs):
         opsreg.rewriting()["pre_grad_custom_pass"](module.graph)
         module.recompile()
-        return _torch.graph_collecting_backend(graphs)(module, inputs)
+        return backends.collecting(graphs)(module, inputs)
 
     def results(run):
         out = run(x, mask)
