@@ -125,7 +125,7 @@ class Verifier:
         except torch.OutOfMemoryError:
             return False
         except RuntimeError as error:
-            raise _Mismatch(f"it raises {sources.summary(error)}") from error
+            raise _Mismatch(f"it raises {sources.summary(error, 1)}") from error
         if (difference := self._difference(got, expected)) is None:
             return True
         if self._lowered.makes_choices:

@@ -89,6 +89,17 @@ def test_a_page_out_of_range_is_named_and_otherwise_read_as_zeros(on_kernels, de
             torch.testing.assert_close(got, ops.paged_attention(*decode))
 
 
+def test_one_graph_of_the_reference_serves_prefill_and_decode(traced, graphs, device):
+    attention, cache = traced(ops.paged_attention, dynamic=True), torch.randn(9, 5, 1, 8).to(device)
+    for queries in ((6, 1, 4), (1, 1, 1), (1, 0, 1, 0)):
+        q = torch.randn(sum(queries), 2, 8, device=device)
+        table = torch.randint(9, (len(queries), 7), device=device)
+        args = q, cache, cache, *counts(queries, [30] * len(queries), device), table
+        with opsreg.pin("reference"):
+            torch.testing.assert_close(attention(*args), ops.paged_attention(*args))
+    assert len(graphs) == 1
+
+
 @pytest.mark.full
 @pytest.mark.filterwarnings("error:the package needs")
 def test_a_package_of_the_reference_serves_an_empty_batch(decode, tmp_path):
