@@ -126,6 +126,7 @@ def inductors_fallbacks(operator: Any, args: Any, kwargs: dict[str, Any], on_gpu
     """What, of this call's decomposition, Inductor has no code for and leaves to ATen."""
     from torch._inductor import lowering
     from torch._inductor.decomposition import select_decomp_table
+    from torch._library.utils import is_impure
 
     table, found = select_decomp_table(), set()
 
@@ -153,7 +154,8 @@ def inductors_fallbacks(operator: Any, args: Any, kwargs: dict[str, Any], on_gpu
                     args[0].shape[named_arguments(f, args, kwargs)["dim"]] if args[0].ndim else 1
                 )
                 lowered = on_gpu and (name != "aten::sort" or along <= _LONGEST_SORT)
-            free = f.is_view or name in _REPLACED
+            is_dead = not (f._schema.returns or is_impure(f))
+            free = f.is_view or name in _REPLACED or is_dead
             if not (lowered or free or "_assert" in name or "empty" in name):
                 found.add(f._schema.name)
             return f(*args, **kwargs)
