@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from opsreg.declare import op
@@ -115,10 +114,27 @@ grouped_mm.kernel(
 )(_forward)
 
 
-def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """With under four rows MKL sums in one run, whose error grows faster with the depth."""
-    missing = 4 - len(rows) if 0 < len(rows) < 4 else 0
-    return (F.pad(rows, (0, 0, 0, missing)) @ matrix)[: len(rows)] if missing else rows @ matrix
+class _InParts(torch.autograd.Function):
+    """A float32 product. MKL sums a thread's last few rows in one run, with 8 times the error."""
+
+    DEPTH = 256
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        out = a.new_zeros(len(a), b.shape[1])
+        for left, right in zip(a.split(_InParts.DEPTH, 1), b.split(_InParts.DEPTH), strict=True):
+            out += left @ right
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (a, b), (needs_a, needs_b) = ctx.saved_tensors, ctx.needs_input_grad
+        return _times(grad, b.T) if needs_a else None, _times(a.T, grad) if needs_b else None
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    return _InParts.apply(a, b) if a.dtype == torch.float32 and a.numel() else a @ b
 
 
 def by_loop(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
 import opsreg
 from opsreg import ops
 from opsreg.testing import simulation
+from opsreg.testing.accuracy import assert_accurate
 
 ROUTES = ["reference", "triton"]
 SHAPES = {
@@ -40,6 +43,32 @@ def test_nan_in_an_idle_expert_or_past_the_last_group_reaches_nothing(route, rou
     torch.testing.assert_close(out[:7], torch.cat([a[:3] @ b[1], a[3:7] @ b[2]]))
     assert all(x.isfinite().all() for x in (grad_a, grad_b))
     assert not any(x.any() for x in (out[7:], grad_a[7:], grad_b[0]))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("shape", [(16000, 50), (50, 16000)])
+def test_the_loop_sums_few_deep_rows_as_well_as_many(threads, shape, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    a, b, grad = torch.randn(64, shape[0]), torch.randn(3, *shape), torch.randn(64, shape[1])
+    b[1:] = b[0]
+    with opsreg.pin("loop"):
+        out = ops.grouped_mm(a.requires_grad_(), b, torch.tensor([1, 7, 64]))
+    (grad_a,) = torch.autograd.grad(out, a, grad)
+    for got, x, y in ((out, a, b[0]), (grad_a, grad, b[0].T)):
+        assert_accurate(got, x @ y, x.double() @ y.double())
+
+
+def test_the_loop_has_a_second_derivative():
+    a, b = torch.randn(7, 300, requires_grad=True), torch.randn(2, 300, 4, requires_grad=True)
+
+    def second(route):
+        with opsreg.pin(route):
+            out = ops.grouped_mm(a, b, torch.tensor([2, 6]))
+        first = torch.autograd.grad(out.square().mean(), (a, b), create_graph=True)
+        return torch.autograd.grad(sum(x.square().mean() for x in first), (a, b))
+
+    torch.testing.assert_close(second("loop"), second("reference"))
 
 
 @pytest.mark.parametrize("ends", [(9, 3, 7), (-4, 2, 5), (1, 2**30, 3), (2**40, 0, 2**33 + 1)])
