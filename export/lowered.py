@@ -41,7 +41,7 @@ class Lowered:
                     )
             self.reads_data |= _reads_data(node)
             if isinstance(size := graphs.value(node), torch.SymInt):
-                self._divisors |= graphs.divisors(size)
+                self._divisors |= graphs.divisors(_torch.expression(size))
             for x in graphs.tensors_in(graphs.value(node)):
                 sizes = (_torch.expression(n) if type(n) is not int else n for n in x.shape)
                 self._bytes.add(math.prod(sizes, start=x.itemsize))
@@ -53,7 +53,7 @@ class Lowered:
                     )
 
     def divided_by(self, least: Mapping[str, int]) -> list[str]:
-        """The sizes that must not be 0, or at their `least` the package would divide by it.
+        """The sizes that must start at 1, as with all at their `least` a divisor would be 0.
 
         A model's `max(size, 1)` is no guard, since tracing takes each size for positive.
         """

@@ -127,11 +127,11 @@ def cancelled(expression: Any) -> Any:
     return expression.func(*parts)
 
 
-def divisors(size: torch.SymInt) -> set[Any]:
-    """The expressions that computing it divides by."""
+def divisors(expression: Any) -> set[Any]:
+    """What computing that size divides by."""
     from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
-    return {part.args[1] for part in size.node.expr.atoms(FloorDiv, Mod, PythonMod)}
+    return {part.args[1] for part in expression.atoms(FloorDiv, Mod, PythonMod)}
 
 
 @contextmanager

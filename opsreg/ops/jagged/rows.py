@@ -59,8 +59,8 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, offsets: Tensor, rows: int) -> "Tiling":
         offsets, batch = offsets.long(), offsets.shape[0] - 1
-        # Over the mean, so that full tiles number at most `batch`. The maximum spares tracing the
-        # question whether it is 1, and hides a sum that torch 2.11's Inductor trips on for a GPU.
+        # The rows then fill at most `batch` whole tiles. The maximum spares tracing the question
+        # whether it is 1, and hides a sum that torch 2.11's Inductor trips on for a GPU.
         size: Any = torch.sym_max(rows // (batch + 1) + 1, 2)
         counts = (offsets.diff() + size - 1) // size
         firsts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
