@@ -217,3 +217,12 @@ def test_inductor_writes_triton_for_both_passes_without_a_gpu():
         torch.compile(lambda x: (x * x).sum(), backend=backend)(x).backward()
     assert ["@triton.jit" in source for source in sources] == [True, True]
     assert x.grad.tolist() == [0, 2, 4]
+
+
+@pytest.mark.parametrize(("rows", "grid"), [(0, (2, 0, 0)), (9, (2, 9, 1)), (70000, (2, 35000, 2))])
+def test_a_grid_of_two_axes_may_be_empty(rows, grid):
+    from torch._inductor.runtime.triton_heuristics import GridExpr
+
+    with packages.allowing_empty_grids():
+        made = GridExpr.from_meta({"grid_type": "Grid2DWithYZOverflow"}, {"XBLOCK": 4, "YBLOCK": 1})
+    assert made.eval_slow({"xnumel": 8, "ynumel": rows}) == grid

@@ -51,7 +51,7 @@ def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     options: dict[str, Any] = {"always_keep_tensor_constants": True}
     if any(x.numel() == 1 and x.is_floating_point() for x in program.state_dict.values()):
         options["joint_graph_constant_folding"] = False
-    with warnings.catch_warnings(), _keeping_equal_layouts():
+    with warnings.catch_warnings(), _keeping_equal_layouts(), allowing_empty_grids():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 
@@ -73,6 +73,22 @@ def _keeping_equal_layouts() -> Iterator[None]:
         return tensor if is_launch else match(tensor, strides)
 
     with patch.object(ir, "try_match_insignificant_strides", matched):
+        yield
+
+
+@contextmanager
+def allowing_empty_grids() -> Iterator[None]:
+    """Torch 2.11 splits a grid's second axis into parts, and divides by their count even if 0."""
+    from torch._inductor.runtime.triton_heuristics import Grid2DWithYZOverflow
+
+    generate = Grid2DWithYZOverflow.generate
+
+    def guarded(grid: Any, *args: Any, **kwargs: Any) -> None:
+        generate(grid, *args, **kwargs)
+        if grid.y_grid == grid.ceildiv("y_grid_raw_", "y_grid_div_"):
+            grid.y_grid = grid.ceildiv("y_grid_raw_", "(y_grid_div_ + (y_grid_div_ == 0))")
+
+    with patch.object(Grid2DWithYZOverflow, "generate", guarded):
         yield
 
 

@@ -60,6 +60,17 @@ def test_a_size_that_it_divides_by_is_never_0(tmp_path, device):
         load(path)(x[:0])
 
 
+@pytest.mark.gpu
+def test_a_kernel_tiled_in_two_axes_serves_an_empty_batch(tmp_path):
+    class Symmetric(nn.Module):
+        def forward(self, x):
+            return x + x.mT
+
+    x, rows = torch.randn(3, 64, 64, device="cuda"), ({0: Dim("rows", max=10**5)},)
+    path = package(Symmetric(), (x,), tmp_path / "model.pt2", dynamic_shapes=rows, verify=False)
+    assert load(path)(x[:0]).shape == (0, 64, 64)
+
+
 @pytest.mark.full
 def test_verifying_leaves_a_models_state_alone(tmp_path, device):
     class Counter(nn.Module):
