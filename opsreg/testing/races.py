@@ -1,21 +1,36 @@
-"""Finds a race that Triton's pipeliner builds on sm90, and that results show only now and then."""
+"""Finds races that Triton's pipeliner builds on sm90, and that results show only now and then."""
 
 import re
 from collections import Counter
 from typing import Any
 
+from opsreg.testing import registers
 from opsreg.testing.accuracy import require
 
 _VALUE = r"%[\w.$-]+"
+_PRODUCT_OF_REGISTERS = re.compile(r"ttng\.warp_group_dot .*: tensor<")
+_REMEDY = "add that product to its accumulator with tl.fma(product, 1.0, acc)"
 
 
 def require_none(binary: Any) -> None:
-    require(
-        not has_race(binary.asm["ttgir"]),
-        f"{binary.name} prefetches into a buffer that an unfinished tl.dot is reading. That "
-        "happens where a loop loads an operand that has other readers too; add that product to its "
-        "accumulator with tl.fma(product, 1.0, acc)",
-    )
+    race = found_in(binary)
+    require(not race, f"{binary.name} {race}")
+
+
+def found_in(binary: Any) -> str | None:
+    ttgir = binary.asm.get("ttgir", "")
+    if has_race(ttgir):
+        return (
+            "prefetches into a buffer that an unfinished tl.dot is reading. That happens where a "
+            f"loop loads an operand that has other readers too; {_REMEDY}"
+        )
+    may_overwrite = _PRODUCT_OF_REGISTERS.search(ttgir)
+    if may_overwrite and registers.overwrites_an_operand(registers.disassembly(binary)):
+        return (
+            "overwrites the left operand of an unfinished tl.dot. That happens where a loop "
+            f"computes it ahead of its other products; {_REMEDY}"
+        )
+    return None
 
 
 def has_race(ttgir: str) -> bool:

@@ -60,7 +60,7 @@ def _build(module: str, name: str, arguments: dict[str, Any], target: str) -> st
             kernel[(1,)](**given)
     except Exception as error:
         return f"does not compile: {type(error).__name__}"
-    if races.has_race(binaries[0].asm.get("ttgir", "")):
+    if races.found_in(binaries[0]):
         return "racy"
     return (
         "too large" if binaries[0].metadata.shared > targets.named(target).shared_memory else None

@@ -17,7 +17,7 @@ CASES = [pytest.param(*case, marks=() if case in QUICK else pytest.mark.full) fo
 
 def assert_fit(binaries, card):
     assert max(binary.metadata.shared for binary in binaries) <= targets.named(card).shared_memory
-    assert not any(races.has_race(binary.asm["ttgir"]) for binary in binaries)
+    assert not any(map(races.found_in, binaries))
 
 
 @pytest.mark.parametrize(("card", "dtype", "width", "biased"), CASES)
