@@ -29,7 +29,10 @@ def locate(listed, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
     within, page = tl.arange(0, ROWS)[:, None], listed[0]
     for later in tl.static_range(1, len(listed)):
         page = tl.where(within >= later * PAGE, listed[later], page)
-    row = (within if ROWS % PAGE == 0 else first + within) % PAGE
+    if PAGE % ROWS == 0:
+        row = first % PAGE + within
+    else:
+        row = (within if ROWS % PAGE == 0 else first + within) % PAGE
     page = page.to(tl.uint32)
     return page.to(tl.int64), row.to(tl.int64), page < pages.to(tl.uint32)
 

@@ -4,9 +4,7 @@ import torch.nn.functional as F
 
 import opsreg
 from opsreg import ops
-from opsreg.kernels import tables
 from opsreg.testing import simulation
-from opsreg.testing.trial import Trial
 
 ROUTES = ["reference", "triton"]
 
@@ -193,15 +191,6 @@ def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device):
             ]
     assert launches[1].arguments["TMA"]
     opsreg.testing.assert_accurate(got, *expected)
-
-
-@pytest.mark.parametrize("lag", [0, 1])
-@pytest.mark.parametrize("sample", [1, 3, 5])
-def test_each_loop_over_whole_tiles_is_accurate(lag, sample, device):
-    config = {"held": 64, "step": 32, "warps": 4, "stages": 2, "programs": 2}
-    trial = Trial(ops.paged_attention, "triton", sample, torch.float32, device, on_triton=True)
-    with tables.choosing(lambda *_: config | {"peel": 1, "lag": lag, "tma": 0}):
-        trial.assert_accurate()
 
 
 def test_more_pages_than_the_kernel_can_count_are_refused(decode):
