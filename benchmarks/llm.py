@@ -144,6 +144,7 @@ WORKLOADS = {
     **{f"F3-{page}": partial(mla, 64, 4096, page) for page in (16, 64)},
     "F1-odd": partial(attention, 7, 1500, 1500, 16, 28, 4),
     "F1-narrow": partial(attention, 4, 3000, 3000, 16, 32, 8, 64),
+    "F1-wide": partial(attention, 2, 3000, 3000, 16, 16, 4, 256),
     "F2-odd": partial(attention, 75, 1, 3001, 16, 28, 4),
     "F2-long": partial(attention, 1, 1, 131072, 16),
     "F3-odd": partial(mla, 37, 7001, 64),

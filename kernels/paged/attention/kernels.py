@@ -6,7 +6,6 @@ pages and rows are constants.
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, multiple
-from opsreg.kernels.paged.attention.anchor import add_anchored, anchored, is_in_range
 from opsreg.kernels.paged.attention.pages import list_pages, locate, whole_tile
 from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored
 from opsreg.kernels.pieces import load_pieces
@@ -42,14 +41,12 @@ def attention_kernel(
     PAGE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, ROPE_WIDTH: tl.constexpr, UNIT: tl.constexpr, CAPPED: tl.constexpr,
     POSITIVE: tl.constexpr, SPLIT: tl.constexpr, TF32: tl.constexpr, PEEL: tl.constexpr,
-    ANCHOR: tl.constexpr, TMA: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
+    TMA: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
 ):
     """Without `values`, the keys are the values. `ropes` holds further columns of the keys.
 
     With PEEL the tiles that need no mask have a loop of their own. Only they can use TMA, which
-    would load whatever unused slots hold. With ANCHOR that loop weighs them against the last one's
-    greatest score, and if that overflows, the loop that masks takes them again.
+    would load whatever unused slots hold.
     """
     splits, pages = tl.cast(splits, tl.int32), tl.cast(pages, tl.int32)
     left, right = tl.cast(left, tl.int32), tl.cast(right, tl.int32)
@@ -98,17 +95,6 @@ def attention_kernel(
         key_tiles, value_tiles = keys, values
     factor = score_factor(scale, softcap, slopes, CAPPED, POSITIVE)
 
-    if ANCHOR and outer > inner:
-        last = (outer - 1) * BLOCK_N
-        last_keys = whole_tile(
-            key_tiles, list_pages(table, last, high, PAGE, BLOCK_N), last, pages,
-            PAGE, KEY_PAGES, KEY_ROWS, WIDTH, SPLIT, TMA, BLOCK_N,
-        )
-        state = anchored(state, scored(
-            key_products(held, last_keys, TF32), scale, softcap, slopes, head, position - last,
-            CAPPED, POSITIVE,
-        ), factor)
-
     # Pages are looked up a tile ahead, so that the pipeliner need not wait for them.
     if PEEL:
         ahead = list_pages(table, inner * BLOCK_N, high, PAGE, BLOCK_N)
@@ -124,14 +110,9 @@ def attention_kernel(
             )[0]
             products, behind = key_products(held, k, TF32), position - n * BLOCK_N
             scores = scored(products, scale, softcap, slopes, head, behind, CAPPED, POSITIVE)
-            if ANCHOR:
-                state = add_anchored(state, scores, factor, v, TF32)
-            else:
-                state = _add_keys(state, scores, factor, v, TF32)
+            state = _add_keys(state, scores, factor, v, TF32)
 
     gap = outer - inner if PEEL else 0
-    if ANCHOR and not is_in_range(state):
-        state, gap = start_softmax(BLOCK_M, BLOCK_V), 0
     upcoming = list_pages(table, _nth_outside(begin, inner, gap) * BLOCK_N, high, PAGE, BLOCK_N)
     for n in range(begin, end - gap):
         first, listed = _nth_outside(n, inner, gap) * BLOCK_N, upcoming

@@ -37,9 +37,6 @@ _FEW_ROWS = 32
 """With no more in the mean sequence, the time is that of reading the cache."""
 _LONG_PAGE = 64
 """Pages of a multiple of this hold whole tiles, which TMA can load."""
-_ANCHORED = 2
-"""The "peel" whose loop has an anchor, and is faster without TMA. float16 has too little range, and
-takes it as 1."""
 
 
 def _default(target: Target, bytes: int, width: int, few: bool, long_pages: bool) -> Config:
@@ -58,9 +55,8 @@ def _worth_trying(c: Config, bytes: int, width: int, few: bool, long_pages: bool
         return plain and 8 <= tile <= 32 and c["programs"] >= 2 and c["stages"] == 3
     registers = c["held"] * (width + c["step"]) // (32 * c["warps"])
     fits = 32 <= registers <= 192 and c["held"] >= min(16 * c["warps"], 64) and c["step"] >= 32
-    tma = c["tma"] == long_pages if c["peel"] == _ANCHORED else long_pages or not c["tma"]
-    stages = c["stages"] in ((2, 3) if width == 256 else (3, 4))
-    return fits and tma and stages and c["peel"] > 0 and not c["lag"] and c["programs"] == 2
+    loads = c["stages"] in ((2, 3) if width == 256 else (3, 4)) and (long_pages or not c["tma"])
+    return fits and loads and c["peel"] == 1 and not c["lag"] and c["programs"] == 2
 
 
 def _worth_trying_for_mla(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> bool:
@@ -77,7 +73,7 @@ _SPACE = {
     "warps": (4, 8),
     "stages": (1, 2, 3, 4, 5),
     "programs": (1, 2, 4, 8),
-    "peel": (0, 1, _ANCHORED),
+    "peel": (0, 1),
     "lag": (0, 1),  # It has no effect, but users' tables hold it.
     "tma": (0, 1),
 }
@@ -122,10 +118,8 @@ def attend(
 
     def constants(c: Config) -> dict[str, Any]:
         peel = bool(c["peel"]) and values is not None
-        anchor = peel and c["peel"] == _ANCHORED and q.dtype != torch.float16
-        tma = c["tma"] and peel and not anchor and page % c["step"] == 0
-        tile = {"BLOCK_M": c["held"], "BLOCK_N": c["step"], "PEEL": peel, "ANCHOR": anchor}
-        tile["TMA"] = bool(tma) and _has_plain_tiles(keys, values)
+        tma = c["tma"] and peel and page % c["step"] == 0 and _has_plain_tiles(keys, values)
+        tile = {"BLOCK_M": c["held"], "BLOCK_N": c["step"], "PEEL": peel, "TMA": bool(tma)}
         return tile | {"num_warps": c["warps"], "num_stages": c["stages"]}
 
     plan, room = plan_tiles(offsets, tokens, c["held"], group)

@@ -25,7 +25,7 @@ def list_pages(table, first, high, PAGE: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit
 def locate(listed, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
-    """Each key's page and row there, and whether that page exists."""
+    """Each key's page and row there, and whether that page exists. ROWS divides `first`."""
     within, page = tl.arange(0, ROWS)[:, None], listed[0]
     for later in tl.static_range(1, len(listed)):
         page = tl.where(within >= later * PAGE, listed[later], page)

@@ -4,7 +4,9 @@ import torch.nn.functional as F
 
 import opsreg
 from opsreg import ops
-from opsreg.testing import simulation
+from opsreg.kernels import tables
+from opsreg.testing import compiler_checks, simulation
+from opsreg.testing.trial import Trial
 
 ROUTES = ["reference", "triton"]
 
@@ -171,11 +173,12 @@ def test_mla_is_deepseeks_attention_with_its_projections_absorbed(route, routed,
     torch.testing.assert_close(got, expected[asked])
 
 
-def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device):
+@pytest.mark.parametrize("width", [128, 256])
+def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device, width):
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only sm90's table asks for them")
     q, *rows = (
-        torch.randn(n, h, 128).to(device, torch.half) for n, h in ((40, 4), (300, 2), (300, 2))
+        torch.randn(n, h, width).to(device, torch.half) for n, h in ((40, 4), (300, 2), (300, 2))
     )
     (key_cache, table), (value_cache, _) = (paged([x], 128) for x in rows)
     table[0, 1] = 2**31 - 1
@@ -191,6 +194,21 @@ def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device):
             ]
     assert launches[1].arguments["TMA"]
     opsreg.testing.assert_accurate(got, *expected)
+
+
+@pytest.mark.parametrize("sample", [1, 3, 5])
+def test_the_loop_over_whole_tiles_is_accurate(sample, device):
+    config = {"held": 64, "step": 32, "warps": 4, "stages": 2, "programs": 2}
+    trial = Trial(ops.paged_attention, "triton", sample, torch.float32, device, on_triton=True)
+    with tables.choosing(lambda *_: config | {"peel": 1, "lag": 0, "tma": 0}):
+        trial.assert_accurate()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sample", [1, 5])
+@pytest.mark.parametrize("check", [compiler_checks.compiles, compiler_checks.packages])
+def test_prefills_own_tiles_compile_and_package(check, sample):
+    check(Trial(ops.paged_attention, "triton", sample, torch.bfloat16, "cuda", on_triton=True))
 
 
 def test_more_pages_than_the_kernel_can_count_are_refused(decode):
