@@ -10,6 +10,7 @@ from torch import nn
 from opsreg import _torch
 from opsreg.errors import ArgumentError, OpsregError, PackageError
 from opsreg.export import sources
+from opsreg.nn.embedding.tables import Tables
 
 # Without a bound Inductor assumes that indices fit 32 bits, and on 2.11 cannot lower `x[1:]`.
 LARGEST_SIZE = 2**31 - 1
@@ -20,6 +21,8 @@ def for_inference(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, no gradients, and dynamic sizes that include 0 and 1."""
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"model is of type {type(model).__name__}, but must be an nn.Module")
+    for tables in (module for module in model.modules() if isinstance(module, Tables)):
+        tables.settled()
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:

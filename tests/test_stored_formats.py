@@ -33,14 +33,14 @@ def test_the_schemas_that_exported_programs_name():
     assert_expected_inline(
         "\n".join(str(op._overload._schema) for op in ops),
         """\
-opsreg::embedding_gather(Tensor weight, Tensor slots, Tensor? offsets=None, *, str opsreg_pins="") -> Tensor
+opsreg::embedding_gather(Tensor weight, Tensor slots, Tensor? offsets=None, *, Tensor? seeds=None, float bound=0., str opsreg_pins="") -> Tensor
 opsreg::embedding_reset(Tensor(a0!) weight, Tensor slots, Tensor seeds, *, float bound, Tensor(a4!)? state=None, str opsreg_pins="") -> ()
-opsreg::embedding_update(Tensor(a0!) weight, Tensor slots, Tensor grads, *, float lr, Tensor? sources=None, str optimizer="sgd", Tensor(a6!)? state=None, Tensor? step=None, float eps=1e-08, float beta1=0.90000000000000002, float beta2=0.999, str opsreg_pins="") -> ()
+opsreg::embedding_update(Tensor(a0!) weight, Tensor slots, Tensor grads, *, float lr, Tensor? sources=None, str optimizer="sgd", Tensor(a6!)? state=None, Tensor? step=None, float eps=1e-08, float beta1=0.90000000000000002, float beta2=0.999, Tensor? rounding_seed=None, str opsreg_pins="") -> ()
 opsreg::grouped_mm(Tensor a, Tensor b, Tensor? offs=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_buckets(Tensor ids, Tensor bucket_offsets, Tensor? tables=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_erase(Tensor(a0!) keys, Tensor(a1!) tags, Tensor ids, Tensor buckets, *, str opsreg_pins="") -> Tensor
-opsreg::hash_find(Tensor keys, Tensor tags, Tensor ids, Tensor buckets, *, str opsreg_pins="") -> Tensor
-opsreg::hash_insert(Tensor(a0!) keys, Tensor(a1!) tags, Tensor(a2!) scores, Tensor(a3!) losses, Tensor ids, Tensor buckets, Tensor? new_scores=None, Tensor? evicting=None, *, str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::hash_find(Tensor keys, Tensor tags, Tensor ids, Tensor buckets, Tensor? rows=None, *, str opsreg_pins="") -> Tensor
+opsreg::hash_insert(Tensor(a0!) keys, Tensor(a1!) tags, Tensor(a2!) scores, Tensor(a3!) losses, Tensor ids, Tensor buckets, Tensor? new_scores=None, Tensor? evicting=None, Tensor(a8!)? rows=None, Tensor(a9!)? sizes=None, Tensor? capacities=None, Tensor? bucket_tables=None, *, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::hstu_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, *, SymInt max_len, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, float dropout=0., str opsreg_pins="") -> Tensor
 opsreg::hstu_attention_layer(Tensor x, Tensor offsets, Tensor uvqk_weight, Tensor output_weight, *, Tensor? uvqk_bias=None, Tensor? output_bias=None, Tensor? input_norm_weight=None, Tensor? input_norm_bias=None, Tensor? output_norm_weight=None, Tensor? output_norm_bias=None, Tensor? position_bias=None, Tensor? time_bias=None, SymInt heads, SymInt qk_width, SymInt v_width, SymInt max_len, float alpha=1., SymInt divisor=1, float eps=9.9999999999999995e-07, bool silu_all=False, bool group_norm=False, bool concat_u=False, str? concat_attention=None, float dropout=0., bool recompute=True, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt? target_group=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
 opsreg::hstu_delta_attention(Tensor q, Tensor k, Tensor v, Tensor query_offsets, Tensor offsets, *, SymInt max_len, SymInt? max_queries=None, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
@@ -331,7 +331,7 @@ def test_a_lock_of_format_1(tmp_path):
     assert (tmp_path / "again.lock").read_text() == (tmp_path / "routes.lock").read_text()
 
 
-def test_dynamic_tables_of_format_1():
+def test_dynamic_tables_of_format_2():
     """The places, tags and first values follow from the hash and the layout."""
     tables = DynamicEmbeddingCollection(2, {"a": 256, "b": 384}, init_bound=1)
     tables.store.seed.fill_(7)
@@ -342,34 +342,35 @@ def test_dynamic_tables_of_format_1():
     lines += [
         f"{name} {state[f'store.{name}'].tolist()}" for name in ("format", "names", "offsets")
     ]
-    columns = (
-        state[f"store.{name}"][held].tolist() for name in ("ids", "tags", "scores", "weight")
-    )
-    for place, *row, weight in zip(held.nonzero().tolist(), *columns, strict=True):
-        lines.append(f"{place} {row} {weight[0]:.5f}")
+    columns = (state[f"store.{name}"][held].tolist() for name in ("ids", "tags", "scores", "rows"))
+    for place, *entry in zip(held.nonzero().tolist(), *columns, strict=True):
+        lines.append(f"{place} {entry} {state['store.weight'][entry[-1], 0]:.5f}")
     assert_expected_inline(
         "\n".join(lines),
         """\
 store.format int64[]
 store.names int64[2]
+store.eviction int64[]
+store.rates float64[5]
 store.seed int64[]
 store.lookups int64[]
 store.steps int64[]
 store.offsets int64[3]
-store.ids int64[5, 128]
-store.tags int16[5, 128]
-store.scores int64[5, 128]
-store.losses int64[5, 2]
-store.weight float32[5, 128, 2]
-store.state float32[5, 128, 1]
-format 1
+store.ids int64[10, 128]
+store.tags int16[10, 128]
+store.scores int64[10, 128]
+store.rows int32[10, 128]
+store.losses int64[10, 2]
+store.weight float32[640, 2]
+store.state float32[640, 1]
+format 2
 names [3904355907, 1908338681]
-offsets [0, 2, 5]
-[0, 0] [-1, 24353, 4294967297] -0.48352
-[0, 1] [0, 1, 4294967296] 0.70417
-[1, 0] [0, 1, 4294967299] 0.39587
-[1, 1] [12345, 12025, 4294967300] -0.16213
-[3, 0] [9223372036854775807, 28138, 4294967298] -0.83159""",
+offsets [0, 4, 10]
+[0, 0] [9223372036854775807, 28138, 4294967298, 0] -0.83159
+[1, 0] [-1, 24353, 4294967297, 1] -0.48352
+[6, 0] [0, 1, 4294967299, 2] 0.39587
+[7, 0] [0, 1, 4294967296, 3] 0.70417
+[9, 0] [12345, 12025, 4294967300, 4] -0.16213""",
     )
 
 

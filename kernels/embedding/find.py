@@ -52,7 +52,7 @@ def _next_match(tags, tag, after, wanted, SIZE: tl.constexpr, LANES: tl.constexp
 
 @triton.jit(do_not_specialize=["count", "bucket_count"])
 def _find_kernel(
-    keys, tags, ids, buckets, out, count, bucket_count,
+    keys, tags, rows, ids, buckets, out, count, bucket_count,
     SIZE: tl.constexpr, IDS: tl.constexpr, LANES: tl.constexpr,
 ):
     at = program_range(0, IDS)
@@ -66,15 +66,20 @@ def _find_kernel(
         lane = tl.where(other, _next_match(tags + start, tag, lane, other, SIZE, LANES), lane)
         other &= lane < SIZE
         other &= tl.load(keys + start + lane, other, other=0) != key
-    tl.store(out + at, tl.where(lane < SIZE, start + lane, -1), at < count)
+    found = tl.where(lane < SIZE, start + lane, -1)
+    if rows is not None:
+        found = tl.load(rows + found, lane < SIZE, other=-1).to(tl.int64)
+    tl.store(out + at, found, at < count)
 
 
-def find(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Tensor:
+def find(
+    keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor, rows: Tensor | None = None
+) -> Tensor:
     """The table is contiguous."""
     out, count, size = ids.new_empty(ids.shape), ids.shape[0], int(keys.shape[1])
     launch(
         _find_kernel, (ceil_div(count, _IDS),),
-        keys, tags, packed(ids), packed(buckets), out, count, keys.shape[0],
+        keys, tags, packed(rows), packed(ids), packed(buckets), out, count, keys.shape[0],
         SIZE=size, IDS=_IDS, LANES=_LANES,
     )
     return out

@@ -7,43 +7,63 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import clamp, program_range
-from opsreg.kernels.embedding.update import row_constants, sum_rows, update
+from opsreg.kernels.arithmetic import block_range, clamp, program_range
+from opsreg.kernels.embedding.hashing import first_row
+from opsreg.kernels.embedding.update import row_constants, update
 from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed, row_tile
 
 _ELEMENTS, _ROWS = 2048, 8
 
 
+@triton.jit
+def _read(weight, stride, rows, slots, seeds, bound, at, wanted, column, DIM: tl.constexpr):
+    """The tile of the entries `at` [R, 1] and of `column` [1, C]."""
+    slot = tl.load(slots + at, wanted, other=0).to(tl.int64)
+    found = (slot >= 0) & (slot < rows)
+    tile = tl.load(weight + slot * stride + column, wanted & found & (column < DIM), other=0.0)
+    if seeds is not None:
+        missing = wanted & ~found
+        if tl.max(missing.to(tl.int32)) > 0:
+            first = first_row(tl.load(seeds + at, missing, other=0), column, bound)
+            tile = tl.where(missing, first.to(tile.dtype), tile)
+    return tile
+
+
 @triton.jit(do_not_specialize=["rows", "count"])
 def _gather_kernel(
-    weight, stride, rows, slots, out, count,
+    weight, stride, rows, slots, seeds, bound, out, count,
     DIM: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):
     at = program_range(0, BLOCK_R)[:, None]
-    slot = tl.load(slots + at, at < count, other=-1).to(tl.int64)
     for first in range(0, DIM, BLOCK_C):
         column = first + tl.arange(0, BLOCK_C)[None, :]
-        found = (slot >= 0) & (slot < rows) & (column < DIM)
-        tile = tl.load(weight + slot * stride + column, found, other=0.0)
+        tile = _read(weight, stride, rows, slots, seeds, bound, at, at < count, column, DIM)
         # Streaming the output past the cache leaves that to the popular rows.
         tl.store(out + at * DIM + column, tile, (at < count) & (column < DIM), cache_modifier=".cs")
 
 
 @triton.jit(do_not_specialize=["rows", "count"])
 def _pool_kernel(
-    weight, stride, rows, slots, offsets, out, count,
+    weight, stride, rows, slots, seeds, bound, offsets, out, count,
     ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ):
     bag, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     begin = clamp(tl.load(offsets + bag).to(tl.int64), 0, count)
     end = clamp(tl.load(offsets + bag + 1).to(tl.int64), begin, count)
-    total = sum_rows(weight, stride, rows, slots, begin, end, ROWS, DIM, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for first in range(begin, end, ROWS):
+        at = block_range(first, ROWS)[:, None]
+        tile = _read(weight, stride, rows, slots, seeds, bound, at, at < end, column[None, :], DIM)
+        total += tl.sum(tile.to(tl.float32), 0)
     tl.store(out + bag * DIM + column, total, column < DIM)
 
 
-def forward(weight: Tensor, slots: Tensor, offsets: Tensor | None) -> Tensor:
+def forward(
+    weight: Tensor, slots: Tensor, offsets: Tensor | None, seeds: Tensor | None, bound: float
+) -> Tensor:
     weight, count = as_matrix(weight, weight.ndim - 1), slots.shape[0]
-    table, dim = (weight, weight.stride(0), weight.shape[0], packed(slots)), int(weight.shape[1])
+    dim = int(weight.shape[1])
+    table = weight, weight.stride(0), weight.shape[0], packed(slots), packed(seeds), float(bound)
     if offsets is not None:
         out = weight.new_empty(offsets.shape[0] - 1, dim)
         launch(

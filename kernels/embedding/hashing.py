@@ -27,6 +27,18 @@ def tags_of(ids: Tensor) -> Tensor:
     return (mixed(ids) & 0x7FFF).clamp(min=1).to(torch.int16)
 
 
+def first_rows(seeds: Tensor, dim: int, bound: float, dtype: torch.dtype) -> Tensor:
+    """[N, dim], uniform in ±`bound`."""
+    bits = random_bits(seeds, dim).to(torch.promote_types(dtype, torch.float32))
+    return ((bits * 2**-23 - 1) * bound).to(dtype)
+
+
+def random_bits(seeds: Tensor, columns: int) -> Tensor:
+    """[N, columns], of 24 bits each."""
+    column = torch.arange(columns, device=seeds.device)
+    return top_bits(mixed(mixed(seeds)[:, None] + 1 + column), 24)
+
+
 @triton.jit
 def top(x, BITS: tl.constexpr):
     return (x.to(tl.uint64) >> (64 - BITS)).to(tl.int64)
@@ -42,3 +54,13 @@ def mix(x):
 @triton.jit
 def tag_of(key):
     return tl.maximum(mix(key).to(tl.int32) & 0x7FFF, 1).to(tl.int16)
+
+
+@triton.jit
+def bits_of(seed, column):
+    return top(mix(mix(seed) + 1 + column), 24).to(tl.int32).to(tl.float32)
+
+
+@triton.jit
+def first_row(seed, column, bound):
+    return (bits_of(seed, column) * 2.0**-23 - 1.0) * tl.cast(bound, tl.float32)

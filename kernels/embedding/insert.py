@@ -1,30 +1,33 @@
-"""Inserts ids with no atomics: the batch is sorted, and one warp serves all of a bucket's ids.
+"""Inserts ids with no locks: the batch is sorted, and one warp serves all of a bucket's ids.
 
-So duplicates cost nothing, nothing spins on a lock, and the result repeats exactly.
+So duplicates cost nothing, nothing spins, and the result repeats exactly.
 """
 
 import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, program_range
+from opsreg.kernels.arithmetic import block_range, clamp, program_range
+from opsreg.kernels.embedding.find import find
 from opsreg.kernels.embedding.hashing import tag_of
-from opsreg.kernels.embedding.runs import id_runs
+from opsreg.kernels.embedding.runs import are_admitted, id_runs
 from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two
 
 _BLOCK, _RUNS = 512, 32
 _MOST = tl.constexpr(2**63 - 1)
+_NEW, _FILLED, _SLOT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
+"""A run's answer is the sum of its slot times the last, and of each other that is true of it."""
 
 
 @triton.jit(do_not_specialize=["count", "bucket_count"])
 def _list_kernel(
-    order, ids, buckets, is_last, ended, new_scores, run_ids, run_buckets, run_scores, run_slots,
+    order, ids, buckets, is_last, ended, new_scores, admitted,
+    run_ids, run_buckets, run_scores, run_admitted, answers,
     count, bucket_count, BLOCK: tl.constexpr,
 ):
     """Lists the runs, and then buckets of -1.
 
-    Without `new_scores` a run's score is where it ends, from which its length follows. Its entry of
-    `run_slots` becomes twice its slot, plus 1 if that is new.
+    Without `new_scores` a run's score is where it ends, from which its length follows.
     """
     at = program_range(0, BLOCK)
     bucket = tl.load(buckets + at, at < count, other=0)
@@ -36,7 +39,9 @@ def _list_kernel(
     tl.store(run_buckets + run, tl.where(bucket < bucket_count, bucket, -1), last)
     tl.store(run_buckets + at + 1, -1, (at < count) & (at + 1 >= tl.load(ended + count - 1)))
     tl.store(run_scores + run, score, last)
-    tl.store(run_slots + at, -2, at < count)
+    if admitted is not None:
+        tl.store(run_admitted + run, tl.load(admitted + at, last), last)
+    tl.store(answers + at, -_SLOT, at < count)
 
 
 @triton.jit
@@ -52,7 +57,8 @@ def _least(values, among):
 
 @triton.jit
 def _serve_bucket(
-    keys, tags, scores, losses, evicting, run_ids, run_buckets, run_scores, run_slots,
+    keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
+    run_ids, run_buckets, run_scores, run_admitted, answers,
     bucket, begin, SIZE: tl.constexpr, LANES: tl.constexpr, COUNTS: tl.constexpr,
 ):
     """Serves the bucket's runs from `begin` on, and gives where they end."""
@@ -71,17 +77,22 @@ def _serve_bucket(
         free &= lane != _first((held == key) & (held_tags == tag_of(key)))
         end += 1
 
-    evicted, unplaced = 0, 0
+    filled, evicted, unplaced = 0, 0, 0
     for run in range(begin, end):
         key = tl.load(run_ids + run)
         tag = tag_of(key)
         place = _first((held == key) & (held_tags == tag))
-        is_new = place == LANES
+        is_new, fills = place == LANES, 0
         if is_new:
-            place = _first(free & (held_tags == 0))
+            empty = free & (held_tags == 0)
+            if sizes is not None:
+                empty &= tl.load(run_admitted + run) != 0
+            place = _first(empty)
+            fills = (place < LANES).to(tl.int32)
             if (place == LANES) & may_evict:
-                place = _first(_least(held, _least(held_scores, free)))
+                place = _first(_least(held, _least(held_scores, free & (held_tags != 0))))
                 evicted += (place < LANES).to(tl.int32)
+            filled += fills
             unplaced += (place == LANES).to(tl.int32)
             free &= lane != place
             tl.store(keys + slot, key, lane == place)
@@ -90,7 +101,14 @@ def _serve_bucket(
         if COUNTS:
             score += tl.where(is_new, 0, held_scores) - tl.load(run_scores + run - 1, run > 0, 0)
         tl.store(scores + slot, score, lane == place)
-        tl.store(run_slots + run, 2 * (bucket * SIZE + place) + is_new.to(tl.int64), place < LANES)
+        answer = _SLOT * (bucket * SIZE + place) + _FILLED * fills + _NEW * is_new.to(tl.int32)
+        tl.store(answers + run, answer, place < LANES)
+    if sizes is not None:
+        if filled > 0:
+            size = sizes
+            if bucket_tables is not None:
+                size += clamp(tl.load(bucket_tables + bucket), 0, table_count - 1)
+            tl.atomic_add(size, tl.cast(filled, tl.int64), sem="relaxed")
     if evicted + unplaced > 0:
         kind = tl.arange(0, 2)
         before = tl.load(losses + 2 * bucket + kind)
@@ -99,9 +117,10 @@ def _serve_bucket(
     return end
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["table_count", "count"])
 def _place_kernel(
-    keys, tags, scores, losses, evicting, run_ids, run_buckets, run_scores, run_slots, count,
+    keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
+    run_ids, run_buckets, run_scores, run_admitted, answers, count,
     SIZE: tl.constexpr, LANES: tl.constexpr, COUNTS: tl.constexpr, RUNS: tl.constexpr,
 ):
     """Each program serves the buckets whose first run is among its own."""
@@ -112,43 +131,66 @@ def _place_kernel(
     bucket = tl.load(run_buckets + begin, begin < count, other=-1).to(tl.int64)
     while (begin < start + RUNS) & (bucket >= 0):
         begin = _serve_bucket(
-            keys, tags, scores, losses, evicting, run_ids, run_buckets, run_scores, run_slots,
+            keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
+            run_ids, run_buckets, run_scores, run_admitted, answers,
             bucket, begin, SIZE, LANES, COUNTS,
         )
         bucket = tl.load(run_buckets + begin).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _answer_kernel(order, is_last, ended, run_slots, slots, is_new, count, BLOCK: tl.constexpr):
+def _answer_kernel(
+    order, is_last, ended, answers, rows, used, fills, found, is_new, count, BLOCK: tl.constexpr
+):
+    """`fills` counts the runs that have taken an empty slot, up to each."""
     at = program_range(0, BLOCK)
     inside = at < count
     last = tl.load(is_last + at, inside, other=0) != 0
     run = tl.load(ended + at, inside, other=0) - last.to(tl.int64)
-    answer, place = tl.load(run_slots + run, inside, other=0), tl.load(order + at, inside, other=0)
-    tl.store(slots + place, answer >> 1, inside)
-    tl.store(is_new + place, last & ((answer & 1) != 0), inside)
+    answer = tl.load(answers + run, inside, other=-_SLOT)
+    place, slot = tl.load(order + at, inside, other=0), answer >> 2
+    if rows is not None:
+        filled = (answer & _FILLED) != 0
+        row = tl.load(used) + tl.load(fills + run, filled, other=0) - 1
+        tl.store(rows + slot, row, filled & last)
+        slot = tl.where(filled, row, tl.load(rows + slot, ~filled & (slot >= 0), other=-1))
+    tl.store(found + place, slot, inside)
+    tl.store(is_new + place, last & ((answer & _NEW) != 0), inside)
 
 
 def forward(
     keys: Tensor, tags: Tensor, scores: Tensor, losses: Tensor, ids: Tensor, buckets: Tensor,
-    new_scores: Tensor | None, evicting: Tensor | None,
+    new_scores: Tensor | None, evicting: Tensor | None, rows: Tensor | None, sizes: Tensor | None,
+    capacities: Tensor | None, bucket_tables: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The table is contiguous."""
     count, size = ids.shape[0], int(keys.shape[1])
-    order, ids, buckets, is_last = map(packed, id_runs(ids, buckets, keys.shape[0]))
+    runs = id_runs(ids, buckets, keys.shape[0])
+    order, ids, buckets, is_last = map(packed, runs[:4])
     ended, grid = is_last.cumsum(0), (ceil_div(count, _BLOCK),)
+    admitted = run_admitted = used = fills = None
+    if sizes is not None and capacities is not None:
+        is_missing = (find(keys, tags, ids, buckets) < 0) & (buckets < keys.shape[0])
+        admitted = packed(are_admitted(runs, is_missing, capacities - sizes, bucket_tables))
+        run_admitted, used = is_last.new_empty(count), sizes.sum()
     # Kernels fill these, since the compiler merges equal `full` tensors and must then copy them.
-    listed = ids.new_empty(count), buckets.new_empty(count + 1), ids.new_empty(count)
+    listed = ids.new_empty(count), buckets.new_empty(count + 1), ids.new_empty(count), run_admitted
     answers = ids.new_empty(count)
     launch(
-        _list_kernel, grid, order, ids, buckets, is_last, ended, packed(new_scores), *listed,
-        answers, count, keys.shape[0], BLOCK=_BLOCK,
+        _list_kernel, grid, order, ids, buckets, is_last, ended, packed(new_scores), admitted,
+        *listed, answers, count, keys.shape[0], BLOCK=_BLOCK,
     )
     launch(
-        _place_kernel, (ceil_div(count, _RUNS),),
-        keys, tags, scores, losses, packed(evicting), *listed, answers, count,
+        _place_kernel, (ceil_div(count, _RUNS),), keys, tags, scores, losses, packed(evicting),
+        sizes, packed(bucket_tables), 0 if sizes is None else sizes.shape[0],
+        *listed, answers, count,
         SIZE=size, LANES=power_of_two(size), COUNTS=new_scores is None, RUNS=_RUNS, num_warps=1,
     )
-    slots, is_new = ids.new_empty(count), ids.new_empty(count, dtype=torch.bool)
-    launch(_answer_kernel, grid, order, is_last, ended, answers, slots, is_new, count, BLOCK=_BLOCK)
-    return slots, is_new
+    if rows is not None:
+        fills = ((answers & _FILLED.value) != 0).cumsum(0, dtype=torch.int32)
+    found, is_new = ids.new_empty(count), ids.new_empty(count, dtype=torch.bool)
+    launch(
+        _answer_kernel, grid, order, is_last, ended, answers, rows, used, fills, found, is_new,
+        count, BLOCK=_BLOCK,
+    )
+    return found, is_new

@@ -14,6 +14,8 @@ class IdRuns(NamedTuple):
     buckets: Tensor
     """Int32. An id without one has the number of buckets, so comes last."""
     is_last: Tensor
+    by_id: Tensor
+    """Where each entry would be if they went by id alone."""
 
 
 def id_runs(ids: Tensor, buckets: Tensor, bucket_count: int) -> IdRuns:
@@ -22,7 +24,24 @@ def id_runs(ids: Tensor, buckets: Tensor, bucket_count: int) -> IdRuns:
     buckets, by_bucket = buckets[by_id].sort(stable=True)
     ids, after = ids[by_bucket], torch.cat([buckets, buckets.new_full((1,), -1)])[1:]
     is_last = (buckets != after) | (ids != torch.cat([ids, ids.new_zeros(1)])[1:])
-    return IdRuns(by_id[by_bucket], ids, buckets, is_last)
+    return IdRuns(by_id[by_bucket], ids, buckets, is_last, by_bucket)
+
+
+def are_admitted(
+    runs: IdRuns, is_missing: Tensor, room: Tensor, bucket_tables: Tensor | None
+) -> Tensor:
+    """Whether a run is among the `room[t]` least that table t misses, at its last entry."""
+    place, wanted = runs.by_id, is_missing & runs.is_last
+    if bucket_tables is not None:
+        tables = bucket_tables[runs.buckets.clamp(max=bucket_tables.shape[0] - 1)].int()
+        tables = tables.clamp(0, room.shape[0] - 1)
+        in_order, order = tables.scatter(0, place, tables).sort(stable=True)
+        place = order.scatter(0, order, torch.arange(order.shape[0], device=order.device))[place]
+    counts = wanted.scatter(0, place, wanted).cumsum(0, dtype=torch.int32)
+    if bucket_tables is None:
+        return wanted & (counts[place] <= room[0])
+    before = torch.cat([counts.new_zeros(1), counts])[torch.searchsorted(in_order, tables)]
+    return wanted & (counts[place] - before <= room[tables])
 
 
 class SlotRuns(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, program_range
-from opsreg.kernels.embedding.hashing import mix, top
+from opsreg.kernels.embedding.hashing import bits_of, first_row
 from opsreg.kernels.embedding.runs import slot_runs
 from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride
 
@@ -38,8 +38,7 @@ def _reset_kernel(
         entry = tl.min(tl.where(waiting, at, count))
         waiting &= at != entry
         row = tl.load(slots + entry).to(tl.int64)
-        bits = top(mix(mix(tl.load(seeds + entry)) + 1 + column), 24).to(tl.float32)
-        values = (bits * 2.0**-23 - 1.0) * tl.cast(bound, tl.float32)
+        values = first_row(tl.load(seeds + entry), column, bound)
         tl.store(weight + row * DIM + column, values, column < DIM)
         if state is not None:
             for first in range(0, STATE, COLUMNS):
@@ -58,7 +57,7 @@ def reset(weight: Tensor, state: Tensor | None, slots: Tensor, seeds: Tensor, bo
 
 
 @triton.jit
-def sum_rows(
+def _sum_rows(
     rows, stride, row_count, index, begin, end,
     ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ):
@@ -83,7 +82,7 @@ def _block_sums_kernel(
     block, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     begin = block * BLOCK
     if (tl.load(slots + begin) >= 0) & (tl.load(ends + begin) >= begin + BLOCK):
-        total = sum_rows(grads, stride, rows, sources, begin, begin + BLOCK, ROWS, DIM, COLUMNS)
+        total = _sum_rows(grads, stride, rows, sources, begin, begin + BLOCK, ROWS, DIM, COLUMNS)
         tl.store(sums + block * DIM + column, total, column < DIM)
 
 
@@ -102,9 +101,22 @@ def _decayed(log_beta, step):
     return (1.0 - tl.exp(tl.cast(log_beta, tl.float64) * step.to(tl.float64))).to(tl.float32)
 
 
+@triton.jit
+def _rounded_at_random(x, bits, dtype: tl.constexpr):
+    """One of the two nearest values of a 16-bit `dtype`, so that the mean is `x`."""
+    power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    if dtype == tl.float16:
+        unit = tl.maximum(power * 2.0**-10, 2.0**-24)
+    else:
+        unit = tl.maximum(power * 2.0**-7, 2.0**-120)
+    below = tl.floor(x / unit)
+    is_up = x / unit - below > bits * 2.0**-24
+    return tl.where(power < float("inf"), (below + is_up.to(tl.float32)) * unit, x)
+
+
 @triton.jit(do_not_specialize=["count", "rows"])
 def _update_kernel(
-    weight, state, step, grads, stride, rows, slots, sources, ends, sums, count,
+    weight, state, step, seed, grads, stride, rows, slots, sources, ends, sums, count,
     lr, eps, share1, share2, log_beta1, log_beta2,
     BLOCK: tl.constexpr, ENTRIES: tl.constexpr,
     ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
@@ -127,9 +139,9 @@ def _update_kernel(
                 squares = tl.load(state + slot)
             low = tl.minimum(tl.cdiv(begin, BLOCK) * BLOCK, end)
             high = tl.maximum(end // BLOCK * BLOCK, low)
-            grad = sum_rows(grads, stride, rows, sources, begin, low, ROWS, DIM, COLUMNS)
-            grad += sum_rows(sums, DIM, 0, None, low // BLOCK, high // BLOCK, ROWS, DIM, COLUMNS)
-            grad += sum_rows(grads, stride, rows, sources, high, end, ROWS, DIM, COLUMNS)
+            grad = _sum_rows(grads, stride, rows, sources, begin, low, ROWS, DIM, COLUMNS)
+            grad += _sum_rows(sums, DIM, 0, None, low // BLOCK, high // BLOCK, ROWS, DIM, COLUMNS)
+            grad += _sum_rows(grads, stride, rows, sources, high, end, ROWS, DIM, COLUMNS)
             if step is not None:
                 moments = state + slot * (2 * DIM) + column
                 square = _blend(moments + DIM, inside, grad * grad, share2)
@@ -140,14 +152,18 @@ def _update_kernel(
             tl.debug_barrier()
             if state is not None and step is None:
                 tl.store(state + slot, squares)
-            tl.store(weight + slot * DIM + column, row - rate * grad, inside)
+            row -= rate * grad
+            if seed is not None:
+                bits = bits_of((tl.load(seed).to(tl.int64) << 32) + slot, column)
+                row = _rounded_at_random(row, bits, weight.dtype.element_ty)
+            tl.store(weight + slot * DIM + column, row, inside)
         begin = end
 
 
 def update(
     weight: Tensor, slots: Tensor, grads: Tensor, *, lr: float, sources: Tensor | None = None,
     state: Tensor | None = None, step: Tensor | None = None, eps: float = 0.0,
-    beta1: float = 0.0, beta2: float = 0.0,
+    beta1: float = 0.0, beta2: float = 0.0, rounding_seed: Tensor | None = None,
 ) -> None:
     """`weight` and `state` are contiguous."""
     grads, count, dim = unit_stride(grads), slots.shape[0], int(weight.shape[2])
@@ -160,6 +176,7 @@ def update(
     logs = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
     launch(
         _update_kernel, (ceil_div(count, _ENTRIES),),
-        weight, state, step, *batch, float(lr), float(eps), 1.0 - beta1, 1.0 - beta2, *logs,
+        weight, state, step, rounding_seed if weight.element_size() == 2 else None, *batch,
+        float(lr), float(eps), 1.0 - beta1, 1.0 - beta2, *logs,
         ENTRIES=_ENTRIES, **constants,
     )

@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,8 @@ from opsreg import _files
 from opsreg.errors import ArgumentError
 from opsreg.nn import DynamicEmbedding, DynamicEmbeddingCollection
 from opsreg.nn.embedding.layout import buckets_for
-from opsreg.nn.embedding.store import Rows, Store
+from opsreg.nn.embedding.storage import Rows
+from opsreg.nn.embedding.store import Store
 
 Module = DynamicEmbedding | DynamicEmbeddingCollection
 
@@ -25,23 +28,28 @@ _EVICTIONS = {"recency": "KLru", "frequency": "KLfu", "step": "KCustomized", "sc
 _THEIR_EVICTIONS = {"KLru": "lru|timestamp", "KLfu": "lfu", "KCustomized": "customized|step"}
 _RESERVED = range(-4, 0)
 _LARGEST_SETTINGS = 1 << 20
+_DISTRIBUTIONS = ("roundrobin", "hash_roundrobin", "continuous")
+_LEAST_TIME = 1 << 32
+"""Of the device's clock, in nanoseconds. No count comes near it."""
 
 
 def dump_embeddings(module: Module, folder: str | os.PathLike[str], *, name: str = "table") -> None:
     """Writes each table's files, and overwrites none. `name` is a `DynamicEmbedding`'s.
 
-    Every rank of a sharded table calls it, and writes its own rows.
+    Every rank of a sharded table calls it. Rank r of W writes the ids that are r modulo W.
     """
-    folder, store, names = Path(folder), module.store, _names(module, name)
-    rows = store.rows()
+    folder, store, names = Path(folder), module.settled(), _names(module, name)
+    rows = store.held()
+    rows = store.sent(rows, rows.ids % store.ranks)
     is_reserved = (rows.ids >= _RESERVED.start) & (rows.ids < _RESERVED.stop)
     if store.total(int(is_reserved.sum())):
         raise ArgumentError(
             "a table holds an id from -4 to -1, which DynamicEmb reserves; erase it"
         )
-    if store.total(sum(table in names for table, *_ in _listing(folder, must_exist=False))):
+    if store.total(sum(table in names for table, *_ in _listing(folder))):
         raise ArgumentError(f"{folder} already holds a dump of {', '.join(names)}; remove it")
     written: list[Path] = []
+    failure: object = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for number, table in enumerate(names):
@@ -55,12 +63,15 @@ def dump_embeddings(module: Module, folder: str | os.PathLike[str], *, name: str
                     x.cpu().numpy().tofile(written[-1])
             if store.rank == 0:
                 text = json.dumps(_settings(module), indent=1)
-                _files.write(folder / f"{table}_opt_args.json", text, "the file", ArgumentError)
-    except OSError as error:
+                written.append(folder / f"{table}_opt_args.json")
+                _files.write(written[-1], text, "the file", ArgumentError)
+    except (OSError, ArgumentError) as error:
+        failure = getattr(error, "strerror", None) or error
+    if store.total(failure is not None):  # Otherwise every rank's files are there by now.
         for path in written:
-            path.unlink(missing_ok=True)
-        raise ArgumentError(f"{folder} cannot be written: {error.strerror or error}") from error
-    store.total(0)  # Every rank's files are there once it returns.
+            with suppress(OSError):
+                path.unlink()
+        raise ArgumentError(f"{folder} cannot be written: {failure or 'another rank failed'}")
 
 
 def load_embeddings(
@@ -69,41 +80,56 @@ def load_embeddings(
     *,
     name: str | None = None,
     with_optimizer: bool = True,
+    num_embeddings: int | Mapping[str, int] | None = None,
 ) -> None:
     """Replaces all rows by those of a dump of any world size, or raises and changes nothing.
 
-    A `DynamicEmbedding` takes the table `name`, by default the folder's only one. The module keeps
-    its own settings. This is unverified against a real dump.
+    `folder` is a collection's, or the one above. A `DynamicEmbedding` takes the table `name`, by
+    default the only one. A dump with `dist_type="continuous"` holds no ids but each rank's own
+    numbers, so it needs the `num_embeddings` that its table was made with, or each table's by name.
     """
     folder, store = Path(folder), module.store
-    listing = list(_listing(folder, must_exist=True))
-    there = sorted({table for table, *_ in listing})
+    listings = {path: list(_listing(path)) for path in (folder, *_folders_in(folder))}
+    there = sorted({table for listing in listings.values() for table, *_ in listing})
     if name is None and isinstance(module, DynamicEmbedding) and len(there) != 1:
         raise ArgumentError(f"{folder} holds the tables {there}, but name must choose one")
     parts, clocks = [], {"iters": [0], "step_score": [int(store.lookups)]}
     for number, table in enumerate(_names(module, name or "".join(there))):
-        sizes = sorted({ranks for other, _, ranks in listing if other == table})
+        homes = [path for path, listing in listings.items() if any(x[0] == table for x in listing)]
+        if len(homes) > 1 and folder not in homes:
+            raise ArgumentError(f"{homes[0]} and {homes[1]} both hold {table!r}; name one of them")
+        home = homes[0] if homes else folder
+        sizes = sorted({ranks for other, _, ranks in listings[home] if other == table})
         if len(sizes) != 1 or sizes[0] == 0:
             raise ArgumentError(
-                f"{folder} must hold one dump of {table!r}, but has those of world sizes {sizes}"
+                f"{home} must hold one dump of {table!r}, but has those of world sizes {sizes}"
             )
-        has_state = with_optimizer and any(x[:2] == (table, "opt_values") for x in listing)
-        settings = _read_settings(folder / f"{table}_opt_args.json", store, has_state)
+        has_state = with_optimizer and any(x[:2] == (table, "opt_values") for x in listings[home])
+        settings = _read_settings(path := home / f"{table}_opt_args.json", store, has_state)
         clocks["iters"] += [settings.get("iters") or 0] if has_state else []
         clocks["step_score"].append(settings.get("step_score") or 0)
-        parts.append(_read_table(folder, table, sizes[0], number, store, has_state))
+        block = None
+        if settings.get("dist_type") == "continuous" and sizes[0] > 1:
+            is_each = isinstance(num_embeddings, Mapping)
+            count: Any = num_embeddings.get(table) if is_each else num_embeddings  # type: ignore[union-attr]
+            if not (isinstance(count, Integral) and int(count) > 0):
+                raise ArgumentError(
+                    f"{path} has dist_type 'continuous', whose keys are local to their ranks; "
+                    f"pass the num_embeddings that {table!r} was made with"
+                )
+            block = -(-int(count) // sizes[0])
+        parts.append(_read_table(home, table, sizes[0], number, store, has_state, block))
 
     rows = Rows(*(None if xs[0] is None else torch.cat(xs) for xs in zip(*parts, strict=True)))  # type: ignore[arg-type]
     lookups = int(store.lookups)
     if store.settings.eviction == "step":
         lookups = max(*clocks["step_score"], *(int(p.scores.max()) for p in parts if len(p.ids)), 0)
-    wanted = (
-        max(n, buckets_for(2 * len(p.ids))) for n, p in zip(store.buckets, parts, strict=True)
-    )
+    wanted = (max(n, buckets_for(len(p.ids))) for n, p in zip(store.buckets, parts, strict=True))
     buckets = list(map(min, wanted, store.settings.most_buckets))
     own = rows.mapped(lambda x: x[store.rank :: store.ranks].to(store.weight.device))
     own = own._replace(scores=_as_ages(store, own.scores))
     store.refill(buckets, own, [[0, 0]] * len(buckets), str(folder))
+    module.trainer.forget()
     store.lookups.fill_(lookups)
     store.steps.fill_(max(clocks["iters"]))
 
@@ -121,13 +147,17 @@ def _path(folder: Path, table: str, item: str, rank: int, ranks: int) -> Path:
     return folder / f"{table}_emb_{item}.rank_{rank}.world_size_{ranks}"
 
 
-def _listing(folder: Path, must_exist: bool) -> Iterator[tuple[str, str, int]]:
-    """Each file's table, item and world size."""
+def _folders_in(folder: Path) -> list[Path]:
     try:
-        files = os.listdir(folder) if must_exist or folder.exists() else []
+        return sorted(path for path in folder.iterdir() if path.is_dir())
     except OSError as error:
         raise ArgumentError(f"{folder} cannot be read: {error.strerror}") from error
-    return ((m[1], m[2], int(m[4])) for m in map(_FILE.fullmatch, files) if m)
+
+
+def _listing(folder: Path) -> Iterator[tuple[str, str, int]]:
+    """Each file's table, item and world size."""
+    names = (path.name for path in folder.glob("*") if not path.name.startswith("._"))
+    return ((m[1], m[2], int(m[4])) for m in map(_FILE.fullmatch, names) if m)
 
 
 def _as_ages(store: Store, scores: Tensor) -> Tensor:
@@ -158,6 +188,8 @@ def _read_settings(path: Path, store: Store, has_state: bool) -> dict[str, Any]:
     for key in ("iters", "step_score"):
         if not (isinstance(count := settings.get(key) or 0, int) and 0 <= count < 2**53):
             raise ArgumentError(f"{path} has {key} {count!r}, but must have a count")
+    if (distribution := settings.get("dist_type", "roundrobin")) not in _DISTRIBUTIONS:
+        raise ArgumentError(f"{path} has dist_type {distribution!r}, not one of {_DISTRIBUTIONS}")
     ours, theirs = store.settings, settings.get("evict_strategy")
     if theirs and not re.search(_THEIR_EVICTIONS[_EVICTIONS[ours.eviction]], str(theirs).lower()):
         raise ArgumentError(f"{path} evicts by {theirs!r}, but the module by {ours.eviction!r}")
@@ -171,9 +203,11 @@ def _read_settings(path: Path, store: Store, has_state: bool) -> dict[str, Any]:
 
 
 def _read_table(
-    folder: Path, table: str, ranks: int, number: int, store: Store, has_state: bool
-) -> Rows:
-    dim, width = store.settings.dim, 0 if store.state is None else store.state.shape[2]
+    folder: Path, table: str, ranks: int, number: int, store: Store, has_state: bool,
+    block: int | None,
+) -> Rows:  # fmt: skip
+    """With `block`, rank r has that many ids from r · block on, and of larger ones every W-th."""
+    dim, width = store.settings.dim, 0 if store.state is None else store.state.shape[1]
     parts = []
     for rank in range(ranks):
         keys, values, scores, state = (
@@ -181,11 +215,15 @@ def _read_table(
             for item in ("keys", "values", "scores", "opt_values")
         )
         ids = _read_array(keys, numpy.int64, None, [1])[:, 0]
-        # Of a time and a count for each key, DynamicEmb evicts by the count.
-        column = -1 if store.settings.eviction == "frequency" else 0
+        if block is not None:
+            ids = torch.where(ids < block, rank * block + ids, ids * ranks + rank)
+        may_have_two = store.settings.eviction == "frequency"
+        both = _read_array(scores, numpy.int64, len(ids), [1, 2] if may_have_two else [1])
+        # A time and a count come in the order that the user chose, which the dump does not say.
+        is_time_last = bool((both[:, -1] > both[:, 0].clamp(_LEAST_TIME)).all())
         parts.append((
             ids,
-            _read_array(scores, numpy.int64, len(ids), [1, 2])[:, column],
+            both[:, 0 if is_time_last else -1],
             _read_array(values, numpy.float32, len(ids), [dim]),
             _read_array(state, numpy.float32, len(ids), [width])
             if has_state and width

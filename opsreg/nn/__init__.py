@@ -1,6 +1,7 @@
 """Modules and models made of ops."""
 
 from opsreg.nn.config import HSTUConfig
+from opsreg.nn.embedding.optimizers import with_table_parameters
 from opsreg.nn.embedding.tables import DynamicEmbedding, DynamicEmbeddingCollection
 from opsreg.nn.layer import HSTULayer
 from opsreg.nn.pages import PagePool
@@ -27,4 +28,5 @@ __all__ = [
     "PairformerBlock",
     "TriangleAttention",
     "TriangleMultiplication",
+    "with_table_parameters",
 ]

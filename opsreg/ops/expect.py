@@ -14,7 +14,7 @@ from opsreg.registry.call import dtype_name
 KERNEL_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOATS = (*KERNEL_FLOATS, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
-MOST_SLOTS = 2**31 - 1
+_LARGEST_INT32 = 2**31 - 1
 
 
 def fails(condition: Any) -> bool:
@@ -31,10 +31,10 @@ def at_least(name: str, value: Any, least: int) -> None:
         raise ArgumentError(f"{name} is {value}, but must be at least {least}")
 
 
-def at_most_slots(name: str, slots: Any) -> None:
-    """Slots are sorted as int32. A dynamic size is left alone, as a guard would narrow it."""
-    if isinstance(slots, int) and slots > MOST_SLOTS:
-        raise ArgumentError(f"{name} has {slots:,} slots, but may have at most {MOST_SLOTS:,}")
+def fits_int32(name: str, count: Any) -> None:
+    """For what is sorted as int32. A dynamic size is left alone, as a guard would narrow it."""
+    if isinstance(count, int) and count > _LARGEST_INT32:
+        raise ArgumentError(f"{name} is {count:,}, but may be at most {_LARGEST_INT32:,}")
 
 
 def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy
 import pytest
@@ -50,15 +51,43 @@ def test_a_dump_gives_rows_accumulators_and_ages(folder):
     assert (rows[126].tolist(), rows[127].tolist()) == ([126, -126], [0, 0])
 
 
-def test_of_two_scores_the_count_decides(folder):
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_scores_in_either_order_the_count_decides(folder, order):
     for rank in range(2):
         n = numpy.arange(128)[rank::2]
-        numpy.stack([n, abs(n - 40) + 1], 1).tofile(file(folder, "scores", rank))
+        numpy.stack([n + 17 * 10**17, abs(n - 40) + 1][::order], 1).tofile(
+            file(folder, "scores", rank)
+        )
     settle(folder, evict_strategy="EvictStrategy.KLfu")
     table = DynamicEmbedding(2, 128, eviction="frequency")
     load_embeddings(table, folder)
     table(torch.tensor([9]))
     assert set(KEYS) - set(table.items()[0].tolist()) == {KEYS[40]}
+
+
+def test_a_continuous_dump_gives_the_ids_that_its_ranks_were_sent(folder):
+    """Of 9 ids rank 0 has 0 to 4 and rank 1 the next five. Larger ones alternate."""
+    for rank in range(2):
+        numpy.array([0, 4, 5, *range(2**62, 2**62 + 61)]).tofile(file(folder, "keys", rank))
+    settle(folder, dist_type="continuous")
+    table = DynamicEmbedding(2, 128)
+    with pytest.raises(opsreg.ArgumentError, match="pass the num_embeddings that 'item' was"):
+        load_embeddings(table, folder)
+    load_embeddings(table, folder, num_embeddings=9)
+    rows = table.eval()(torch.tensor([0, 5, 4, 9, 10, 11, -(2**63), 1 - 2**63]))
+    assert rows[:, 0].tolist() == list(range(8))
+
+
+def test_the_folder_above_a_collections_is_taken_unless_it_is_ambiguous(folder):
+    files, table = list(folder.iterdir()), DynamicEmbedding(2, 128)
+    (folder / "model.sparse").mkdir()
+    for path in files:
+        path.rename(folder / "model.sparse" / path.name)
+    load_embeddings(table, folder)
+    assert table.counts().size == 128
+    shutil.copytree(folder / "model.sparse", folder / "model.other")
+    with pytest.raises(opsreg.ArgumentError, match="both hold 'item'"):
+        load_embeddings(table, folder)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +96,7 @@ def test_of_two_scores_the_count_decides(folder):
 )
 def test_training_goes_on_from_a_dump(tmp_path, optimizer, eviction):
     def tables(**options):
+        torch.manual_seed(0)  # Which ids share a bucket follows from the seed.
         sizes = {"a": 256, "b [1]": 999, "unused": 1}
         return DynamicEmbeddingCollection(
             3, sizes, features={"x": "a", "y": "b [1]"}, optimizer=optimizer, eviction=eviction,
@@ -102,6 +132,7 @@ def test_training_goes_on_from_a_dump(tmp_path, optimizer, eviction):
         (lambda f: (f / "item_opt_args.json").write_text("{"), "item_opt_args.json is no JSON"),
         (lambda f: settle(f, opt_type="adam"), "has the optimizer 'adam'"),
         (lambda f: settle(f, evict_strategy="EvictStrategy.KLfu"), "evicts by"),
+        (lambda f: settle(f, dist_type="other"), "has dist_type 'other'"),
         (lambda f: settle(f, iters="3"), "has iters '3', but must have a count"),
     ],
 )

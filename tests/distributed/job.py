@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from opsreg import distributed
+from opsreg import ArgumentError, distributed
 from opsreg.compat import nvidia
 from opsreg.nn import DynamicEmbedding, DynamicEmbeddingCollection, HSTUConfig, HSTURanker
 
@@ -72,6 +73,7 @@ def train(way, steps, device="cpu", load=None, save=None, dump=None):
     elif way:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=0.01), []
+    scaler = torch.amp.GradScaler(device, enabled="step" not in way)
     if load is not None:
         assert distributed.load(load, model, optimizer) == {"step": steps[0]}
     for step in steps:
@@ -87,9 +89,14 @@ def train(way, steps, device="cpu", load=None, save=None, dump=None):
             F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
         )
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        for table in (inner.ranker.items, inner.ranker.contexts, inner.bags):
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        if step % 2:
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1, 2 if step < 5 else 1)
+            loss = loss + (norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+        scaler.step(optimizer)
+        scaler.update()
+        for table in (inner.ranker.items, inner.ranker.contexts, inner.bags) if step % 3 else ():
             table.step()
         inner.bags.erase("b", candidates.to(device) + 1)
         losses.append(loss.detach())
@@ -105,6 +112,14 @@ def train(way, steps, device="cpu", load=None, save=None, dump=None):
         for k, x in get_model_state_dict(model).items()
     }
     return state | {"losses": torch.stack(losses)}
+
+
+def refuses_an_unsharded_table(folder):
+    table = DynamicEmbedding(2, 99)
+    table(torch.tensor([dist.get_rank()])).sum().backward()
+    for call in (table.step, lambda: distributed.save(folder, table)):
+        with pytest.raises(ArgumentError, match=r"unsharded .* call opsreg.distributed.shard"):
+            call()
 
 
 if __name__ == "__main__":
@@ -128,4 +143,6 @@ if __name__ == "__main__":
     rows = table(torch.arange(99, device=device)).detach().cpu()
     torch.manual_seed(0)
     torch.testing.assert_close(rows, DynamicEmbedding(2, 999)(torch.arange(99)).detach())
+    if ranks > 1:
+        refuses_an_unsharded_table(folder / "unsharded")
     dist.destroy_process_group()

@@ -1,9 +1,11 @@
 import json
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -69,18 +71,24 @@ def shard(folder):
     return next(folder.glob("*/*.safetensors"))
 
 
+def zero_a_stretch(folder):
+    data = shard(folder).read_bytes()
+    shard(folder).write_bytes(data[:-6000] + bytes(4096) + data[4096 - 6000 :])
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda folder: (folder / "checkpoint.json").unlink(), "cannot be read: No such file"),
         (lambda folder: (folder / "checkpoint.json").write_text("[1"), "is damaged"),
-        (edit_index(format=2), "has format 2, but this opsreg reads up to 1"),
+        (edit_index(format=3), "has format 3, but this opsreg reads up to 2"),
         (edit_index(folder="../elsewhere"), "is damaged"),
         (edit_index(folder="tensors-9"), "cannot be read"),
         (edit_index(optimizer=None), "was saved without an optimizer"),
         (edit_index(optimizer={}), "is damaged"),
-        (lambda folder: shard(folder).unlink(), "lacks a file with part of model"),
-        (lambda folder: os.truncate(shard(folder), 5000), "cannot be read"),
+        (lambda folder: shard(folder).unlink(), "cannot be read: .*No such file"),
+        (lambda folder: os.truncate(shard(folder), 5000), "fails its checksum"),
+        (zero_a_stretch, "fails its checksum"),
         (lambda folder: distributed.save(folder, *model_after(1, 3)), r"1.weight has shape \[3, 2"),
         (
             lambda folder: distributed.save(folder, model_after(1)[0][:1], model_after(1)[1]),
@@ -108,3 +116,31 @@ def test_what_cannot_be_saved_is_named_and_the_old_checkpoint_stays(tmp_path):
         distributed.save(tmp_path / "checkpoint.json", model)
     assert distributed.load(tmp_path, model, optimizer) == "old"
     assert not optimizer.state
+
+
+def test_extra_and_the_optimizers_settings_keep_their_types(tmp_path):
+    model, optimizer = model_after(1)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4, 4])
+    extra = {
+        "scheduler": scheduler.state_dict(),
+        (1, None): [{3}, b"\0", numpy.float32(0.5), numpy.arange(3), torch.inf, {"tensor": 1}],
+        "generator": torch.get_rng_state()[:9],
+    }
+    distributed.save(tmp_path, model, optimizer, extra=extra)
+    loaded = model_after(0)
+    assert repr(distributed.load(tmp_path, *loaded)) == repr(extra)
+    assert loaded[1].state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_save_that_runs_out_of_room_leaves_nothing(tmp_path, has_checkpoint):
+    if has_checkpoint:
+        distributed.save(tmp_path / "saved", nn.Linear(2, 2))
+    before, limits = set(tmp_path.rglob("*")), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        with pytest.raises(opsreg.ArgumentError, match="cannot be written"):
+            distributed.save(tmp_path / "saved", nn.Linear(1024, 1024))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert set(tmp_path.rglob("*")) == before

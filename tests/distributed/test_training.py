@@ -3,6 +3,7 @@
 import runpy
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -48,10 +49,15 @@ def comparable(results, first_step=0):
     results = {k: x.int() if k.endswith("tags") else x for k, x in results.items()}
     for store in ("ranker.items.store.", "ranker.contexts.store.", "bags.store."):
         order = results[store + "ids"].argsort(dim=1, stable=True)
-        rows = torch.arange(len(order))[:, None]
+        place = torch.arange(len(order))[:, None], order
+        for name in ("weight", "state"):
+            if store + name in results:
+                rows = results[store + name][results[store + "rows"]]
+                results[store + name] = rows * (results[store + "tags"] != 0)[..., None]
+        del results[store + "rows"]
         for name in ("ids", "tags", "scores", "weight", "state"):
             if store + name in results:
-                results[store + name] = results[store + name][rows, order]
+                results[store + name] = results[store + name][place]
     return results | {"losses": results["losses"][first_step:]}
 
 
@@ -92,6 +98,9 @@ def test_a_checkpoint_from_two_resumes_on_three_and_on_one(folder, job, alone, w
 def test_a_dump_of_sharded_tables_loads_sharded_or_not(folder, job, tmp_path):
     expected = job.train("", range(job.PAUSE), dump=tmp_path)
     assert_same(comparable(load_file(folder / "3 dumped")), comparable(expected))
+    for rank in range(3):
+        keys = numpy.fromfile(folder / f"dump-3/a_emb_keys.rank_{rank}.world_size_3", "int64")
+        assert set(keys % 3) == {rank}
     ours, theirs = job.Model().bags, job.Model().bags
     nvidia.load_embeddings(ours, tmp_path)
     nvidia.load_embeddings(theirs, folder / "dump-3")

@@ -10,11 +10,22 @@ from torch import Tensor
 from opsreg.ops import hash_buckets
 
 BUCKET = 128
-"""The rows in a bucket."""
+"""The slots in a bucket. Capacities are multiples of it."""
+_TABLE_SEED = 0x1E3779B97F4A7C15
 
 
 def buckets_for(rows: int) -> int:
-    return -(-rows // BUCKET)
+    """Two slots for each row, so that fewer than one bucket in 10^12 overflows. One never does."""
+    return 1 if rows <= BUCKET else 2 * -(-rows // BUCKET)
+
+
+def capacity_of(buckets: int) -> int:
+    return max(buckets // 2, 1) * BUCKET
+
+
+def seeds_of(ids: Tensor, tables: Tensor | None, seed: Tensor) -> Tensor:
+    """What an id's first row and its bucket follow from. Nobody can choose ids to fill a bucket."""
+    return ids + (seed if tables is None else seed + tables * _TABLE_SEED)
 
 
 def places(counts: Sequence[int], device: torch.device) -> Tensor | None:
@@ -41,7 +52,7 @@ def tables_of_buckets(counts: Sequence[int], device: torch.device) -> Tensor:
 
 
 def buckets_of(
-    ids: Tensor, tables: Tensor | None, offsets: Tensor, places: Tensor | None
+    seeds: Tensor, tables: Tensor | None, offsets: Tensor, places: Tensor | None
 ) -> Tensor:
-    buckets = hash_buckets(ids, offsets, tables)
+    buckets = hash_buckets(seeds, offsets, tables)
     return buckets if places is None else places[buckets]

@@ -1,11 +1,11 @@
-"""What is fixed when tables are made."""
+"""The options of tables."""
 
 from dataclasses import dataclass
 
 from opsreg.errors import ArgumentError
-from opsreg.nn.embedding.layout import BUCKET, buckets_for
+from opsreg.nn.embedding.layout import buckets_for, capacity_of
 from opsreg.ops.embedding.update import check_settings, state_width
-from opsreg.ops.expect import at_least, at_most_slots, one_of
+from opsreg.ops.expect import at_least, fits_int32, one_of
 
 EVICTIONS = ("recency", "step", "frequency", "score")
 
@@ -33,7 +33,7 @@ class Settings:
             at_least(name, size, 1)
         at_least("the number of tables", len(self.max_capacities), 1)
         at_least("init_bound", self.init_bound, 0)
-        at_most_slots("max_capacity", BUCKET * sum(self.most_buckets))
+        fits_int32("max_capacity", sum(map(capacity_of, self.most_buckets)))
         one_of("eviction", self.eviction, EVICTIONS)
         check_settings(0, self.eps, self.betas)
         state_width(self.optimizer, self.dim)

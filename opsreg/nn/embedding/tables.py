@@ -1,18 +1,20 @@
 """`DynamicEmbedding`, and a collection of such tables in one lookup."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from opsreg import _torch
 from opsreg.errors import ArgumentError
-from opsreg.nn.embedding.gradients import Batch, Gradients
-from opsreg.nn.embedding.layout import BUCKET, buckets_for
+from opsreg.nn.embedding.averaging import follow_averaged_models
+from opsreg.nn.embedding.batches import Lookup
+from opsreg.nn.embedding.layout import buckets_for, capacity_of
+from opsreg.nn.embedding.optimizers import follow_optimizers
 from opsreg.nn.embedding.settings import Settings
 from opsreg.nn.embedding.store import Store
+from opsreg.nn.embedding.training import Trainer
 from opsreg.nn.inputs import check_lengths
 from opsreg.ops import embedding_gather, jagged_offsets
 from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, fails, one_of
@@ -23,7 +25,7 @@ class Counts(NamedTuple):
     capacity: int
     evicted: int
     unplaced: int
-    """How often an id read as zeros for want of a slot, counted once in each lookup."""
+    """How often a full table had no row for an id, counted once in each lookup."""
 
 
 class Tables(nn.Module):
@@ -52,63 +54,87 @@ class Tables(nn.Module):
         like = torch.empty(0, device=device, dtype=dtype)
         one_of("dtype", like.dtype, FLOATS)
         at_least("lr", lr, 0)
-        self.dim, self.lr = dim, lr
-        self.store = Store(settings, like)
-        self._gradients = Gradients(like.device)
+        self.dim = dim
+        self.store = Store(settings, lr, like)
+        self.trainer = Trainer(self.store)
+        _follow_training_loops()
+
+    @property
+    def lr(self) -> float:
+        return self.store.lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self.store.lr = lr
 
     def step(self) -> None:
-        """Applies and clears the gradients of every backward since the last step, and may grow."""
-        at_least("lr", self.lr, 0)
-        self._warn_if_replicated()
-        batch = self._gradients.take() or self._no_gradients()
-        if count := self.store.total(len(batch.ids)):
-            with torch.no_grad():
-                self.store.update(*batch, lr=float(self.lr))
-        self.store.after_step(count)
+        """Applies and clears the gradients, unless an optimizer's step has done so."""
+        self.trainer.step_alone()
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the gradients that `step` would apply."""
-        self._gradients.clear()
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            self.trainer.settle()  # A compiled lookup could not.
+        return super().train(mode)
+
+    def settled(self) -> Store:
+        """The store, with the ids of every lookup so far."""
+        self.trainer.settle()
+        return self.store
 
     def extra_repr(self) -> str:
         s = self.store.settings
         return f"{s.dim}, {s.max_capacities}, eviction={s.eviction!r}, optimizer={s.optimizer!r}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._gradients.move(self.store.weight.device)
-        return self
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        _follow_training_loops()
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.trainer.settle()
+        super()._save_to_state_dict(*args)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if f"{prefix}store.format" in state_dict:
+            self.trainer.forget()
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _read(
         self, ids: Tensor, tables: Tensor | None, scores: Tensor | None, offsets: Tensor | None
     ) -> Tensor:
         eviction = self.store.settings.eviction
-        if (scores is None) == (eviction == "score") and (self.training or scores is not None):
+        learns = self.training and torch.is_grad_enabled() and self.trainer.stand_in.requires_grad
+        if (scores is None) == (eviction == "score") and (learns or scores is not None):
             raise ArgumentError(
                 f"eviction is {eviction!r}, but scores go with 'score', which trains only with them"
             )
-        ids, scores = ids.long(), None if scores is None else scores.long()
-        weight, slots = self.store.locate(ids, tables, scores, insert=self.training)
-        if self.training and torch.is_grad_enabled():
-            return self._gradients.gathered(weight, slots, offsets, ids, tables)
-        return embedding_gather(weight, slots, offsets)
+        if not self.training:
+            return self._peek(ids, tables, offsets)
+        scores = None if scores is None else scores.long()
+        return self.trainer.read(Lookup(ids.long(), tables, scores), offsets)
 
-    def _peek(self, ids: Tensor) -> Tensor:
+    def _peek(
+        self, ids: Tensor, tables: Tensor | None = None, offsets: Tensor | None = None
+    ) -> Tensor:
         """As in evaluation, whatever the mode."""
-        return embedding_gather(*self.store.locate(ids.long(), None, None, insert=False))
+        if not torch.compiler.is_compiling() and type(ids) in _torch.PLAIN_TENSORS:
+            self.trainer.settle()
+        weight, rows, _ = self.store.locate(ids.long(), tables, with_first_rows=False)
+        return embedding_gather(weight, rows, offsets)
 
     def _counts(self, table: int) -> Counts:
-        size, evicted, unplaced = self.store.counts()[table]
-        return Counts(size, self.store.buckets[table] * BUCKET, evicted, unplaced)
+        size, evicted, unplaced = self.settled().counts()[table]
+        return Counts(size, capacity_of(self.store.buckets[table]), evicted, unplaced)
 
     def _items(self, table: int) -> tuple[Tensor, Tensor]:
-        rows = self.store.rows()
-        ids, order = rows.ids[own := rows.tables == table].sort()
-        return ids, rows.weight[own][order]
+        rows = self.settled().held()
+        own = (rows.tables == table).nonzero()[:, 0]
+        ids, order = rows.ids[own].sort()
+        return ids, rows.weight[own[order]]
 
     def _erase(self, table: int, ids: Tensor) -> None:
         _expect_ids(Shapes(), "ids", ids, "...")
         ids = ids.flatten().long()
+        self.trainer.insert()
         self.store.erase(ids, torch.full_like(ids, table))
 
     def _reserve(self, table: int, capacity: int) -> None:
@@ -117,26 +143,20 @@ class Tables(nn.Module):
         buckets[table] = max(buckets[table], min(buckets_for(capacity), most))
         self.store.grow(buckets)
 
-    def _no_gradients(self) -> Batch:
-        ids = self.store.ids.new_zeros(0)
-        return Batch(ids, ids, self.store.weight.new_zeros(0, self.dim), None)
 
-    def _warn_if_replicated(self) -> None:
-        if type(self.store) is Store and dist.is_initialized() and dist.get_world_size() > 1:
-            warnings.warn(
-                "this dynamic table learns from its own process's gradients only, and DDP would "
-                "overwrite it with rank 0's; call opsreg.distributed.shard(model)",
-                stacklevel=3,
-            )
+def _follow_training_loops() -> None:
+    follow_optimizers()
+    follow_averaged_models()
 
 
 class DynamicEmbedding(Tables):
     """An embedding of any int64 ids. Training inserts them, and evaluation gives zeros for others.
 
-    The rows are no parameters: after `backward()`, `step()` applies the table's own optimizer.
+    The table has its own optimizer, which steps with any that holds `parameters()`, or by `step()`.
+    Clipping, `GradScaler`, `zero_grad` and freezing reach the rows through that one parameter.
 
     Args:
-        max_capacity: the most rows, rounded up to a multiple of 128.
+        max_capacity: the most rows, rounded up to a multiple of 128. Below it no id is lost.
         initial_capacity: if given, the table starts there and grows as ids come.
         eviction: what a full table drops first: the least `"recency"`, `"step"` (the number of the
             lookup), `"frequency"`, or `"score"`, which each training lookup then gives.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.embedding import gather, update
-from opsreg.kernels.embedding.hashing import mixed, top_bits
-from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, at_most_slots
+from opsreg.kernels.embedding.hashing import first_rows
+from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, fits_int32
 from opsreg.ops.jagged.rows import locate
 from opsreg.ops.paged.rows import put
 from opsreg.registry.entry import Bound
@@ -25,17 +25,27 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 @op("opsreg::embedding_gather", jagged={"offsets": "slots"})
-def embedding_gather(weight: Tensor, slots: Tensor, offsets: Tensor | None = None) -> Tensor:
+def embedding_gather(
+    weight: Tensor,
+    slots: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    seeds: Tensor | None = None,
+    bound: float = 0.0,
+) -> Tensor:
     """The rows `slots` [N] of `weight` [..., D], counted over its leading axes. -1 gives zeros.
 
+    With `seeds` [N], -1 gives instead the row that `embedding_reset` makes of them and `bound`.
     With `offsets` [B + 1] each bag's rows are summed, which gives [B, D]. The gradient is dense, so
     a large table is trained by `embedding_update` instead.
     """
     weight = weight.flatten(0, -2)
+    is_missing = ((slots < 0) | (slots >= weight.shape[0]))[:, None]
     if weight.shape[0] == 0:
         weight = torch.cat([weight, weight.new_zeros(1, weight.shape[1])])
-    row = slots.long().clamp(0, weight.shape[0] - 1)
-    rows = weight.index_select(0, row).masked_fill((row != slots)[:, None], 0)
+    rows = weight.index_select(0, slots.long().clamp(0, weight.shape[0] - 1))
+    missing = 0 if seeds is None else first_rows(seeds, weight.shape[1], bound, weight.dtype)
+    rows = torch.where(is_missing, missing, rows)
     if offsets is None:
         return rows
     bags = offsets.shape[0] - 1
@@ -46,11 +56,14 @@ def embedding_gather(weight: Tensor, slots: Tensor, offsets: Tensor | None = Non
 
 
 @embedding_gather.fake
-def _(weight: Tensor, slots: Tensor, offsets: Tensor | None) -> Tensor:
+def _(
+    weight: Tensor, slots: Tensor, offsets: Tensor | None, seeds: Tensor | None, bound: float
+) -> Tensor:
     shapes = Shapes()
     shapes.expect("weight", weight, "rows columns ...", FLOATS)
     shapes.expect("slots", slots, "entries", INTEGERS)
-    at_most_slots("weight", math.prod(weight.shape[:-1]))
+    shapes.expect("seeds", seeds, "entries", (torch.int64,))
+    fits_int32("the number of rows", math.prod(weight.shape[:-1]))
     if offsets is not None:
         shapes.expect_offsets("offsets", offsets)
     return weight.new_empty(shapes["entries" if offsets is None else "batch"], weight.shape[-1])
@@ -68,6 +81,9 @@ embedding_gather.kernel("triton", requires=READABLE, backward=gather.backward)(g
 def _(make: Any) -> Iterator[Any]:
     yield make(3, 4, 25), make.randint(-1, 12, (30,)), make.offsets(3, 0, 19, 1, start=2)
     yield make(7, 520), make.randint(-1, 7, (9,)).int()
+    for offsets in (None, make.offsets(9, 0, 21)):
+        seeded = {"seeds": make.randint(-(2**62), 2**62, (30,)), "bound": 0.7, "offsets": offsets}
+        yield {"weight": make(3, 25), "slots": make.randint(-1, 3, (30,))} | seeded
     yield make(2, 8), (make.randint(0, 20, (300,)) > 0).long()
     yield make(2, 8), make.integers(), make.offsets(0, 0)
     yield make(2, 8), make.integers()
@@ -83,9 +99,7 @@ def embedding_reset(
     A row's values follow from its int64 of `seeds` [N] alone. The same rows of `state`
     [buckets, size, S] become zero. Slot -1 is skipped. A slot may repeat only with one seed.
     """
-    column = torch.arange(weight.shape[2], device=weight.device)
-    bits = top_bits(mixed(mixed(seeds)[:, None] + 1 + column), 24).to(wide(weight.dtype))
-    put(weight, slots, ((bits * 2**-23 - 1) * bound).to(weight.dtype))
+    put(weight, slots, first_rows(seeds, weight.shape[2], bound, weight.dtype))
     if state is not None:
         put(state, slots, state.new_zeros(slots.shape[0], state.shape[2]))
 
@@ -96,7 +110,7 @@ def expect_rows(weight: Tensor, slots: Tensor, state: Tensor | None) -> Shapes:
     shapes.expect("state", state, "buckets size state_width", (wide(weight.dtype),))
     shapes.expect("slots", slots, "entries", INTEGERS)
     at_least("the size of weight", weight.numel(), 1)
-    at_most_slots("weight", weight.shape[0] * weight.shape[1])
+    fits_int32("the number of rows", weight.shape[0] * weight.shape[1])
     return shapes
 
 

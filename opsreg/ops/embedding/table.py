@@ -9,7 +9,7 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.kernels.embedding import find
 from opsreg.kernels.embedding.hashing import mixed, tags_of, top_bits
-from opsreg.ops.expect import INTEGERS, Shapes, at_least, at_most_slots
+from opsreg.ops.expect import INTEGERS, Shapes, at_least, fits_int32
 from opsreg.ops.jagged.rows import take
 from opsreg.ops.paged.rows import put
 from opsreg.registry.entry import Bound
@@ -53,14 +53,24 @@ def _(make: Any) -> Iterator[Any]:
 
 
 @op("opsreg::hash_find")
-def hash_find(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Tensor:
+def hash_find(
+    keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor, rows: Tensor | None = None
+) -> Tensor:
     """The slot of each of `ids` [N] in its bucket `buckets` [N], or -1.
 
     `keys` [buckets, size] holds the table's ids, and `tags` in int16 some bits of their hashes, or
     0 where a slot is empty. So zeros are an empty table, and every int64 is an id. Slot s is place
-    s % size of bucket s // size. A bucket of -1 holds nothing.
+    s % size of bucket s // size. A bucket of -1 holds nothing. With `rows` [buckets, size] in
+    int32, it gives each slot's row in place of the slot.
     """
-    return search(keys, tags, ids, buckets)
+    return rows_at(search(keys, tags, ids, buckets), rows)
+
+
+def rows_at(slots: Tensor, rows: Tensor | None) -> Tensor:
+    if rows is None:
+        return slots
+    size = rows.shape[1]
+    return torch.where(slots >= 0, rows[slots.clamp(min=0) // size, slots % size].long(), -1)
 
 
 def search(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Tensor:
@@ -80,14 +90,17 @@ def hash_erase(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Tens
     return slots
 
 
-def expect_table(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Shapes:
+def expect_table(
+    keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor, rows: Tensor | None
+) -> Shapes:
     shapes = Shapes()
     shapes.expect("keys", keys, "buckets size", INT64)
     shapes.expect("tags", tags, "buckets size", (torch.int16,))
+    shapes.expect("rows", rows, "buckets size", (torch.int32,))
     shapes.expect("ids", ids, "ids", INT64)
     shapes.expect("buckets", buckets, "ids", INTEGERS)
     at_least("the slots of keys", keys.numel(), 1)
-    at_most_slots("keys", keys.numel())
+    fits_int32("the number of buckets", keys.shape[0])
     return shapes
 
 
@@ -112,8 +125,10 @@ def sample_table(make: Any, buckets: int, size: int, count: int) -> dict[str, Te
     return {"keys": keys, "tags": tags, "ids": ids, "buckets": owners.masked_fill(kind == 7, -1)}
 
 
-def _slots_like_ids(keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor) -> Tensor:
-    expect_table(keys, tags, ids, buckets)
+def _slots_like_ids(
+    keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor, rows: Tensor | None = None
+) -> Tensor:
+    expect_table(keys, tags, ids, buckets, rows)
     return ids.new_empty(ids.shape)
 
 
@@ -127,4 +142,11 @@ for _op, _kernel in (hash_find, find.find), (hash_erase, find.erase):
     _op.fake(_slots_like_ids)
     _op.bounds(bucket_bounds)
     _op.kernel("triton", requires=SEARCHABLE)(_kernel)
-    _op.samples(_samples)
+
+hash_erase.samples(_samples)
+
+
+@hash_find.samples
+def _(make: Any) -> Iterator[Any]:
+    yield from _samples(make)
+    yield sample_table(make, 4, 8, 50) | {"rows": make.randint(0, 99, (4, 8)).int()}

@@ -9,12 +9,16 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.embedding import update
+from opsreg.kernels.embedding.hashing import random_bits
 from opsreg.kernels.embedding.runs import slot_runs
 from opsreg.ops.embedding.rows import WRITABLE, expect_rows, slot_bounds, wide
 from opsreg.ops.expect import FLOATS, INTEGERS, at_least, one_of
 from opsreg.ops.jagged.rows import take
 from opsreg.ops.paged.rows import put
 from opsreg.registry.entry import Bound
+
+_PRECISIONS = {torch.float16: (2.0**-10, 2.0**-24), torch.bfloat16: (2.0**-7, 2.0**-120)}
+"""The distance between neighbouring values at 1, and the least that is told apart."""
 
 
 def state_width(optimizer: str, dim: int) -> int:
@@ -44,6 +48,7 @@ def embedding_update(
     eps: float = 1e-8,
     beta1: float = 0.9,
     beta2: float = 0.999,
+    rounding_seed: Tensor | None = None,
 ) -> None:
     """Steps the rows `slots` [N] of `weight` [buckets, size, D]. Slot -1 is skipped.
 
@@ -54,6 +59,9 @@ def embedding_update(
     - for `"rowwise_adagrad"`, g / (√G + eps), where `state` [buckets, size, 1] sums mean(g²) as G;
     - for `"adam"`, m̂ / (√v̂ + eps), where `state` [buckets, size, 2 D] holds m and then v. The
       integer `step` [] counts from 1. Rows that are not named keep their moments.
+
+    With the integer `rounding_seed` [], which should differ at each step, 16-bit rows are rounded
+    stochastically, so that updates below their precision are not lost.
     """
     size, dtype = weight.shape[1], wide(weight.dtype)
     slots, sources, ends = slot_runs(slots, weight.shape[0] * size, sources, grads.shape[0])
@@ -72,7 +80,18 @@ def embedding_update(
             first, second = ((1 - beta ** step.double()).to(dtype) for beta in (beta1, beta2))
             new, g = torch.cat([m, v], 1), m / first / ((v / second).sqrt() + eps)
         put(state, slots, new)
-    put(weight, slots, (weight[place].to(dtype) - lr * g).to(weight.dtype))
+    rows = weight[place].to(dtype) - lr * g
+    if rounding_seed is not None and weight.dtype in _PRECISIONS:
+        bits = random_bits((rounding_seed.long() << 32) + slots, weight.shape[2])
+        rows = _rounded_at_random(rows, bits, *_PRECISIONS[weight.dtype])
+    put(weight, slots, rows.to(weight.dtype))
+
+
+def _rounded_at_random(x: Tensor, bits: Tensor, precision: float, least: float) -> Tensor:
+    power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+    unit = (power * precision).clamp(min=least)
+    below = (x / unit).floor()
+    return torch.where(x.isfinite(), (below + (x / unit - below > bits * 2**-24)) * unit, x)
 
 
 @embedding_update.fake
@@ -84,12 +103,14 @@ def _(
     optimizer: str,
     state: Tensor | None,
     step: Tensor | None,
+    rounding_seed: Tensor | None,
     **settings: float,
 ) -> None:
     shapes = expect_rows(weight, slots, state)
     shapes.expect("grads", grads, "entries dim" if sources is None else "rows dim", FLOATS)
     shapes.expect("sources", sources, "entries", INTEGERS)
     shapes.expect("step", step, "", INTEGERS)
+    shapes.expect("rounding_seed", rounding_seed, "", INTEGERS)
     check_settings(settings["lr"], settings["eps"], (settings["beta1"], settings["beta2"]))
     width = state_width(optimizer, weight.shape[2])
     if (state is None) != (optimizer == "sgd") or (state is not None and state.shape[2] != width):
@@ -126,6 +147,6 @@ def _(make: Any) -> Iterator[Any]:
 
     yield sample("rowwise_adagrad", 25, make.randint(-1, 12, (40,)))
     yield sample("adam", 50, make.randint(-1, 12, (9,)).int(), rows=5)
-    yield sample("sgd", 520, make.randint(0, 12, (7,)))
+    yield sample("sgd", 520, make.randint(0, 12, (7,))) | {"rounding_seed": make.integers(5)[0]}
     yield sample("rowwise_adagrad", 8, make.randint(-1, 60, (450,)).clamp(max=5))
     yield sample("adam", 8, make.integers())

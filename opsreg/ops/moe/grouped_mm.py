@@ -10,7 +10,7 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.moe.outer import gradient_like, grouped_outer
 from opsreg.kernels.moe.product import grouped_product
-from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_most_slots
+from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, fits_int32
 from opsreg.ops.jagged.rows import Tiling
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import Requirement, dtypes, eager_cpu, gpu
@@ -71,7 +71,7 @@ def _shapes(a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[list[Any], Any]:
 @grouped_mm.fake
 def _(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
     shape, divided = _shapes(a, b, offs)
-    at_most_slots("the axis that offs divides", divided)
+    fits_int32("the axis that offs divides", divided)
     return a.new_empty(shape)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.moe.permutation import gather_sum, sort_choices
-from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, at_most_slots
+from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, fits_int32
 from opsreg.ops.jagged.rows import take
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import dtypes, gpu
@@ -33,7 +33,7 @@ def moe_permute(x: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tenso
 def expect_choices(shapes: Shapes, indices: Tensor) -> None:
     shapes.expect("indices", indices, "tokens choices", INTEGERS)
     at_least("the choices of indices", shapes["choices"], 1)
-    at_most_slots("indices", shapes["tokens"] * shapes["choices"])
+    fits_int32("the size of indices", shapes["tokens"] * shapes["choices"])
 
 
 @moe_permute.fake

@@ -64,7 +64,7 @@ def test_one_table_of_a_collection_grows_and_fills_without_harm_to_another():
     for step in range(5):
         fused(torch.arange(200) + 200 * step, torch.tensor([100, 100]))
     fused.erase("b", torch.tensor([100, 0]))
-    assert (fused.counts("a"), fused.counts("b")) == ((128, 128, 372, 0), (499, 1536, 0, 0))
+    assert (fused.counts("a"), fused.counts("b")) == ((128, 128, 372, 0), (499, 1024, 0, 0))
 
 
 def test_tables_made_on_meta_begin_empty():
@@ -142,7 +142,7 @@ def test_the_report_and_export_leave_the_tables_alone():
     model.step(model(*keyed(3)))
     before = copy.deepcopy(model.state_dict())
     calls = opsreg.coverage.report(model, args, target="sm90", train=True).as_json()["calls"]
-    assert {"opsreg::hash_insert", "opsreg::embedding_gather"} <= {call["op"] for call in calls}
+    assert {"opsreg::hash_find", "opsreg::embedding_gather"} <= {call["op"] for call in calls}
     assert {
         route for call in calls for route in (call["routes"]["eager"], call["routes"]["compile"])
     } == {"triton"}
@@ -153,14 +153,15 @@ def test_the_report_and_export_leave_the_tables_alone():
     torch.testing.assert_close(program.module()(*args), model(*args))
 
 
-def test_compiled_lookups_that_outrun_growth_evict_nothing(traced):
-    table = DynamicEmbedding(2, 10**4, initial_capacity=1)
-    compiled = traced(table)
-    for first in (0, 100):
-        compiled(torch.arange(first, first + 100)).sum().backward()
+def test_compiled_lookups_never_outrun_growth(traced):
+    table = DynamicEmbedding(2, 10**4, initial_capacity=1, optimizer="sgd", lr=1.0)
+    compiled, parts = traced(table), torch.arange(3000).split(1500)
+    firsts = [compiled(ids) for ids in parts]
+    sum(firsts).sum().backward()
     table.step()
-    assert table.counts() == (128, 768, 0, 72)
-    assert table.items()[0].tolist() == list(range(128))
+    assert table.counts() == (3000, 3072, 0, 0)
+    assert torch.cat(firsts).all()
+    torch.testing.assert_close(table.items()[1], torch.cat(firsts).detach() - 1)
 
 
 def test_nothing_is_read_from_the_device(device):

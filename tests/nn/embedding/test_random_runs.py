@@ -28,14 +28,15 @@ class Mirror:
         assert len(set(ids) - held) == after.unplaced - before.unplaced
         assert held <= self.rows.keys() | set(ids)
         assert gone.isdisjoint(ids)
-        assert after.capacity == self.most or after[2:] == (0, 0)
+        assert after.size == self.most or after[2:] == before[2:]
         self.forget(gone)
         got = out.detach().double().cpu().numpy()
         for key, row in zip(ids, got, strict=True):
             if key in held and key not in self.rows:
                 assert 0 < abs(row).max() <= 0.5
                 self.rows[key], self.squares[key] = row, 0
-        self.assert_holds(ids, got)
+        is_held = [key in held for key in ids]
+        self.assert_holds([key for key in ids if key in held], got[is_held])
         out.backward(grad := torch.randn_like(out))
         self.grads += zip(ids, grad.double().cpu().numpy(), strict=True)
 

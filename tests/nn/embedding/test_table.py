@@ -25,12 +25,12 @@ def test_the_least_score_is_evicted(device, eviction, victims):
     assert table.counts() == (128, 128, 2, 0)
 
 
-def test_capacity_is_in_whole_buckets_and_costs_under_24_bytes_a_row():
+def test_capacity_is_in_whole_buckets_and_costs_under_48_bytes_a_row():
     table = DynamicEmbedding(4, 3000, initial_capacity=300, optimizer="adam")
     assert table.counts().capacity == 384
     table.reserve(10**9)
     assert table.counts().capacity == 3072
-    assert sum(x.nbytes for x in table.buffers()) < 3072 * (4 * 12 + 24)
+    assert sum(x.nbytes for x in table.buffers()) < 3072 * (4 * 12 + 48)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -38,7 +38,7 @@ def test_steps_are_those_of_torchs_sparse_optimizers(device, optimizer):
     table = DynamicEmbedding(3, 999, initial_capacity=1, optimizer=optimizer, eps=0.0).to(device)
     with torch.no_grad():
         static = nn.Embedding.from_pretrained(
-            copy.deepcopy(table)(torch.arange(300, device=device) << 40), freeze=False, sparse=True
+            table(torch.arange(300, device=device) << 40), freeze=False, sparse=True
         )
     kind = torch.optim.SGD if optimizer == "sgd" else torch.optim.SparseAdam
     theirs = kind(static.parameters(), lr=1.0, **{"eps": 1e-30} if optimizer == "adam" else {})
@@ -62,6 +62,49 @@ def test_a_gradient_never_reaches_the_id_that_took_its_slot(device):
     table.step()
     assert torch.equal(table.items()[1], new)
     assert not table.store.state.any()
+
+
+@pytest.mark.parametrize("first", [None, 1])
+@pytest.mark.parametrize("capacity", [128, 256, 20_480])
+def test_no_id_is_lost_until_the_table_is_full(device, capacity, first):
+    table = DynamicEmbedding(1, capacity, initial_capacity=first, device=device)
+    ids = torch.randint(2**62, (capacity + 1,), device=device)
+    for part in ids[1:].split(3000):
+        table(part)
+    assert table.counts() == (capacity, capacity, 0, 0)
+    assert torch.equal(table.items()[0], ids[1:].sort().values)
+    table(ids[:1])
+    assert table.counts() == (capacity, capacity, 1, 0)
+
+
+def test_ids_that_are_chosen_to_collide_are_all_held():
+    ids = torch.arange(40_000)
+    ids = ids[opsreg.ops.hash_buckets(ids, torch.tensor([0, 16])) == 0][:1024]
+    table = DynamicEmbedding(1, 1024)
+    table(ids)
+    assert table.counts() == (1024, 1024, 0, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_updates_below_the_rows_precision_add_up(device, dtype):
+    table = DynamicEmbedding(32, 99, optimizer="sgd", lr=2e-5, init_bound=0.5, dtype=dtype).to(
+        device
+    )
+    before = table(ids := torch.arange(64, device=device)).detach().float()
+    for _ in range(100):
+        table(ids).sum().backward()
+        table.step()
+    assert float((before - table.items()[1]).mean()) == pytest.approx(2e-3, rel=0.05)
+
+
+def test_the_options_are_stored():
+    options = {"eviction": "frequency", "eps": 0.1, "betas": (0.5, 0.6), "init_bound": 2.0}
+    table, other = (DynamicEmbedding(3, 256, optimizer="adam", **x) for x in (options, {}))
+    trained(table, range(2)).lr = 0.125
+    other.load_state_dict(table.state_dict())
+    assert other.lr == 0.125
+    states = (trained(x, range(2, 9)).state_dict() for x in (table, other))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
 
 
 def test_a_reused_slot_starts_fresh_and_an_erased_row_is_gone(device):
@@ -107,8 +150,9 @@ def test_a_checkpoint_moves_into_a_smaller_table_only_if_it_fits():
     state = trained(copy.deepcopy(large), range(2, 30)).state_dict()
     for bad, message in [
         (state, "rows of state_dict do not fit in the table 'table'"),
-        (state | {"store.format": torch.tensor(2)}, "format is 2, but this opsreg reads 1"),
-        (DynamicEmbedding(4, 9).state_dict(), r"weight has shape \[1, 128, 4\], but dim 3"),
+        (state | {"store.format": torch.tensor(3)}, "format is 3, but this opsreg reads up to 2"),
+        (state | {"store.rows": 0 * state["store.rows"]}, "rows is damaged"),
+        (DynamicEmbedding(4, 9).state_dict(), r"weight has shape \[128, 4\], but dim 3"),
         (DynamicEmbedding(3, 9, optimizer="sgd").state_dict(), "not made with rowwise_adagrad"),
         (DynamicEmbeddingCollection(3, {"a": 9}).state_dict(), "is not a store of table"),
         ({k: x for k, x in state.items() if "tags" not in k}, "lacks the tensor store.tags"),
@@ -142,7 +186,7 @@ def test_a_bad_rate_loses_no_gradient():
     [
         (lambda: DynamicEmbedding(0, 9), "dim is 0, but must be at least 1"),
         (lambda: DynamicEmbedding(4, 1e6), "max_capacity is 1000000.0, but must be an integer"),
-        (lambda: DynamicEmbedding(4, 2**31), "may have at most 2,147,483,647"),
+        (lambda: DynamicEmbedding(4, 2**31), "may be at most 2,147,483,647"),
         (lambda: DynamicEmbedding(4, 9, eviction="lru"), "eviction is 'lru', but must be one of"),
         (lambda: DynamicEmbedding(4, 9, optimizer="rms"), "optimizer is 'rms', but must be one"),
         (lambda: DynamicEmbedding(4, 9, betas=(0.9, 1)), "the betas are"),

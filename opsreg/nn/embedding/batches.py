@@ -1,0 +1,64 @@
+"""What tables keep of a training step: its lookups, and the gradients of their rows."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from opsreg import ops
+from opsreg.kernels.embedding.runs import id_runs
+from opsreg.ops.embedding.rows import wide
+
+
+class Lookup(NamedTuple):
+    ids: Tensor
+    tables: Tensor | None
+    scores: Tensor | None
+
+
+class Batch(NamedTuple):
+    ids: Tensor
+    tables: Tensor | None
+    """An entry of -1 stands for no id."""
+    grads: Tensor
+    sources: Tensor | None
+    """Each id's row of `grads`, if they are pooled."""
+
+
+Kept = TypeVar("Kept", Lookup, Batch)
+
+
+def moved(kept: Kept, device: torch.device) -> Kept:
+    return type(kept)(*(None if x is None else x.to(device) for x in kept))  # type: ignore[arg-type]
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    starts = itertools.accumulate((len(batch.grads) for batch in batches), initial=0)
+    parts = []
+    for (ids, tables, grads, sources), start in zip(batches, starts, strict=False):
+        sources = torch.arange(len(ids), device=ids.device) if sources is None else sources
+        tables = torch.zeros_like(ids) if tables is None else tables
+        parts.append((ids, tables, grads, sources + start * (sources >= 0)))
+    return Batch(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def summed_by_id(batch: Batch, table_count: int) -> Batch:
+    """Each id once, and then entries for no id, so that no size is read from the device."""
+    ids, tables, grads, sources = batch
+    count = len(ids)
+    runs = id_runs(ids, torch.zeros_like(ids) if tables is None else tables, table_count)
+    run = runs.is_last.cumsum(0) - runs.is_last.long()
+    sums = grads.new_zeros(1, count + 1, grads.shape[1], dtype=wide(grads.dtype))
+    is_known = runs.buckets < table_count
+    ops.embedding_update(
+        sums, run.scatter(0, runs.order, run.where(is_known, -1)), grads, lr=1.0, sources=sources
+    )
+    last = run.where(runs.is_last & is_known, count)
+    ids = ids.new_zeros(count + 1).scatter_(0, last, runs.ids)
+    tables = torch.full_like(ids, -1).scatter_(0, last, runs.buckets.long())
+    tables[count:] = -1
+    return Batch(ids, tables, sums[0].neg_(), None)
