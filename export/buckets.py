@@ -2,14 +2,14 @@
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import conditions, padding
+from opsreg.export import agreement, conditions, padding
 from opsreg.export.manifest import Manifest
 
 MOST_GRAPHS = 64
@@ -23,6 +23,16 @@ class _Bucket:
     """None for one that is written, which the graph uses where it lies."""
     graph: Any = None
     results: Sequence[Any] = ()
+    padded_requests: int = 0
+    least: dict[str, int] = field(default_factory=dict)
+    """Of each size, among the requests that were compared with their unpadded runs."""
+    is_wrong: bool = False
+
+    def is_due(self, sizes: Mapping[str, int]) -> bool:
+        """Each smallest request is compared, and the 1st, 2nd, 4th, ..., as some are blanks."""
+        self.padded_requests += 1
+        is_smallest = any(size < self.least.get(symbol, size + 1) for symbol, size in sizes.items())
+        return is_smallest or self.padded_requests.bit_count() == 1
 
 
 class Buckets:
@@ -35,6 +45,7 @@ class Buckets:
         self._fillers = [padding.filler(manifest, item) for item in manifest.tensors]
         self._written = [n for n, item in enumerate(manifest.tensors) if item.written]
         self._buckets: dict[tuple[int, ...], _Bucket] = {}
+        self._tolerance = _epsilon(manifest) ** (2 / 3)
         self._pool: Any = None
         self._stream: Any = None
 
@@ -46,18 +57,25 @@ class Buckets:
         written = (tensors[n].data_ptr() for n in self._written)
         key = (*(rounded or sizes).values(), *written)
         bucket = None if rounded is None else self._buckets.get(key)
-        if bucket is not None and bucket.graph is not None:
-            self._fill(bucket, tensors)
+        if rounded is None or (bucket.is_wrong if bucket else len(self._buckets) == MOST_GRAPHS):
             check()
+            return self._run(tensors)
+        bucket = bucket or self._bucket(tensors, rounded)
+        self._fill(bucket, tensors)
+        check()
+        self._buckets[key] = bucket
+        if rounded != sizes and bucket.is_due(named := {s: sizes[s] for s in self._steps}):
+            results = self._compared(bucket, tensors, sizes)
+            bucket.least = {s: min(size, bucket.least.get(s, size)) for s, size in named.items()}
+            return results
+        return self._padded_run(bucket, tensors, sizes)
+
+    def _padded_run(
+        self, bucket: _Bucket, tensors: list[Tensor], sizes: Mapping[str, int]
+    ) -> list[Any]:
+        if bucket.graph is not None:
             bucket.graph.replay()
             return padding.cut(self._manifest, bucket.results, sizes)
-
-        check()
-        if rounded is None or (bucket is None and len(self._buckets) == MOST_GRAPHS):
-            return self._run(tensors)
-        if bucket is None:
-            bucket = self._buckets[key] = self._bucket(tensors, rounded)
-        self._fill(bucket, tensors)
         padded = [x if own is None else own for own, x in zip(bucket.inputs, tensors, strict=True)]
         # This run loads the kernels, which a capture may not. The capture itself runs nothing.
         results = padding.cut(self._manifest, self._run(padded), sizes)
@@ -66,6 +84,21 @@ class Buckets:
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 bucket.results = self._run(padded)
             bucket.graph = graph
+        return results
+
+    def _compared(
+        self, bucket: _Bucket, tensors: list[Tensor], sizes: Mapping[str, int]
+    ) -> list[Any]:
+        """The unpadded run's results. If the bucket's differ, it serves no more requests."""
+        before = {} if self._manifest.repeatable else {n: tensors[n].clone() for n in self._written}
+        padded = self._padded_run(bucket, tensors, sizes)
+        after = {f"input {n}": tensors[n].clone() for n in before}
+        for n, x in before.items():
+            tensors[n].copy_(x)
+        results = self._run(tensors)
+        expected = _numbered(results) | {f"input {n}": tensors[n] for n in before}
+        if agreement.difference(_numbered(padded) | after, expected, self._tolerance):
+            bucket.is_wrong = True
         return results
 
     def clear(self) -> None:
@@ -100,6 +133,18 @@ class Buckets:
             if self._stream not in (None, stream):
                 stream.wait_stream(self._stream)
             self._stream = stream
+
+
+def _numbered(results: Sequence[Any]) -> dict[str, Any]:
+    return {f"output {n}": x for n, x in enumerate(results)}
+
+
+def _epsilon(manifest: Manifest) -> float:
+    """A manifest may lack it."""
+    named = (*manifest.tensors, *manifest.outputs, *manifest.weights)
+    dtypes = [getattr(torch, x.dtype) for x in named if x.dtype]
+    steps = (torch.finfo(x).eps for x in dtypes if x.is_floating_point)
+    return manifest.epsilon or max(steps, default=0.0)
 
 
 def _check(manifest: Manifest, steps: Mapping[str, Sequence[int]]) -> None:

@@ -56,14 +56,15 @@ def package(
         program = trace(model, args, dynamic_shapes)
         _torch.cap_sizes(program, LARGEST_SIZE)
         manifest, state = describe(program, roles or {}), _written_state(program)
-        lowered = Lowered(symbols_of(program), program.graph, keeps_state=bool(state))
+        lowered = Lowered(symbols_of(program), keeps_state=bool(state))
         if rewrite:
             rewriting.rewrite(program.graph, "export")
             program.graph_module.recompile()
         with _restoring(state):
             routes = _compile(program, built, lowered)
         _refuse_python_fallbacks(built)
-        manifest = replace(manifest, routes=routes, capturable=_is_capturable(manifest, lowered))
+        capturable = _is_capturable(manifest, lowered)
+        manifest = replace(manifest, routes=routes, capturable=capturable, epsilon=lowered.epsilon)
         manifest = _without_zero_divisors(manifest, lowered)
         if verify:
             manifest = _verified(manifest, lowered, model, examples(args), built, state)

@@ -102,13 +102,14 @@ def _rules_inside(node: Node, follower: Follower) -> Iterator[Rule]:
 def _of_op(entry: Entry, given: dict[str, Any]) -> Iterator[Bound]:
     """A bound's `name` is here what its lower end is, and `what` its upper end."""
     op, arguments = entry.name.removeprefix("opsreg::"), {n: given[n] for n in entry.defaults}
-    for name, owners in entry.jagged.items():
-        if (offsets := arguments[name]) is not None:
-            yield Bound(f"the start of {op}'s {name}", offsets[0], None, "")
-            yield Bound(f"a length in {op}'s {name}", offsets.diff(), None, "")
-            for owner in (o for o in owners if arguments[o] is not None and arguments[o].ndim):
-                rows = arguments[owner].shape[0]
-                yield Bound("", offsets[-1], rows, f"the rows of {op}'s {owner}", least=None)
+    for name, limits in entry.offsets_in(arguments).items():
+        offsets = arguments[name]
+        is_listed = name in entry.jagged  # Others have no leading 0, so may have no entry.
+        first, last = (offsets[0], offsets[-1]) if is_listed else (offsets, offsets)
+        yield Bound(f"the start of {op}'s {name}", first, None, "")
+        yield Bound(f"a length in {op}'s {name}", offsets.diff(), None, "")
+        for most, what in limits:
+            yield Bound("", last, most, what.replace("rows of ", f"rows of {op}'s "), least=None)
     for bound in entry.bounds(**arguments) if entry.bounds else ():
         yield bound._replace(name=f"{bound.name} in {op}", what=f"{bound.what} in {op}")
 

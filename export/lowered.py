@@ -11,14 +11,11 @@ from opsreg import _torch
 from opsreg._torch import graphs, watching
 from opsreg.export import sources
 
-_STEPS = "aten::round", "aten::floor", "aten::ceil", "aten::trunc", "aten::sign"
-_CHOICES = "aten::topk", "aten::sort", "aten::argmax", "aten::argmin", "aten::bucketize"
-
 
 class Lowered:
     """It sees graphs after decomposition, so it finds an opaque op inside a reference too."""
 
-    def __init__(self, symbols: Mapping[str, str], program: Graph, keeps_state: bool) -> None:
+    def __init__(self, symbols: Mapping[str, str], keeps_state: bool) -> None:
         self._symbols = symbols
         self._bytes: set[Any] = set()
         self._divisors: set[Any] = set()
@@ -26,8 +23,6 @@ class Lowered:
         self.devices: set[str] = set()
         self.keeps_state = keeps_state
         """Whether the model writes to its own buffers."""
-        self.makes_choices = any(map(_chooses, program.nodes))
-        """Whether rounding could tip a result from one value to a distant one."""
         self.reads_data = False
         self.epsilon = torch.finfo(torch.float64).eps
         """Of the lowest precision in use."""
@@ -93,17 +88,3 @@ def _reads_data(node: Node) -> bool:
         return node.target.name() in ("cond", "while_loop")  # type: ignore[union-attr]
     is_item = node.target is torch.ops.aten._local_scalar_dense.default
     return is_item or bool(node.meta.get("unbacked_bindings"))
-
-
-def _chooses(node: Node) -> bool:
-    if any(_chooses(inner) for graph in graphs.subgraphs(node).values() for inner in graph.nodes):
-        return True
-    if not _torch.is_operator(node.target):
-        return False
-    given = graphs.tensors_in([graphs.value(source) for source in node.all_input_nodes[:1]])
-    if not any(x.is_floating_point() for x in given):
-        return False
-    name = graphs.bare_name(node.target)
-    is_made = "_like" in name or "new_" in name
-    discrete = (not x.is_floating_point() for x in graphs.tensors_in(graphs.value(node)))
-    return name in _STEPS or name in _CHOICES or (not is_made and any(discrete))

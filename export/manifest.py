@@ -77,6 +77,10 @@ class Manifest:
     capturable: bool = False
     """Whether the inputs' sizes decide every launch, so that a CUDA graph can replay them."""
     paddable: tuple[str, ...] = ()
+    epsilon: float | None = None
+    """Of the lowest precision that it computes in."""
+    repeatable: bool = False
+    """Whether a second call changes no result, and nothing in the inputs that it writes to."""
     verified: tuple[dict[str, int], ...] = ()
     checksum: str | None = None
 

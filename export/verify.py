@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsreg import _torch
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import conditions, machine, padding, requests, sources
+from opsreg.export import agreement, conditions, machine, padding, requests, sources
 from opsreg.export.checks import Checks
 from opsreg.export.lowered import Lowered
 from opsreg.export.manifest import Manifest
@@ -44,20 +44,15 @@ class Verifier:
 
     def verified(self) -> Manifest:
         """The manifest with what was found. Raises if the package is wrong."""
-        manifest, points = self._manifest, []
+        manifest, points = self._manifest, [self._sizes]
         with _refusing(self._sizes):
-            try:
-                self._agrees(self._example, is_example=True)
-                points.append(self._sizes)
-            except _Unjudged as reason:
-                warnings.warn(f"the package was not verified: {reason}", stacklevel=4)
-                return manifest
+            self._agrees(self._example, is_example=True)
         ranges = dict(manifest.ranges)
         for symbol, (low, high) in manifest.ranges.items():
             if low == 0:
                 try:
                     points += self._first_agreeing(symbol, [0])
-                except (_Mismatch, _Unjudged) as reason:
+                except _Mismatch as reason:
                     ranges[symbol] = 1, high
                     warnings.warn(f"the package needs {symbol} >= 1: {reason}", stacklevel=4)
             larger = [n * max(self._sizes[symbol], 1) for n in (8, 4, 2)]
@@ -66,7 +61,7 @@ class Verifier:
                 points += self._first_agreeing(symbol, values)
         unique = {tuple(point.items()): point for point in points}
         found = replace(manifest, ranges=ranges, verified=tuple(unique.values()))
-        return replace(found, paddable=self._paddable())
+        return replace(found, paddable=self._paddable(), repeatable=self._is_repeatable())
 
     def _first_agreeing(self, symbol: str, values: Sequence[int]) -> list[dict[str, int]]:
         for value in values:
@@ -74,11 +69,8 @@ class Verifier:
                 if value == 0:
                     return [sizes] if self._agrees(request, is_empty=True) else []
                 with _refusing(sizes):
-                    try:
-                        if self._agrees(request):
-                            return [sizes]
-                    except _Unjudged:
-                        continue
+                    if self._agrees(request):
+                        return [sizes]
         return []
 
     def _requests(self, symbol: str, value: int) -> Iterator[tuple[dict[str, int], Request]]:
@@ -126,23 +118,16 @@ class Verifier:
             return False
         except RuntimeError as error:
             raise _Mismatch(f"it raises {sources.summary(error, 1)}") from error
-        if (difference := self._difference(got, expected)) is None:
-            return True
-        if self._lowered.makes_choices:
-            raise _Unjudged(f"{difference}, but the model sorts, rounds or compares floats")
-        nudged = {name: _nudged(x, self._lowered.epsilon) for name, x in request.items()}
-        if self._difference(self._results(self._eager, nudged), expected, share=1 / 4):
-            raise _Unjudged("the model's own results change by chance or with rounding")
-        raise _Mismatch(difference)
+        rerun = partial(self._results, self._eager, request)
+        if difference := agreement.unexplained(got, expected, rerun, self._lowered.epsilon):
+            raise _Mismatch(difference)
+        return True
 
-    def _difference(
-        self, got: Mapping[str, Any], expected: Mapping[str, Any], share: float = 1
-    ) -> str | None:
-        tolerance = share * self._lowered.epsilon**0.5
-        for name, want in expected.items():
-            if isinstance(want, Tensor) and (problem := _differs(got[name], want, tolerance)):
-                return f"{name} {problem}"
-        return None
+    def _is_repeatable(self) -> bool:
+        first = self._results(self._built, self._example)
+        written = {x.name: first[x.name] for x in self._manifest.tensors if x.written}
+        again = self._results(self._built, self._example | written)
+        return not agreement.difference(again, first, 0)
 
     def _paddable(self) -> tuple[str, ...]:
         manifest = self._manifest
@@ -178,7 +163,8 @@ class Verifier:
             got, again = (self._results(padded_run, padded) for padded in (plain, noisy))
         except RuntimeError:
             return False
-        return not (self._difference(got, expected) or self._difference(again, got, share=0))
+        is_moved = agreement.difference(got, expected, self._lowered.epsilon**0.5)
+        return not (is_moved or agreement.difference(again, got, 0))
 
     def _padded(self, request: Request, sizes: Sizes, noise: bool) -> Request:
         padded = {}
@@ -196,10 +182,6 @@ class Verifier:
         return padded
 
 
-class _Unjudged(Exception):
-    """The results differ, but so could those of a right package."""
-
-
 @contextmanager
 def _refusing(sizes: Sizes) -> Iterator[None]:
     try:
@@ -207,29 +189,3 @@ def _refusing(sizes: Sizes) -> Iterator[None]:
     except _Mismatch as error:
         at = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items()) or "the example"
         raise PackageError(f"the package differs from the model at {at}: {error}") from error
-
-
-def _nudged(x: Tensor, epsilon: float) -> Tensor:
-    if not x.is_floating_point():
-        return x
-    return (x.double() * (1 + epsilon * torch.randn_like(x, dtype=torch.float64))).to(x.dtype)
-
-
-def _differs(got: Any, want: Tensor, tolerance: float) -> str | None:
-    """`tolerance` is a share of the largest finite element."""
-    if not isinstance(got, Tensor) or (got.shape, got.dtype) != (want.shape, want.dtype):
-        shown = [_torch.pytree.tree_map_only(Tensor, _kind, x) for x in (got, want)]
-        return "is {}, but should be {}".format(*shown)
-    if not (want.is_floating_point() or want.is_complex()):
-        return None if torch.equal(got, want) else f"differs in {int((got != want).sum())} elements"
-    if want.numel() == 0:
-        return None
-    got, want = (x.float() if x.itemsize < 4 else x for x in (got, want))
-    scale = float(want.abs().nan_to_num(0, 0).max())
-    if torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True):
-        return None
-    return f"is off by {float((got - want).abs().max()):.3g}, where the largest is {scale:.3g}"
-
-
-def _kind(x: Tensor) -> str:
-    return f"{x.dtype}{list(x.shape)}"

@@ -72,6 +72,13 @@ def is_first_launch(binary: Any) -> bool:
     return True
 
 
+def varying(x: Any, like: Tensor) -> Any:
+    """A number for a kernel's `as_float`. A symbolic one goes by memory, so is not compiled in."""
+    if isinstance(x, torch.SymFloat):
+        return like.new_ones((), dtype=torch.float32) * x
+    return float(x)
+
+
 def ceil_div(size: Any, block: int) -> Any:
     return (size + block - 1) // block
 

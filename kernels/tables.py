@@ -125,7 +125,7 @@ def write(path: Path, table: Table) -> None:
 @functools.cache
 def _look_up(tunable: Tunable, target: Target, key: tuple[tuple[str, Any], ...]) -> Config:
     config = tunable.default(target, **dict(key))
-    for table in _tables():
+    for table in _tables(len(TUNABLES)):
         config = {
             **config,
             **table.get(target.name, {}).get(tunable.name, {}).get(key_text(dict(key)), {}),
@@ -134,7 +134,8 @@ def _look_up(tunable: Tunable, target: Target, key: tuple[tuple[str, Any], ...])
 
 
 @functools.cache
-def _tables() -> list[Table]:
+def _tables(kernels: int) -> list[Table]:
+    """Checked again whenever more kernels have been imported."""
     return [_parse(path, data) for path, data in contents().items()]
 
 
@@ -163,8 +164,8 @@ def _parse(path: Path, data: bytes) -> Table:
 
 
 def _check_entries(name: str, entries: Any) -> None:
-    if name not in TUNABLES:
-        raise ValueError(f"the kernel is {name!r}, but must be one of {', '.join(TUNABLES)}")
+    if name not in TUNABLES:  # It may be of a module that this process does not import.
+        return
     space = TUNABLES[name].space
     form = key_text(dict.fromkeys(TUNABLES[name].key, "..."))
     for key, config in _mapping(name, entries).items():

@@ -11,7 +11,8 @@ def cast(entry: Entry, arguments: Arguments) -> Arguments:
     eligible = {
         name: x
         for name, x in tensors_among(arguments).items()
-        if x.is_floating_point()
+        if name in entry.tensors
+        and x.is_floating_point()
         and x.dtype != torch.float64
         and name not in entry.keep_dtype + entry.mutates
         and torch.amp.is_autocast_available(x.device.type)

@@ -11,6 +11,7 @@ import torch
 
 from opsreg import _torch
 from opsreg.errors import DeclarationError, RouteError
+from opsreg.lowering.unchecked import spoiled_on_gpu
 from opsreg.lowering.validation import as_tuple
 from opsreg.registry.call import Arguments
 from opsreg.registry.entry import Entry, Function, Kernel
@@ -28,6 +29,8 @@ class KernelCall:
     kernel: Kernel
     needs_grad: tuple[str, ...]
     traced: bool
+    spoils: bool
+    """Whether it overwrites its outputs itself where offsets are bad."""
 
     def __str__(self) -> str:
         return f"{self.entry.name}'s kernel {self.kernel.name!r}"
@@ -45,7 +48,7 @@ class KernelCall:
 
     def forward(self, arguments: Arguments) -> tuple[Any, ...]:
         """The op's outputs, then the tensors that the kernel saves."""
-        kernel = self.kernel
+        kernel, given = self.kernel, arguments
         if NEEDS_GRAD in kernel.forward_takes:
             arguments = {NEEDS_GRAD: self.needs_grad, **arguments}
         if len(kernel.forward_takes) < len(arguments):
@@ -56,6 +59,9 @@ class KernelCall:
                 f"{self} returned {len(results)} values, but the op has {self.entry.outputs} "
                 f"outputs and the kernel saves {len(kernel.saves)} more"
             )
+        if self.spoils:
+            outputs, saved = results[: self.entry.outputs], results[self.entry.outputs :]
+            return *self.launching(spoiled_on_gpu, (self.entry, given, outputs), {}), *saved
         return results
 
     def launching(self, function: Function, args: tuple[Any, ...], kwargs: Arguments) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from opsreg import _torch, targets
-from opsreg.lowering import autocast, validation
+from opsreg import _torch, _triton, targets
+from opsreg._torch import compiling
+from opsreg.lowering import autocast, freshness, unchecked, validation
 from opsreg.lowering.autograd import KernelCall
-from opsreg.lowering.fingerprint import fingerprint
 from opsreg.registry import pins
 from opsreg.registry.call import Arguments, Mode, describe
 from opsreg.registry.entry import REFERENCE, Entry
@@ -41,6 +41,8 @@ class _Plan:
     gpu: int | None
     """The tensors' GPU, if another could be the current one."""
     has_values: bool
+    needs_spoiling: bool
+    """Whether bad offsets are yet to be shown in what `run` gives."""
     unconfirmed: list[tuple[torch.Size, torch.dtype]] | None
     """What a kernel has yet to be seen returning."""
 
@@ -53,11 +55,14 @@ def run(entry: Entry, arguments: Arguments) -> Any:
         return _run(entry, arguments)
 
 
+compiling.hide_from_dynamo(run)
+
+
 def explain(
     entry: Entry, arguments: Arguments, target: str | None, mode: Mode, *, on_example: bool = False
 ) -> Decision:
     """`on_example` takes each symbolic size at the value that it was traced with."""
-    arguments = autocast.cast(entry, arguments)
+    arguments = autocast.cast(entry, {**arguments, **validation.plain_numbers(entry, arguments)})
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
     if device.type == "meta":
@@ -75,16 +80,20 @@ def _run(entry: Entry, arguments: Arguments) -> Any:
         key = _facts_key(arguments)
         plan = None if key is None else entry.plans.get(key)
     except (TypeError, RuntimeError):  # An argument has no hash, or a tensor no strides.
+        if numbers := validation.plain_numbers(entry, arguments):
+            return _run(entry, {**arguments, **numbers})
         validation.check_types(entry, arguments)
         validation.common_device(entry, arguments)
         raise
     if key is None:
         return _trace(entry, arguments)
     if plan is None:
+        if numbers := validation.plain_numbers(entry, arguments):
+            return _run(entry, {**arguments, **numbers})
         if len(entry.plans) >= _MOST_PLANS:
             entry.plans.clear()
         plan = entry.plans[key] = _plan(entry, arguments, "eager")
-    if plan.has_values and validation.wants_values_checked(plan.on_cpu):
+    if is_checked := plan.has_values and validation.wants_values_checked(plan.on_cpu):
         validation.check_values(entry, arguments)
     if plan.gpu is not None and plan.gpu != torch.cuda.current_device():
         with torch.cuda.device(plan.gpu):  # Triton launches on the current device.
@@ -94,6 +103,8 @@ def _run(entry: Entry, arguments: Arguments) -> Any:
     if (expected := plan.unconfirmed) is not None:
         validation.check_results(str(plan.run), results, expected)
         plan.unconfirmed = None
+    if plan.needs_spoiling and not is_checked:
+        return unchecked.spoiled(entry, arguments, results)
     return results
 
 
@@ -131,6 +142,7 @@ def watched(watcher: Watcher | None) -> Iterator[None]:
 
 
 def _trace(entry: Entry, arguments: Arguments) -> Any:
+    arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
     return (_state.watcher or routed)(entry, arguments)
 
 
@@ -138,14 +150,12 @@ def routed(entry: Entry, arguments: Arguments) -> Any:
     """A traced call, on its route."""
     mode: Mode = "export" if _torch.exporting() else "compile"
     plan = _plan(entry, arguments, mode)
+    if mode == "compile" and not _torch.tracer_records():
+        freshness.follow(entry, arguments, lambda given: routed(entry, given))
+    if plan.has_values and mode == "compile" and pins.CHECKED in pins.current().split(","):
+        arguments = unchecked.checked_when_run(entry, arguments)
     results = plan.run(arguments)
-    if mode == "compile":
-        mark_for_caches(entry)  # Dynamo runs this body on fake tensors before it reads a cache.
-    return results
-
-
-def mark_for_caches(entry: Entry) -> None:
-    _torch.add_to_cache_keys(entry.name, f"{fingerprint(entry)} {targets.assumed()}")
+    return unchecked.spoiled(entry, arguments, results) if plan.needs_spoiling else results
 
 
 def _unrecorded_fake(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]:
@@ -166,12 +176,19 @@ def _plan(entry: Entry, arguments: Arguments, mode: Mode) -> _Plan:
     has_values = entry.asks_of_values and not (on_meta or call.transformed)
     several = device.type == "cuda" and mode == "eager" and torch.cuda.device_count() > 1
     place = device.type == "cpu", device.index if several else None
+    has_offsets = bool(entry.jagged or entry.ends)
     if chosen == REFERENCE:
-        return _Plan(lambda given: entry.reference(**given), *place, has_values, None)
+        return _Plan(lambda given: entry.reference(**given), *place, has_values, has_offsets, None)
 
     if outputs is None:
         outputs = fake(entry, arguments)
     kernel = next(k for k in entry.kernels if k.name == chosen)
     needs_grad = tuple(name for name in entry.tensors if name in call.needs_grad)
-    kernel_call = KernelCall(entry, kernel, needs_grad, traced=mode != "eager")
-    return _Plan(kernel_call, *place, has_values, [(x.shape, x.dtype) for x in outputs])
+    has_triton = _triton.INSTALLED and (call.target.arch >= 80 or call.target.interpreted)
+    spoils = has_offsets and has_triton and kernel.backward != "autograd"
+    if has_triton and mode != "eager":
+        _triton.provide_scratch()
+    return _Plan(
+        KernelCall(entry, kernel, needs_grad, mode != "eager", spoils), *place, has_values,
+        has_offsets and not spoils, [(x.shape, x.dtype) for x in outputs],
+    )  # fmt: skip

@@ -4,11 +4,13 @@ The op is composite: `torch.export` keeps it as one node, while the compiler run
 sees either the reference's operations or the kernel's launches, never an opaque call.
 """
 
+import re
 from typing import Any
 
 import torch
 
 from opsreg import _torch
+from opsreg._torch import compiling
 from opsreg.errors import DeclarationError
 from opsreg.lowering import dispatch
 from opsreg.registry import pins
@@ -16,7 +18,8 @@ from opsreg.registry.entry import Entry, Function
 
 PINS_ARGUMENT = "opsreg_pins"
 
-_libraries: dict[str, torch.library.Library] = {}
+_FLOAT = re.compile(r"(?:(?<=\()|(?<=, ))float(?=\?? )")
+_libraries: dict[str, tuple[torch.library.Library, ...]] = {}
 
 
 def read_signature(reference: Function, mutates: tuple[str, ...]) -> tuple[dict[str, str], int]:
@@ -34,8 +37,11 @@ def read_signature(reference: Function, mutates: tuple[str, ...]) -> tuple[dict[
     return types, len(schema.returns)
 
 
-def register(entry: Entry) -> Any:
-    """Defines `torch.ops.<namespace>.<name>`, in place of any earlier definition of ours."""
+def register(entry: Entry) -> tuple[Any, Any]:
+    """Defines `torch.ops.<namespace>.<name>`, in place of any earlier definition of ours.
+
+    Gives it, and a private twin for floats that vary, which torch's `float` would fix.
+    """
     namespace, name = entry.name.split("::")
     head, returns = _infer_schema(entry.reference, entry.mutates).rsplit(") -> ", 1)
     star = "" if len(entry.positional) < len(entry.defaults) else "*, "
@@ -44,19 +50,21 @@ def register(entry: Entry) -> Any:
         with pins.added(kwargs.pop(PINS_ARGUMENT, "")):
             return dispatch.run(entry, entry.bind(args, kwargs))
 
-    if entry.name in _libraries:
-        _torch.unregister(_libraries.pop(entry.name))
-    library = torch.library.Library(namespace, "FRAGMENT")
-    try:
-        library.define(
-            f'{name}{head}, {star}str {PINS_ARGUMENT}="") -> {returns}',
-            tags=(torch.Tag.pt2_compliant_tag,),
-        )
-    except RuntimeError as error:
-        raise DeclarationError(f"torch cannot define {entry.name}: {error}") from error
-    library.impl(name, body, "CompositeImplicitAutograd")
-    _libraries[entry.name] = library
-    return getattr(getattr(torch.ops, namespace), name).default
+    compiling.hide_from_dynamo(body)
+    for old in _libraries.pop(entry.name, ()):
+        _torch.unregister(old)
+    library, private = (torch.library.Library(x, "FRAGMENT") for x in (namespace, "opsreg_private"))
+    schema = f'{head}, {star}str {PINS_ARGUMENT}="") -> {returns}'
+    twin = f"{namespace}__{name}"
+    for owner, own, text in (library, name, schema), (private, twin, _FLOAT.sub("Scalar", schema)):
+        try:
+            owner.define(own + text, tags=(torch.Tag.pt2_compliant_tag,))
+        except RuntimeError as error:
+            raise DeclarationError(f"torch cannot define {entry.name}: {error}") from error
+        owner.impl(own, body, "CompositeImplicitAutograd")
+    _libraries[entry.name] = library, private
+    public = getattr(getattr(torch.ops, namespace), name)
+    return public.default, getattr(torch.ops.opsreg_private, twin).default
 
 
 def _infer_schema(reference: Function, mutates: tuple[str, ...]) -> str:

@@ -1,6 +1,8 @@
 """Refuses bad arguments before any route sees them."""
 
+import math
 import numbers
+import operator
 import os
 import threading
 from collections.abc import Iterator
@@ -8,6 +10,7 @@ from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any
 
+import numpy
 import torch
 
 from opsreg.errors import ArgumentError, DeclarationError
@@ -26,25 +29,42 @@ _PYTHON_TYPES: dict[str, Any] = {
 }
 
 
-class _State(threading.local):
-    checked: bool | None = {"1": True, "0": False}.get(os.environ.get("OPSREG_CHECK", ""))
-
-
-_state = _State()
+_FROM_ENVIRONMENT = {"1": True, "0": False}.get(os.environ.get("OPSREG_CHECK", ""))
+_local = threading.local()  # Not a subclass: Dynamo does not guard class attributes on 2.11.
 
 
 @contextmanager
 def checked(enabled: bool = True) -> Iterator[None]:
-    """Makes eager calls check the values of offsets and counts, which waits for the GPU.
+    """Makes eager and compiled calls check the values of offsets and counts, which waits.
 
-    By default only calls on CPU tensors are checked. `OPSREG_CHECK=1` or `0` sets this for a
+    By default only eager calls on CPU tensors are checked. `OPSREG_CHECK=1` or `0` sets this for a
     whole process.
     """
-    before, _state.checked = _state.checked, enabled
+    before, _local.checked = getattr(_local, "checked", _FROM_ENVIRONMENT), enabled
     try:
         yield
     finally:
-        _state.checked = before
+        _local.checked = before
+
+
+def plain_numbers(entry: Entry, arguments: Arguments) -> dict[str, Any]:
+    """Python's numbers, for the arguments that have NumPy's or a tensor of one element."""
+
+    def plain(x: Any, name: str) -> Any:
+        if isinstance(x, list | tuple):
+            items = [plain(item, name) for item in x]
+            return x if all(map(operator.is_, items, x)) else items
+        if not isinstance(x, torch.Tensor | numpy.generic | numpy.ndarray):
+            return x
+        if math.prod(x.shape) != 1 or getattr(x, "requires_grad", False):
+            raise ArgumentError(
+                f"{entry.name}: {name} has several elements or needs a gradient, "
+                f"but must be {entry.types[name]}"
+            )
+        return x.item()
+
+    given = {name: plain(arguments[name], name) for name in entry.numbers}
+    return {name: x for name, x in given.items() if x is not arguments[name]}
 
 
 def check_types(entry: Entry, arguments: Arguments) -> None:
@@ -114,14 +134,14 @@ def check_results(who: str, results: Any, expected: list[tuple[torch.Size, torch
 
 
 def wants_values_checked(on_cpu: bool) -> bool:
-    return on_cpu if _state.checked is None else _state.checked
+    wanted = getattr(_local, "checked", _FROM_ENVIRONMENT)
+    return on_cpu if wanted is None else wanted
 
 
 def check_values(entry: Entry, arguments: Arguments) -> None:
     with _naming(entry):
-        for name, owners in entry.jagged.items():
-            if arguments[name] is not None:
-                _check_offsets(name, arguments, owners)
+        for name, limits in entry.offsets_in(arguments).items():
+            _check_offsets(name, arguments[name], limits)
         for bound in entry.bounds(**arguments) if entry.bounds else ():
             check_bound(bound)
         if entry.check_values is not None:
@@ -144,19 +164,16 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return () if results is None else (results,)
 
 
-def _check_offsets(name: str, arguments: Arguments, owners: tuple[str, ...]) -> None:
-    offsets = arguments[name]
+def _check_offsets(name: str, offsets: torch.Tensor, limits: list[tuple[Any, str]]) -> None:
     falls = torch.diff(offsets, prepend=offsets.new_zeros(1)) < 0
     if falls.any():
         at = int(falls.nonzero()[0])
         raise ArgumentError(
             f"{name}[{at}] is {int(offsets[at])}, but offsets must not be negative or fall"
         )
-    end = int(offsets[-1])
-    for owner in owners:
-        rows = arguments[owner]
-        if rows is not None and rows.ndim > 0 and end > rows.shape[0]:
-            raise ArgumentError(f"{name} ends at {end}, but {owner} has {rows.shape[0]} rows")
+    for most, what in limits if len(offsets) else ():
+        if (end := int(offsets[-1])) > most:
+            raise ArgumentError(f"{name} ends at {end}, but {what} are {most}")
 
 
 def _summary(x: torch.Tensor) -> str:

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
+import numpy
 import torch
 
+from opsreg import _torch
 from opsreg._torch import graphs
 from opsreg.errors import ArgumentError, DeclarationError
 from opsreg.lowering import dispatch, library, validation
@@ -58,8 +60,8 @@ def op(
         jagged: each offsets argument, with the arguments whose rows it divides.
         dropout: the argument that is a dropout rate.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name):
-        raise DeclarationError(f"name is {name!r}, but must be like 'mylib::my_op'")
+    if not isinstance(name, str) or not re.fullmatch(r"(?a)[A-Za-z_]\w*::[A-Za-z_]\w*", name):
+        raise DeclarationError(f"name is {name!r}, but must be like 'mylib::my_op', in ASCII")
     if autocast not in get_args(Autocast):
         raise DeclarationError(f"autocast is {autocast!r}, but must be in {get_args(Autocast)}")
     written, kept = _names(mutates), _names(keep_dtype)
@@ -84,7 +86,9 @@ class Op(Generic[P, R]):
         functools.update_wrapper(self, entry.reference)
         self.name = entry.name
         self._entry = entry
-        self._overload = library.register(entry)
+        self._overload, self._varying = library.register(entry)
+        self._numbers = entry.numbers
+        self._positional = entry.positional
         ENTRIES[entry.name], OPS[entry.name] = entry, self
         self._revise()
 
@@ -96,13 +100,31 @@ class Op(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_dynamo_compiling():
-            # Reading the revision and the pins here makes Dynamo guard on them.
-            assert self._revision.isdigit()
-        elif not torch.overrides.has_torch_function((*args, *kwargs.values())):
+            return self._call_under_dynamo(args, kwargs)
+        if not torch.overrides.has_torch_function((*args, *kwargs.values())):
             return dispatch.run(self._entry, self._entry.bind(args, kwargs))
         if pinned := pins.current():
             kwargs[library.PINS_ARGUMENT] = pinned
         return self._overload(*args, **kwargs)
+
+    def _call_under_dynamo(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Reading the revision, the pins and `checked` here makes Dynamo guard on them."""
+        assert self._revision.isdigit()
+        is_export, pinned = _torch.is_strict_export(), pins.current()
+        if not is_export and validation.wants_values_checked(False):
+            pinned = f"{pinned},{pins.CHECKED}".strip(",")
+        args = [*map(self._as_number, self._positional, args), *args[len(self._positional) :]]
+        kwargs = {name: self._as_number(name, x) for name, x in kwargs.items()}
+        floats = [x for x in (*args, *kwargs.values()) if isinstance(x, float)]
+        varies = not is_export and not all(map(_torch.has_static_value, floats))
+        if pinned:
+            kwargs[library.PINS_ARGUMENT] = pinned
+        return (self._varying if varies else self._overload)(*args, **kwargs)
+
+    def _as_number(self, name: str, x: Any) -> Any:
+        if name in self._numbers and isinstance(x, torch.Tensor | numpy.ndarray | numpy.generic):
+            return _torch.item_in_graph(torch.as_tensor(x))
+        return x
 
     @property
     def routes(self) -> list[str]:
@@ -117,6 +139,7 @@ class Op(Generic[P, R]):
         """
         entry = self._entry
         arguments = entry.bind(args, kwargs)
+        arguments |= validation.plain_numbers(entry, arguments)
         validation.check_types(entry, arguments)
         sizes = [size for x in tensors_among(arguments).values() for size in x.shape]
         if any(isinstance(x, torch.SymInt) for x in (*sizes, *arguments.values())):
@@ -191,6 +214,15 @@ class Op(Generic[P, R]):
         inputs reach the op.
         """
         self._entry.bounds = function
+        self._revise()
+        return function
+
+    def ends(self, function: F) -> F:
+        """Sets the function that limits offsets whose rows are those of no argument.
+
+        It gives, by the offsets' names, the most at which each may end and what that is.
+        """
+        self._entry.ends = function
         self._revise()
         return function
 

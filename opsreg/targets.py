@@ -1,6 +1,7 @@
 """What a call runs on: the CPU, Triton's interpreter, or one architecture of NVIDIA GPU."""
 
 import functools
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,9 +45,13 @@ _state = _State()
 
 
 def named(name: str) -> Target:
-    if name not in _NAMED:
-        raise ArgumentError(f"target is {name!r}, but must be one of {', '.join(_NAMED)}")
-    return _NAMED[name]
+    """A GPU from sm100 on need not be a known one."""
+    if name in _NAMED:
+        return _NAMED[name]
+    if not (isinstance(name, str) and re.fullmatch("sm[1-9][0-9]{2}", name)):
+        known = ", ".join(_NAMED)
+        raise ArgumentError(f"target is {name!r}, but must be one of {known}, or a newer GPU")
+    return Target(name, int(name[2:]))
 
 
 def assumed() -> Target | None:

@@ -114,6 +114,11 @@ def test_an_op_pickles_by_name():
     assert pickle.loads(pickle.dumps(opsreg.ops.hstu_attention)) is opsreg.ops.hstu_attention
 
 
+def test_a_name_outside_ascii_is_refused():
+    with pytest.raises(DeclarationError, match="in ASCII"):
+        opsreg.op("mylib::größe")
+
+
 def test_a_bad_declaration_is_named(name):
     def untyped(x):
         return x

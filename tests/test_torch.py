@@ -1,5 +1,8 @@
 """Each private torch API still does what `opsreg._torch` takes it to do."""
 
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -7,7 +10,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opsreg import _torch
-from opsreg._torch import backends, packages
+from opsreg._torch import backends, compiling, packages, threads
 from opsreg._torch.graphs import cancelled
 
 
@@ -135,9 +138,31 @@ def test_an_added_key_reaches_the_saved_configuration():
     from torch._inductor import config
 
     with config.patch(unsafe_marked_cacheable_functions={}):
-        config.save_config_portable()
-        _torch.add_to_cache_keys("test::op", "a hash")
-        assert "a hash" in str(config.save_config_portable())
+        before = config.save_config_portable()
+        compiling.add_to_cache_keys("a hash")
+        assert config.save_config_portable() != before
+
+
+def test_sizes_start_at_zero_only_on_the_thread_that_asks():
+    def guesses():
+        return bool(torch.fx.experimental._config.backed_size_oblivious)
+
+    with _torch.sizes_from_zero(), ThreadPoolExecutor(1) as other:
+        assert (guesses(), other.submit(guesses).result()) == (True, False)
+    assert torch.fx.experimental._config.backed_size_oblivious is False
+
+
+def test_threads_may_replace_a_function_and_leave_in_any_order():
+    owner = SimpleNamespace(f=(original := lambda: 1))
+    first, second = (threads.replacing(owner, "f", lambda f, n=n: f() + n) for n in (10, 20))
+    with ThreadPoolExecutor(1) as other:
+        with first:
+            assert other.submit(owner.f).result() == 1
+            other.submit(second.__enter__).result()
+            assert owner.f() == 11
+        assert (owner.f(), other.submit(owner.f).result()) == (1, 21)
+        other.submit(second.__exit__, None, None, None).result()
+    assert owner.f is original
 
 
 def test_an_op_can_be_unregistered():

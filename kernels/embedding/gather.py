@@ -21,12 +21,13 @@ def _read(weight, stride, rows, slots, seeds, bound, at, wanted, column, DIM: tl
     slot = tl.load(slots + at, wanted, other=0).to(tl.int64)
     found = (slot >= 0) & (slot < rows)
     tile = tl.load(weight + slot * stride + column, wanted & found & (column < DIM), other=0.0)
+    missing = wanted & (slot == -1)
     if seeds is not None:
-        missing = wanted & ~found
         if tl.max(missing.to(tl.int32)) > 0:
             first = first_row(tl.load(seeds + at, missing, other=0), column, bound)
             tile = tl.where(missing, first.to(tile.dtype), tile)
-    return tile
+    nan = tl.full((1, 1), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(wanted & ~(found | missing), nan.to(tile.dtype), tile)
 
 
 @triton.jit(do_not_specialize=["rows", "count"])

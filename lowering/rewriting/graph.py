@@ -74,8 +74,6 @@ def rewrite(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) ->
             float(number)  # Guards on the value that was matched.
         with graph.inserting_before(one.before):
             replaced |= _insert(graph, one, replaced)
-        if mode == "compile":
-            dispatch.mark_for_caches(one.entry)
     for old, new in replaced.items():
         old.replace_all_uses_with(new)
     for node in sorted((node for one in rewrites for node in one.region), reverse=True):

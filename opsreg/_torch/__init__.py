@@ -3,11 +3,12 @@
 Imports of the compiler stay inside functions: they take seconds, and eager users need none.
 """
 
+import dataclasses
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.utils._pytree as pytree
@@ -17,10 +18,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opsreg._torch import threads
+
 __all__ = ["is_wrap_triton_enabled", "pytree"]
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 autocast_disabled = torch._C._DisableAutocast
@@ -101,16 +105,6 @@ def on_real_tensors() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
-def add_to_cache_keys(name: str, value: str) -> None:
-    """Makes `value` part of AOTAutograd's and Inductor's cache keys from here on."""
-    from torch._inductor import config
-
-    marked = config.unsafe_marked_cacheable_functions
-    if marked.get(name) != value:
-        # A change in place would not reach the key on 2.14, which memoises the config.
-        config.unsafe_marked_cacheable_functions = dict(sorted({**marked, name: value}.items()))
-
-
 def writes_to(x: torch.Tensor) -> int:
     """A count that rises with each operation in place, except in inference mode."""
     return 0 if x.is_inference() else x._version
@@ -155,6 +149,27 @@ def example_size(size: Any) -> int:
     return int(example_value(size) or 0) if isinstance(size, torch.SymInt) else size
 
 
+def has_static_value(number: Any) -> bool:
+    """For Dynamo, to which a symbolic number looks like any other."""
+    return torch.fx.experimental.symbolic_shapes.has_static_value(number)
+
+
+def _allow_items() -> bool:
+    shape_env: Any = torch._guards.TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    shape_env.settings = dataclasses.replace(shape_env.settings, allow_scalar_outputs=True)
+    return True
+
+
+_allow_items._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def item_in_graph(x: torch.Tensor) -> Any:
+    """For Dynamo, which without `fullgraph` would break the graph."""
+    _allow_items()
+    with torch._dynamo.patch_dynamo_config(capture_scalar_outputs=True):
+        return x.item()
+
+
 def is_known(condition: bool | torch.SymBool) -> bool:
     """Whether it holds at every size, found without a guard."""
     if isinstance(condition, bool):
@@ -181,9 +196,9 @@ def sizes_from_zero() -> Iterator[None]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-    guard_bool, create_symbol = SymNode.guard_bool, ShapeEnv.create_symbol
-
-    def created(shape_env: Any, val: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    def created(
+        create_symbol: Any, shape_env: Any, val: Any, source: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """A `Dim` that is no axis's own size, as in `Dim("users") + 1`, has a constant source."""
         if args or not (isinstance(source, ConstantSource) and _config.backed_size_oblivious):
             return create_symbol(shape_env, val, source, *args, **kwargs)
@@ -191,8 +206,8 @@ def sizes_from_zero() -> Iterator[None]:
         shape_env.size_like.add(symbol := create_symbol(shape_env, val, source, **kwargs))
         return symbol
 
-    def answer(node: Any, cpp_file: str, line: int) -> bool:
-        of_layout = cpp_file or sys._getframe(3).f_code.co_name.startswith("are_strides_like")
+    def answer(guard_bool: Any, node: Any, cpp_file: str, line: int) -> bool:
+        of_layout = cpp_file or sys._getframe(4).f_code.co_name.startswith("are_strides_like")
         if of_layout and node.hint is not None and _config.backed_size_oblivious:
             known = {s: node.shape_env.var_to_range[s] for s in node.expr.free_symbols}
             small = {s: r for s, r in known.items() if 0 <= r.lower < 2 <= r.upper}
@@ -201,11 +216,10 @@ def sizes_from_zero() -> Iterator[None]:
                 return bool(found.lower)
         return guard_bool(node, cpp_file, line)
 
-    oblivious = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
     with (
-        oblivious,
-        patch.object(SymNode, "guard_bool", answer),
-        patch.object(ShapeEnv, "create_symbol", created),
+        threads.turning_on(_config, "backed_size_oblivious"),
+        threads.replacing(SymNode, "guard_bool", answer),
+        threads.replacing(ShapeEnv, "create_symbol", created),
     ):
         yield
 
@@ -228,11 +242,13 @@ def inspecting_lowered_graphs(inspect: Callable[[torch.fx.Graph], None]) -> Iter
     from torch._inductor import config
 
     users: Any = config.post_grad_custom_pre_pass
+    thread = threading.get_ident()  # On torch 2.11 all threads share the config.
 
     def run(graph: torch.fx.Graph) -> None:
         for custom in users if isinstance(users, Sequence) else [users] if users else []:
             custom(graph)
-        inspect(graph)
+        if threading.get_ident() == thread:
+            inspect(graph)
 
     with config.patch(post_grad_custom_pre_pass=run, fx_graph_cache=False):
         yield

@@ -196,3 +196,10 @@ def with_pre_grad_pass(
     passes = [*(users if isinstance(users, Sequence) else [users] if users else []), graph_pass]
     early = {"pre_grad_pass_timing": "early"} if hasattr(config, "pre_grad_pass_timing") else {}
     return options | early | {"pre_grad_custom_pass": _Passes(passes)}
+
+
+def makes_new_values(operator: Any) -> bool:
+    """Whether its results are in memory of their own, and computed."""
+    is_aliased = any(x.alias_info is not None for x in operator._schema.returns)
+    is_copy = any(word in operator.name() for word in ("empty", "zeros", "ones", "full", "clone"))
+    return not (is_aliased or is_copy or "_unsafe_view" in operator.name())

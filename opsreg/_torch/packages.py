@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from opsreg._torch import graphs
+from opsreg._torch import graphs, threads
 from opsreg.errors import PackageError
 
 
@@ -66,13 +65,11 @@ def _keeping_equal_layouts() -> Iterator[None]:
     from torch._inductor import ir
     from torch._inductor.virtualized import V
 
-    match = ir.try_match_insignificant_strides
-
-    def matched(tensor: Any, strides: Any) -> Any:
+    def matched(match: Any, tensor: Any, strides: Any) -> Any:
         is_launch = "triton_kernel_wrapper" in str(getattr(V.graph.current_node, "target", ""))
         return tensor if is_launch else match(tensor, strides)
 
-    with patch.object(ir, "try_match_insignificant_strides", matched):
+    with threads.replacing(ir, "try_match_insignificant_strides", matched):
         yield
 
 
@@ -81,14 +78,12 @@ def allowing_empty_grids() -> Iterator[None]:
     """Torch 2.11 splits a grid's second axis into parts, and divides by their count even if 0."""
     from torch._inductor.runtime.triton_heuristics import Grid2DWithYZOverflow
 
-    generate = Grid2DWithYZOverflow.generate
-
-    def guarded(grid: Any, *args: Any, **kwargs: Any) -> None:
+    def guarded(generate: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
         generate(grid, *args, **kwargs)
         if grid.y_grid == grid.ceildiv("y_grid_raw_", "y_grid_div_"):
             grid.y_grid = grid.ceildiv("y_grid_raw_", "(y_grid_div_ + (y_grid_div_ == 0))")
 
-    with patch.object(Grid2DWithYZOverflow, "generate", guarded):
+    with threads.replacing(Grid2DWithYZOverflow, "generate", guarded):
         yield
 
 

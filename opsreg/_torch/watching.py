@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from traceback import FrameSummary
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from opsreg._torch.graphs import FakeTensor, FakeTensorMode, TorchDispatchMode, named_arguments
+from opsreg._torch.threads import replacing
 
 Interceptor = Callable[[FakeTensorMode, Any, Any, dict[str, Any], Callable[[], Any]], Any]
 """Takes the mode, the operator, its arguments, and a function that makes the call."""
@@ -51,22 +51,6 @@ def running_backward() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
-@contextmanager
-def _replacing(
-    owner: Any, name: str, replacement: Callable[..., Any], wrap: Any = lambda method: method
-) -> Iterator[None]:
-    """On this thread, `replacement` is called in place of a method, and is given it first."""
-    original, thread = getattr(owner, name), threading.get_ident()
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(*args, **kwargs)
-        return replacement(original, *args, **kwargs)
-
-    with patch.object(owner, name, wrap(method)):
-        yield
-
-
 def intercepting(interceptor: Interceptor) -> Any:
     """Passes every fake mode's calls through `interceptor`. Dynamo would refuse another mode."""
 
@@ -78,14 +62,14 @@ def intercepting(interceptor: Interceptor) -> Any:
             return proceed()
         return interceptor(mode, f, args, kw or {}, proceed)
 
-    return _replacing(FakeTensorMode, "dispatch", dispatch)
+    return replacing(FakeTensorMode, "dispatch", dispatch)
 
 
 @contextmanager
 def replacing_fake_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
     with ExitStack() as stack:
         for name, replacement in methods.items():
-            stack.enter_context(_replacing(FakeTensor, name, replacement, torch.compiler.disable))
+            stack.enter_context(replacing(FakeTensor, name, replacement, torch.compiler.disable))
         yield
 
 
@@ -178,7 +162,7 @@ def graph_breaks(note: Callable[[list[FrameSummary], str], None]) -> Iterator[No
             note(stack, getattr(exc, "msg", reason))
         original(self, code_options, reason, exc)
 
-    with _replacing(InstructionTranslatorBase, "log_graph_break", log):
+    with replacing(InstructionTranslatorBase, "log_graph_break", log):
         yield
 
 
@@ -216,7 +200,7 @@ def guards(
                 telling.release()
 
     with (
-        _replacing(SymNode, "evaluate", evaluate),
-        _replacing(ShapeEnv, "_set_replacement", replace),
+        replacing(SymNode, "evaluate", evaluate),
+        replacing(ShapeEnv, "_set_replacement", replace),
     ):
         yield

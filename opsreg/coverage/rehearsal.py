@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from opsreg import _torch, _triton
-from opsreg._torch import graphs, watching
+from opsreg._torch import graphs, threads, watching
 from opsreg._torch.graphs import tensors_in
 from opsreg._triton import triton
 from opsreg.coverage.stand_ins import MOST_ELEMENTS, StandIns
@@ -61,7 +60,9 @@ class Rehearsal:
             logging.disable(logging.ERROR)
             if _triton.INSTALLED:  # A model's own launch must never get a fake tensor's address.
                 for kind in (triton.JITFunction, triton.runtime.Autotuner):
-                    stack.enter_context(patch.object(kind, "run", lambda *args, **kwargs: None))
+                    stack.enter_context(
+                        threads.replacing(kind, "run", lambda *args, **kwargs: None)
+                    )
             yield
 
     def run_op(self, entry: Entry, arguments: Arguments) -> Any:

@@ -59,6 +59,20 @@ class Request(NamedTuple):
     candidate_ids: Ids
     num_candidates: Ids
 
+    def ids(self) -> tuple[Ids, Ids]:
+        """All its histories' items, and their contexts."""
+        items = [history.events[::2] for history in self.histories]
+        contexts = [history.context for history in self.histories]
+        return numpy.concatenate([NO_IDS, *items]), numpy.concatenate([NO_IDS, *contexts])
+
+    def histories_of(self, items: Ids, contexts: Ids) -> list[History]:
+        """With these in place of `ids()`."""
+        histories = [history.copy() for history in self.histories]
+        for context, events in histories:
+            context[:], contexts = contexts[: len(context)], contexts[len(context) :]
+            events[::2], items = items[: len(events) // 2], items[len(events) // 2 :]
+        return histories
+
 
 def read_request(limits: Limits, **given: Tensor | None) -> Request:
     """Raises for whatever the ranker would refuse."""

@@ -219,8 +219,12 @@ def rows_of(table: nn.Embedding | DynamicEmbedding | None) -> int:
     return 0 if table is None else table.num_embeddings
 
 
+def frozen_rows(table: nn.Embedding | DynamicEmbedding, ids: Tensor) -> Tensor:
+    return table._peek(ids) if isinstance(table, DynamicEmbedding) else table(ids)
+
+
 def _read(table: nn.Embedding | DynamicEmbedding, ids: Tensor, frozen: bool) -> Tensor:
-    return table._peek(ids) if frozen and isinstance(table, DynamicEmbedding) else table(ids)
+    return frozen_rows(table, ids) if frozen else table(ids)
 
 
 def _id_table(rows: int | DynamicEmbedding, width: int) -> nn.Embedding | DynamicEmbedding:

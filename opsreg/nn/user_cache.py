@@ -47,12 +47,14 @@ class HSTUUserCache:
         at_least("page_size", page_size, 1)
         self.scorer: Any
         """What runs on the device. For a ranker it is a module, so has `compile`."""
-        self._version_of: Callable[[], Any]
+        self._watcher: Watcher | None = None
+        self._writes: Callable[[], Any]
         if isinstance(model, HSTURanker):
-            self.scorer, self._version_of = CachedScorer(model), Watcher(model)
+            self.scorer, self._watcher = CachedScorer(model), Watcher(model)
+            self._writes = self._watcher.writes
             self._layout = Layout.of_ranker(model, page_size or _PAGE_SIZE)
         elif isinstance(model, _Package):
-            self.scorer, self._version_of = model, lambda: model.weights_version
+            self.scorer, self._writes = model, lambda: model.weights_version
             self._layout = Layout.of_manifest(model.manifest)
         else:
             kind = type(model).__name__
@@ -62,7 +64,7 @@ class HSTUUserCache:
         self._pool, self._caches = PagePool(pages, own), self._layout.caches(pages)
         self._held: dict[Any, History] = {}
         self._lock, self._stream = threading.RLock(), None
-        self._version = None
+        self._version: Any = None
         self.reused_tokens = self.computed_tokens = 0
         """Of all the histories so far, without the candidates."""
 
@@ -86,11 +88,12 @@ class HSTUUserCache:
         with self._lock, torch.no_grad(), _torch.autocast_disabled():
             self._follow_last_stream()
             while True:  # Once more if another thread changed the weights meanwhile.
-                if (version := self._version_of()) != self._version:
+                version, contents = self._look(request)
+                if version != self._version:
                     self.forget()
                     self._version = version
-                logits = self._score(request)
-                if self._version_of() == version:
+                logits = self._score(request, contents)
+                if self._writes() == version[0]:
                     return logits
 
     def forget(self, user_id: int | None = None) -> None:
@@ -106,8 +109,15 @@ class HSTUUserCache:
             raise ArgumentError("this cache runs a package, but example() needs the ranker")
         return self.scorer, *self._layout.example()
 
-    def _score(self, request: Request) -> Tensor:
-        layout, histories = self._layout, request.histories
+    def _look(self, request: Request) -> tuple[Any, list[History]]:
+        """The weights' version, and histories that differ wherever the embeddings of theirs do."""
+        if self._watcher is None:
+            return (self._writes(),), request.histories
+        version, items, contexts = self._watcher.look(*request.ids())
+        return version, request.histories_of(items, contexts)
+
+    def _score(self, request: Request, histories: list[History]) -> Tensor:
+        layout = self._layout
         # Of a user who comes twice, only the last history is read from pages or written to them.
         last = {user: b for b, user in enumerate(request.users)}
         for user in self._pool.reserve({user: histories[b].tokens for user, b in last.items()}):

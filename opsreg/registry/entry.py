@@ -69,6 +69,7 @@ class Entry:
     dropout: str | None
     fake: Function | None = None
     bounds: Callable[..., Iterable[Bound]] | None = None
+    ends: Callable[..., Mapping[str, tuple[Any, str]]] | None = None
     check_values: Function | None = None
     samples: Callable[[Any], Iterable[Any]] | None = None
     workloads: Callable[[Any], Iterable[Any]] | None = None
@@ -97,9 +98,35 @@ class Entry:
     def tensors(self) -> tuple[str, ...]:
         return tuple(name for name, kind in self.types.items() if "Tensor" in kind)
 
+    @cached_property
+    def numbers(self) -> dict[str, str]:
+        """The arguments that are numbers or lists of them, each with `int`, `float` and so on."""
+        kinds = {name: kind.rstrip("]").rpartition("[")[2] for name, kind in self.types.items()}
+        return {name: x for name, x in kinds.items() if x in ("int", "float", "bool", "number")}
+
     @property
     def asks_of_values(self) -> bool:
-        return bool(self.jagged or self.bounds or self.check_values)
+        return bool(self.jagged or self.bounds or self.ends or self.check_values)
+
+    @property
+    def functions(self) -> list[Function]:
+        """Those that decide what a call computes."""
+        every = [self.reference]
+        for k in self.kernels:
+            every += k.forward, k.backward, *(requirement.holds for requirement in k.requires)  # type: ignore[arg-type]
+        return list(filter(callable, every))
+
+    def offsets_in(self, arguments: Mapping[str, Any]) -> dict[str, list[tuple[Any, str]]]:
+        """For each offsets argument that is given, where it may end at most, and what that is."""
+        limits: dict[str, list[tuple[Any, str]]] = {}
+        for name, owners in self.jagged.items():
+            rows = ((owner, arguments[owner]) for owner in owners)
+            limits[name] = [
+                (x.shape[0], f"the rows of {n}") for n, x in rows if x is not None and x.ndim
+            ]
+        for name, limit in self.ends(**arguments).items() if self.ends else ():
+            limits.setdefault(name, []).append(limit)
+        return {name: own for name, own in limits.items() if arguments[name] is not None}
 
     @property
     def routes(self) -> list[str]:

@@ -11,6 +11,9 @@ from contextlib import contextmanager
 
 from opsreg.registry.entry import find
 
+CHECKED = "checked="
+"""Among the pins of a compiled call, it stands for `opsreg.checked`."""
+
 _FROM_ENVIRONMENT = "".join(os.environ.get("OPSREG_ROUTE", "").split())
 _local = threading.local()  # Not a subclass: Dynamo does not guard class attributes on 2.11.
 

@@ -154,6 +154,7 @@ def test_bad_weights_are_named_and_change_nothing(built, ranking):
         ({k: x for k, x in state.items() if k != last}, f"state_dict lacks {last}"),
         (state | {"extra": torch.ones(1)}, "has extra, which the package lacks"),
         (state | {last: torch.ones(7)}, rf"{last} has shape \[7\]"),
+        (state | {last: state[last].to(torch.int8)}, f"{last} is int8, but must be float32"),
         (model, "must be a mapping"),
     ]:
         with pytest.raises(opsreg.ArgumentError, match=message):
@@ -208,6 +209,18 @@ def test_a_size_that_is_averaged_over_has_no_buckets(tmp_path, device):
     torch.testing.assert_close(load(path, buckets={"columns": [8]})(x), Model()(x))
     with pytest.raises(opsreg.ArgumentError, match="it did for columns"):
         load(path, buckets={"rows": [8]})
+
+
+def test_a_bucket_that_would_change_a_result_is_not_used(tmp_path, device):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x * (x.new_full((), x.shape[0]) / 256).clamp(min=1)
+
+    x, shapes = torch.randn(1024, device=device), ({0: Dim("rows", min=1, max=1024)},)
+    path = package(Model(), (x[:8],), tmp_path / "model.pt2", dynamic_shapes=shapes)
+    loaded = load(path, buckets={"rows": [64, 1024]})
+    for request in (x, 0 * x[:200], x[:200], x[:300], x[:9], x[:9], x[:9]):
+        torch.testing.assert_close(loaded(request), Model()(request))
 
 
 def test_a_packaged_scorer_gives_the_full_pass_scores(built, tmp_path, device):

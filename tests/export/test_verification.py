@@ -12,7 +12,7 @@ from torch import nn
 from torch.export import Dim
 
 import opsreg
-from opsreg.export import archive, load, package
+from opsreg.export import agreement, archive, load, package
 
 ROWS = ({0: Dim("rows", max=40)},)
 
@@ -127,3 +127,49 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
     assert (link.is_symlink(), target.read_text(), target.stat().st_mode & 0o777) == (
         True, "new", 0o640,
     )  # fmt: skip
+
+
+def judged(model, built, dtype=torch.float32):
+    x = torch.randn(400, 16).to(dtype)
+    results = [{"output": f(x)} for f in (built, model)]
+    return agreement.unexplained(*results, lambda: {"output": model(x)}, torch.finfo(dtype).eps)
+
+
+def choosing(x):
+    return x.gather(1, (x * 1.1 + 9).argmax(1, keepdim=True) // 2)
+
+
+def test_a_choice_that_rounding_tips_is_no_difference():
+    def exact(x):
+        return choosing(x.double()).to(x.dtype)
+
+    assert not torch.equal(
+        *(f(x) for x in [torch.randn(400, 16).bfloat16()] for f in (exact, choosing))
+    )
+    assert judged(choosing, exact, torch.bfloat16) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("model", [choosing, lambda x: x * (x > 0), lambda x: x.topk(3).indices])
+def test_a_choice_excuses_no_wrong_result(model, dtype):
+    assert judged(model, lambda x: model(x).roll(1, 0), dtype).startswith("output")
+
+
+def test_a_model_of_chance_is_never_taken_for_verified():
+    assert judged(torch.randn_like, torch.randn_like) is not None
+
+
+@pytest.mark.full
+def test_a_bound_that_is_taken_from_the_data_packages(tmp_path, device):
+    class Model(nn.Module):
+        def forward(self, x, lengths):
+            offsets = opsreg.ops.jagged_offsets(lengths)
+            return opsreg.ops.hstu_attention(x, x, x, offsets, max_len=lengths.max().item())
+
+    def batch(*lengths):
+        return torch.randn(sum(lengths), 2, 8, device=device), torch.tensor(lengths, device=device)
+
+    shapes = {0: Dim("tokens", min=1, max=99)}, {0: Dim("users", min=1, max=9)}
+    loaded = load(package(Model(), batch(5, 4, 4), tmp_path / "model.pt2", dynamic_shapes=shapes))
+    for request in (batch(9, 1), batch(1)):
+        torch.testing.assert_close(loaded(*request), Model()(*request))

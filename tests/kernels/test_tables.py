@@ -2,12 +2,12 @@ import json
 
 import pytest
 import torch
+from torch._inductor import config
 
 import opsreg
 from opsreg import targets
 from opsreg.kernels import tables
 from opsreg.kernels.hstu.attention import tiles
-from opsreg.lowering.fingerprint import fingerprint
 from opsreg.testing import simulation
 from opsreg.testing.trial import Trial
 
@@ -26,25 +26,34 @@ def install(tmp_path, monkeypatch):
     tables.forget()
 
 
-def table(config, kernel="hstu_attention.forward", target="sm90"):
-    return {"format": 1, "targets": {target: {kernel: {KEY: config}}}}
+def table(settings, kernel="hstu_attention.forward", target="sm90"):
+    return {"format": 1, "targets": {target: {kernel: {KEY: settings}}}}
 
 
 def tile_launched(attend=opsreg.ops.hstu_attention, tokens=40):
     q = torch.randn(tokens, 1, 24)
     with simulation.simulated("sm90") as launches:
         attend(q, q, q, torch.tensor([0, tokens]), max_len=99)
-    return [launches[-1].arguments[name] for name in ("BLOCK_M", "BLOCK_N")]
+    return [launches[-2].arguments[name] for name in ("BLOCK_M", "BLOCK_N")]
 
 
 def test_a_users_entry_overrides_ours_eager_and_compiled_at_any_size(install, traced):
     install(table({"held": 64}))
     assert tile_launched() == tile_launched(tokens=3) == [64, 32]
     assert tile_launched(traced(opsreg.ops.hstu_attention)) == [64, 32]
-    before = fingerprint(opsreg.ops.hstu_attention._entry)
+    before = dict(config.unsafe_marked_cacheable_functions)
     install(table({"held": 64}, target="sm80"))
     assert tile_launched() == [32, 32]
-    assert fingerprint(opsreg.ops.hstu_attention._entry) != before
+    torch.compiler.reset()
+    assert tile_launched(traced(opsreg.ops.hstu_attention)) == [32, 32]
+    assert config.unsafe_marked_cacheable_functions != before
+
+
+def test_an_entry_for_a_kernel_that_is_not_imported_is_left_alone(install):
+    content = table({"held": 64})
+    content["targets"]["sm90"]["mylib.kernel"] = {"width=8": {"block": 3}}
+    install(content)
+    assert tile_launched() == [64, 32]
 
 
 def test_a_users_table_leaves_our_other_entries_in_force(install):
@@ -64,7 +73,6 @@ def test_a_users_table_leaves_our_other_entries_in_force(install):
         (table({"held": 64.0}), "has held 64.0"),
         (table({"hold": 64}), "has 'hold', but takes only held, step"),
         (json.dumps(table({})).replace("width=", "widht="), "its keys are like 'precision="),
-        (table({}, kernel="atention"), "the kernel is 'atention'"),
         (table({}, target="H100"), "the target is 'H100'"),
     ],
 )

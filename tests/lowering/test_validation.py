@@ -1,10 +1,15 @@
+from contextlib import nullcontext
+
+import numpy
 import pytest
 import torch
 from expecttest import assert_expected_inline
 from torch import Tensor
 
 import opsreg
+from opsreg._torch import backends
 from opsreg.ops import hstu_attention
+from opsreg.testing import simulation
 
 
 def attend(**changes):
@@ -86,7 +91,70 @@ def test_values_are_checked_on_every_call_unless_turned_off():
     with pytest.raises(opsreg.ArgumentError, match=r"offsets\[2\] is 8"):
         attend(offsets=falling)
     with opsreg.checked(False):
-        assert attend(offsets=falling).shape == (16, 2, 8)
+        assert attend(offsets=falling).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"offsets": torch.tensor([0, 12, 8])}, r"offsets\[2\] is 8"),
+        ({"offsets": torch.tensor([0, 8, 17])}, "offsets ends at 17"),
+        ({"offsets": torch.tensor([0, 3, 16])}, "is 13, but must be 0 to max_len"),
+    ],
+)
+def test_compiled_code_gives_nan_for_bad_offsets_and_names_them_if_checked(
+    traced, changes, message
+):
+    compiled = traced(attend, dynamic=True)
+    assert compiled(**changes)[3:].isnan().all()
+    with opsreg.checked():
+        torch.testing.assert_close(compiled(offsets=torch.tensor([0, 4, 16])), attend())
+        with pytest.raises(opsreg.ArgumentError, match=message):
+            compiled(**changes)
+
+
+@pytest.mark.parametrize("lengths", [[5, 4], [3, 3], [9, -1], [2**63 - 1, 9]])
+@pytest.mark.parametrize("route", ["reference", "triton"])
+def test_models_give_nan_for_lengths_that_do_not_divide_their_ids(device, routed, route, lengths):
+    config = opsreg.nn.HSTUConfig.nvidia(width=8, heads=1, qk_width=8, v_width=8, divisor=8)
+    ranker = opsreg.nn.HSTURanker(config, layers=1, items=9, actions=9, max_len=32).to(device)
+    ids, lengths = torch.arange(8, device=device), torch.tensor(lengths, device=device)
+    with opsreg.checked(False), routed(route), torch.no_grad():
+        assert ranker(ids, ids, lengths, ids[:3], ids[1:3]).isnan().all()
+        for pooling in (None, "sum"):
+            tables = opsreg.nn.DynamicEmbeddingCollection(2, {"a": 9, "b": 9}, pooling=pooling)
+            assert tables.to(device)(ids, lengths).isnan().all()
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        {"max_len": numpy.int64(12), "alpha": numpy.float32(0.5)},
+        {"max_len": torch.tensor([12]), "alpha": torch.tensor(0.5, dtype=torch.float64)},
+    ],
+)
+def test_numpys_scalars_and_tensors_of_one_element_are_numbers(traced, numbers):
+    for function in (attend, traced(attend)):
+        torch.testing.assert_close(function(**numbers), attend(alpha=0.5))
+    with pytest.raises(opsreg.ArgumentError, match="max_len has several elements"):
+        attend(max_len=torch.tensor([12, 12]))
+
+
+@pytest.mark.parametrize("route", ["reference", "triton"])
+def test_a_float_that_varies_is_not_compiled_in(device, graphs, route):
+    def step(weight, lr):
+        slots = torch.arange(2, device=device)
+        opsreg.ops.embedding_update(weight, slots, torch.ones_like(weight[0]), lr=lr)
+
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else backends.collecting(graphs)
+    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    weight = torch.zeros(1, 2, 8, device=device)
+    with opsreg.pin(route), nullcontext() if device == "cuda" else simulation.simulated("sm90"):
+        for n in range(1, 6):
+            with torch.compiler.set_stance("fail_on_recompile" if n > 2 else "default"):
+                compiled(weight, n / 4)
+    assert weight.unique().tolist() == [-15 / 4]
 
 
 def test_a_derived_fake_refuses_for_a_kernel_what_the_reference_would(name):

@@ -114,8 +114,11 @@ def fused_step(model):
         lambda model: model.items.weight.detach()[2].add_(1),
         lambda model: [x.data.mul_(0.5) for x in model.parameters()],
         fused_step,
+        lambda model: model.items.weight.data[1, -1].neg_(),
+        lambda model: model.stack.layers[0].uvqk_weight.data[-1, -1].add_(1),
+        lambda model: model.actions.weight.data.copy_(model.actions.weight.flip(0)),
     ],
-    ids=["loaded", "one row", "through data", "fused step"],
+    ids=["loaded", "one row", "through data", "fused step", "one item", "one weight", "reordered"],
 )
 def test_new_weights_empty_the_cache(device, change):
     model, args = ranker("nvidia", device), request([[1, 2, 3]], [[4]])

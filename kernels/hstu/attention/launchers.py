@@ -21,6 +21,7 @@ from opsreg.kernels.launch import (
     precision,
     unit_stride,
     uses_fast_tanh,
+    varying,
 )
 from opsreg.kernels.paged.pages import paged_arguments
 from opsreg.kernels.tables import Config, Tunable
@@ -139,7 +140,7 @@ class _Shared:
             *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
             *((0, 0) if grad is None else grad.stride()[:2]),
             p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0,
-            float(p.alpha), p.divisor, p.window, p.full_tail,
+            varying(p.alpha, p.q), p.divisor, p.window, p.full_tail,
         )
         self.constants = {
             "HEADS": heads,

@@ -18,6 +18,7 @@ from opsreg.kernels.launch import (
     power_of_two,
     unit_stride,
     uses_tf32,
+    varying,
 )
 from opsreg.kernels.paged.attention.kernels import (
     MOST_SPLITS,
@@ -142,7 +143,7 @@ def attend(
         attention_kernel, (room * splits * key_heads,), constants(c), constants(other),
         *_strided(q), *_strided(q_rope), keys, head_strides[0], values, head_strides[1], ropes,
         plan, packed(lengths), packed(table), packed(slopes), out, parts, log_sums,
-        batch, table.shape[1], keys.shape[0], splits, *window, float(scale), float(softcap),
+        batch, table.shape[1], keys.shape[0], splits, *window, varying(scale, q), float(softcap),
         **strides, PAGE=page, KEY_HEADS=key_heads, GROUP=group, WIDTH=width,
         VALUE_WIDTH=value_width, ROPE_WIDTH=0 if ropes is None else int(ropes.shape[3]),
         UNIT=8 if all(is_multiple(stride, 8) for stride in head_strides) else 1,

@@ -13,16 +13,19 @@ from opsreg.nn.embedding.batches import Batch, Lookup, summed_by_id
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.storage import Storage
 
+UNKNOWN = -2
+"""The table of ids whose lengths are bad. They read as NaN."""
+
 
 class Store(Storage):
     def locate(
         self, ids: Tensor, tables: Tensor | None, *, with_first_rows: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """What `embedding_gather` takes as `weight`, `slots` and `seeds`. It changes nothing."""
-        own = self._own
-        weight = own.weight  # Dynamo must meet the buffers this way first.
+        weight = self._own.weight  # Dynamo must meet the buffers this way first.
         seeds = layout.seeds_of(ids, tables, self.seed)
-        rows = ops.hash_find(own.ids, own.tags, ids, self._own_buckets(seeds, tables), own.rows)
+        rows = self._find(ids, tables, seeds)
+        rows = rows if tables is None else rows.masked_fill(tables == UNKNOWN, UNKNOWN)
         return weight, rows, seeds if with_first_rows else None
 
     def insert(self, lookup: Lookup) -> Tensor:
@@ -99,9 +102,10 @@ class Store(Storage):
         """Above every id's score for recency, and below those of the next lookup."""
         return ((self.lookups + 1) << 32) - 1
 
-    def _find(self, ids: Tensor, tables: Tensor | None) -> Tensor:
+    def _find(self, ids: Tensor, tables: Tensor | None, seeds: Tensor | None = None) -> Tensor:
         """The rows of ids that belong to this process."""
-        return Store.locate(self, ids, tables, with_first_rows=False)[1]
+        own, seeds = self._own, layout.seeds_of(ids, tables, self.seed) if seeds is None else seeds
+        return ops.hash_find(own.ids, own.tags, ids, self._own_buckets(seeds, tables), own.rows)
 
     def _arrived(self, lookup: Lookup) -> Lookup:
         """The ids that belong to this process, once the tables have grown to take them all."""

@@ -13,7 +13,7 @@ from opsreg.nn.embedding.batches import Lookup
 from opsreg.nn.embedding.layout import buckets_for, capacity_of
 from opsreg.nn.embedding.optimizers import follow_optimizers
 from opsreg.nn.embedding.settings import Settings
-from opsreg.nn.embedding.store import Store
+from opsreg.nn.embedding.store import UNKNOWN, Store
 from opsreg.nn.embedding.training import Trainer
 from opsreg.nn.inputs import check_lengths
 from opsreg.ops import embedding_gather, jagged_offsets
@@ -246,6 +246,7 @@ class DynamicEmbeddingCollection(Tables):
         ends = offsets[torch.arange(1, features + 1, device=offsets.device) * users]
         at = torch.arange(values.shape[0], device=values.device)
         tables = self.feature_tables[torch.searchsorted(ends, at, right=True)]
+        tables = tables.masked_fill(offsets[0] < 0, UNKNOWN)
         rows = self._read(values, tables, scores, offsets if self.pooling else None)
         if self.pooling is None:
             return rows

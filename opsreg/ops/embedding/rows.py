@@ -35,17 +35,18 @@ def embedding_gather(
 ) -> Tensor:
     """The rows `slots` [N] of `weight` [..., D], counted over its leading axes. -1 gives zeros.
 
-    With `seeds` [N], -1 gives instead the row that `embedding_reset` makes of them and `bound`.
+    With `seeds` [N], -1 gives instead the row that `embedding_reset` makes of them and `bound`. Any
+    other slot that does not exist gives NaN.
     With `offsets` [B + 1] each bag's rows are summed, which gives [B, D]. The gradient is dense, so
     a large table is trained by `embedding_update` instead.
     """
     weight = weight.flatten(0, -2)
-    is_missing = ((slots < 0) | (slots >= weight.shape[0]))[:, None]
+    is_outside = ((slots < 0) | (slots >= weight.shape[0]))[:, None]
     if weight.shape[0] == 0:
         weight = torch.cat([weight, weight.new_zeros(1, weight.shape[1])])
     rows = weight.index_select(0, slots.long().clamp(0, weight.shape[0] - 1))
     missing = 0 if seeds is None else first_rows(seeds, weight.shape[1], bound, weight.dtype)
-    rows = torch.where(is_missing, missing, rows)
+    rows = torch.where((slots == -1)[:, None], missing, rows.masked_fill(is_outside, torch.nan))
     if offsets is None:
         return rows
     bags = offsets.shape[0] - 1

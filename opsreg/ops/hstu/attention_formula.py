@@ -6,25 +6,26 @@ from torch import Tensor
 
 from opsreg.kernels.hstu.attention.blocks import Block
 from opsreg.kernels.hstu.attention.problem import TIME_BUCKET_STEP, Problem
-from opsreg.ops.jagged.rows import locate, pad, spoil, unpad
+from opsreg.ops.jagged.rows import locate, pad, room_for, spoil, unpad
 
 
 def padded(p: Problem) -> Tensor:
     """The whole batch as one block, padded to the bounds."""
-    most = p.max_len if p.max_queries is None else p.max_queries
+    longest = room_for(p.max_len)
+    most = longest if p.max_queries is None else room_for(p.max_queries)
     lengths, queries = p.offsets.diff().long(), p.q_offsets.diff().long()
     block = Block(
         q=pad(p.q, p.q_offsets, most),
-        k=pad(p.k, p.offsets, p.max_len),
-        v=pad(p.v, p.offsets, p.max_len),
+        k=pad(p.k, p.offsets, longest),
+        v=pad(p.v, p.offsets, longest),
         positions=(lengths - queries)[:, None] + torch.arange(most, device=p.q.device),
         lengths=lengths,
         sequences=slice(None),
         q_times=None if p.q_times is None else pad(p.q_times, p.q_offsets, most),
-        k_times=None if p.timestamps is None else pad(p.timestamps, p.offsets, p.max_len),
+        k_times=None if p.timestamps is None else pad(p.timestamps, p.offsets, longest),
     )
     sums = unpad(attend(p, block), p.q_offsets, p.q.shape[0])
-    return spoil(scaled(p, sums), p.q_offsets, (lengths <= p.max_len) & (queries <= most))
+    return spoil(scaled(p, sums), p.q_offsets, (lengths <= longest) & (queries <= most))
 
 
 def attend(p: Problem, block: Block) -> Tensor:

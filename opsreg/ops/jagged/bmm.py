@@ -8,7 +8,7 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.kernels.jagged import bmm as kernel
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least
-from opsreg.ops.jagged.rows import pad, spoil, unpad
+from opsreg.ops.jagged.rows import pad, room_for, spoil, unpad
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import dtypes, gpu
 
@@ -22,7 +22,7 @@ def jagged_bmm(
     `values` is [T, K], `weight` [B, K, M], `bias` [B, M] and the result [T, M]. `max_len` bounds
     the lengths, and does not change the result.
     """
-    out = pad(values, offsets, max_len) @ weight
+    out = pad(values, offsets, room_for(max_len)) @ weight
     if bias is not None:
         out = out + bias[:, None]
     return spoil(unpad(out, offsets, values.shape[0]), offsets, offsets.diff() <= max_len)

@@ -11,7 +11,6 @@ from opsreg.kernels.jagged import copy
 from opsreg.ops.expect import Shapes, at_least
 from opsreg.ops.jagged.padding import COPYABLE
 from opsreg.ops.jagged.rows import locate, take
-from opsreg.registry.entry import Bound
 
 
 @op("opsreg::jagged_concat", jagged={"left_offsets": "left", "right_offsets": "right"})
@@ -86,13 +85,10 @@ def _(
     return values.new_empty(left_rows, *rest), values.new_empty(right_rows, *rest)
 
 
-@jagged_split.bounds
-def _(
-    values: Tensor, left_offsets: Tensor, right_offsets: Tensor, left_rows: int
-) -> Iterator[Bound]:
-    right_rows = values.shape[0] - left_rows
-    yield Bound("the end of left_offsets", left_offsets[-1], left_rows, "left_rows")
-    yield Bound("the end of right_offsets", right_offsets[-1], right_rows, "the other rows")
+@jagged_split.ends
+def _(values: Tensor, left_rows: int, **_: Any) -> dict[str, tuple[Any, str]]:
+    others = values.shape[0] - left_rows, "the other rows"
+    return {"left_offsets": (left_rows, "left_rows"), "right_offsets": others}
 
 
 jagged_split.kernel("triton", requires=COPYABLE, backward=copy.split_backward)(copy.split)

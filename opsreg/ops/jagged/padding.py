@@ -10,7 +10,6 @@ from opsreg.declare import op
 from opsreg.kernels.jagged import copy
 from opsreg.ops.expect import KERNEL_FLOATS, Shapes, at_least
 from opsreg.ops.jagged.rows import pad, unpad
-from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import dtypes, gpu
 
 COPYABLE = [gpu(), dtypes(*KERNEL_FLOATS, torch.float64)]
@@ -60,11 +59,7 @@ def _(padded: Tensor, offsets: Tensor, rows: int) -> Tensor:
     return padded.new_empty(rows, *padded.shape[2:])
 
 
-@jagged_from_padded.bounds
-def _(offsets: Tensor, rows: int, **_: Any) -> Iterator[Bound]:
-    yield Bound("the end of offsets", offsets[-1], rows, "rows")
-
-
+jagged_from_padded.ends(lambda rows, **_: {"offsets": (rows, "rows")})
 jagged_from_padded.kernel("triton", requires=COPYABLE, backward=copy.from_padded_backward)(
     copy.from_padded
 )

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opsreg import _torch
+
 
 def locate(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's sequence, its position there, and whether any sequence owns it. Each is [rows]."""
@@ -22,6 +24,12 @@ def take(values: Tensor, row: Tensor, wanted: Tensor, fill: float = 0) -> Tensor
     extended = torch.cat([values, values.new_full((1, *values.shape[1:]), fill)])
     row = torch.where(wanted & (row >= 0) & (row < rows), row, rows)
     return extended.index_select(0, row.flatten()).unflatten(0, row.shape)
+
+
+def room_for(longest: Any) -> Any:
+    """A length to pad to. If it comes from data, the compiler could not tell whether it is 1."""
+    is_unknown = isinstance(longest, torch.SymInt) and _torch.example_value(longest) is None
+    return torch.sym_max(longest, 2) if is_unknown else longest
 
 
 def pad(values: Tensor, offsets: Tensor, length: int, fill: float = 0) -> Tensor:

@@ -12,7 +12,6 @@ from opsreg.kernels.moe.outer import gradient_like, grouped_outer
 from opsreg.kernels.moe.product import grouped_product
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, fits_int32
 from opsreg.ops.jagged.rows import Tiling
-from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import Requirement, dtypes, eager_cpu, gpu
 
 
@@ -75,12 +74,10 @@ def _(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
     return a.new_empty(shape)
 
 
-@grouped_mm.bounds
-def _(a: Tensor, b: Tensor, offs: Tensor | None) -> Iterator[Bound]:
-    if offs is not None:
-        size, what = _shapes(a, b, offs)[1], "the size of the axis that offs divides"
-        yield Bound("offs", offs, size, what)
-        yield Bound("the step after offs", offs.diff(), size, what)
+@grouped_mm.ends
+def _(a: Tensor, b: Tensor, offs: Tensor | None) -> dict[str, tuple[Any, str]]:
+    divided = b.shape[1] if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1]
+    return {"offs": (divided, "the entries of the axis that it divides")}
 
 
 def _forward(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
