@@ -52,22 +52,28 @@ class _Case(pytest.Item):
         self.user_properties.append(("opsreg", case.labels))
 
     def runtest(self) -> None:
-        if fault := self._case.outcome().fault:
-            pytest.fail(fault, pytrace=False)
+        if (outcome := self._case.outcome()).fault:
+            pytest.fail(outcome.fault, pytrace=False)
+        if outcome.not_run:
+            pytest.skip(f"not run: {outcome.not_run}")
 
     def reportinfo(self) -> tuple[str, None, str]:
         return "opsreg", None, self.name
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    reports = (r for kind in ("passed", "failed") for r in terminalreporter.stats.get(kind, ()))
+    kinds = "passed", "failed", "skipped"
+    reports = (r for kind in kinds for r in terminalreporter.stats.get(kind, ()))
     ours = [(r, v) for r in reports for k, v in getattr(r, "user_properties", ()) if k == "opsreg"]
     if not ours:
         return
     from opsreg.testing import suite
 
     terminalreporter.section("opsreg conformance")
-    outcomes = [suite.Outcome(*labels, "failed" * report.failed) for report, labels in ours]  # type: ignore[call-arg]
+    outcomes = [
+        suite.Outcome._make([*labels, "failed" * report.failed, "skipped" * report.skipped])
+        for report, labels in ours
+    ]
     for name, (headers, *rows) in suite.tabulated(outcomes).items():
         for first, *cells in ((name, *headers[1:]), *rows, ("",)):
             line = f"{first:{max(len(name), 16)}}" + "".join(f"  {cell:12}" for cell in cells)

@@ -30,6 +30,8 @@ _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})\b,?(.*)")
 _DATES = ("%Y/%m/%d", "%Y-%m-%d", "%Y.%m.%d", "%Y-%b-%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y")
 _DATES += ("%d-%b-%y", "%b %d %Y", "%B %d %Y", "%a %d %b %Y")
 _CLOCKS = ("", " %H:%M:%S", " %H:%M", " %I:%M:%S %p", " %I:%M %p", " %H:%M:%S.%f", " %H:%M:%S %z")
+_SERIAL_DAYS = range(10**4, 10**5)
+"""A spreadsheet's numbers for the days from 1927 to 2173."""
 
 
 class RatingsError(ValueError):
@@ -60,7 +62,13 @@ def read_ratings(path: Path, date_order: str | None = None, stars: bool = False)
         rows, columns = _table(lines, stars)
         times = [_Row(row.line, [row.cells[columns["time"]]]) for row in rows]
         order = date_order or _date_order(times)
-        return [_rating(row, columns, order, stars) for row in rows]
+        ratings = [_rating(row, columns, order, stars) for row in rows]
+        if all(rating.time in _SERIAL_DAYS for rating in ratings):
+            raise RatingsError(
+                f"line {times[0].line}: the time {times[0].cells[0]!r} may count days, as a "
+                "spreadsheet's dates do, or seconds; save it as a date"
+            )
+        return ratings
     except RatingsError as error:
         raise RatingsError(f"{path}: {error}") from None
 

@@ -89,7 +89,7 @@ class Buckets:
     def _compared(
         self, bucket: _Bucket, tensors: list[Tensor], sizes: Mapping[str, int]
     ) -> list[Any]:
-        """The unpadded run's results. If the bucket's differ, it serves no more requests."""
+        """If the bucket's results are not the unpadded run's, it gives those, and retires."""
         before = {} if self._manifest.repeatable else {n: tensors[n].clone() for n in self._written}
         padded = self._padded_run(bucket, tensors, sizes)
         after = {f"input {n}": tensors[n].clone() for n in before}
@@ -99,7 +99,7 @@ class Buckets:
         expected = _numbered(results) | {f"input {n}": tensors[n] for n in before}
         if agreement.difference(_numbered(padded) | after, expected, self._tolerance):
             bucket.is_wrong = True
-        return results
+        return results if bucket.is_wrong else padded
 
     def clear(self) -> None:
         self._buckets.clear()

@@ -34,7 +34,7 @@ Frames = dict[CodeType, dict[str, Any]]
 
 def follow(entry: Entry, arguments: Arguments, run: Callable[[Arguments], Any]) -> None:
     """Call it where Dynamo meets an op. `run` is the op's body."""
-    if (store := compiling.current()) is None or store.get("following"):
+    if (store := compiling.current()) is None or store.get("paused"):
         return
     facts = (
         (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if torch.is_tensor(x) else x
@@ -45,17 +45,27 @@ def follow(entry: Entry, arguments: Arguments, run: Callable[[Arguments], Any]) 
         return
     lines, frames = [call, entry.autocast, *entry.keep_dtype], Frames()
     roots = [f for other in ENTRIES.values() for f in other.functions if _is_users(f)]
-    store[call] = store["following"] = True
+    store[call] = True
     try:
-        with _watching(frames) if roots else nullcontext():
+        with paused(), _watching(frames) if roots else nullcontext():
             _trace(entry, arguments, run, lines)
     except Exception:  # The compiler will say why, if it needs that backward at all.
         lines.append(uuid.uuid4().hex)
-    finally:
-        store["following"] = False
     compiling.add_to_cache_keys(hashlib.sha256("\n".join(lines).encode()).hexdigest())
     if frames:
         compiling.guard(partial(_unchanged, frames, roots), f"what {entry.name} reads is unchanged")
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """For calls that are not in the graph."""
+    store = compiling.current()
+    store = {} if store is None else store
+    before, store["paused"] = store.get("paused"), True
+    try:
+        yield
+    finally:
+        store["paused"] = before
 
 
 def _trace(

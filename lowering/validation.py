@@ -173,7 +173,7 @@ def _check_offsets(name: str, offsets: torch.Tensor, limits: list[tuple[Any, str
         )
     for most, what in limits if len(offsets) else ():
         if (end := int(offsets[-1])) > most:
-            raise ArgumentError(f"{name} ends at {end}, but {what} are {most}")
+            raise ArgumentError(f"{name} ends at {end}, but must end within {what}, {most}")
 
 
 def _summary(x: torch.Tensor) -> str:

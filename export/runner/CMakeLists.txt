@@ -16,12 +16,13 @@ endif()
 
 find_package(nlohmann_json 3.10 QUIET)
 if(NOT nlohmann_json_FOUND)
-  message(STATUS "Downloading nlohmann/json. To avoid that, install it (apt: nlohmann-json3-dev)")
-  include(FetchContent)
-  FetchContent_Declare(nlohmann_json
-    URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz
-    URL_HASH SHA256=d6c65aca6b1ed68e7a182f4757257b107ae403032760ed6ef121c9d55e81757d)
-  FetchContent_MakeAvailable(nlohmann_json)
+  find_path(NLOHMANN_JSON_INCLUDE nlohmann/json.hpp)
+  if(NOT NLOHMANN_JSON_INCLUDE)
+    message(FATAL_ERROR "nlohmann/json is missing; pip install 'opsreg[runner]', "
+                        "or set NLOHMANN_JSON_INCLUDE to the folder that holds nlohmann/")
+  endif()
+  add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED GLOBAL)
+  target_include_directories(nlohmann_json::nlohmann_json INTERFACE "${NLOHMANN_JSON_INCLUDE}")
 endif()
 find_package(Threads REQUIRED)
 

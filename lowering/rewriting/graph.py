@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx import Graph, Node
 from opsreg import _torch
 from opsreg._torch import graphs
 from opsreg.errors import RouteError
-from opsreg.lowering import autocast, dispatch, validation
+from opsreg.lowering import autocast, dispatch, freshness, validation
 from opsreg.lowering.rewriting import patterns
 from opsreg.lowering.rewriting.patterns import Pairs, Pattern, chain, core
 from opsreg.lowering.rewriting.reading import Reading, form, is_number
@@ -67,7 +68,8 @@ def find(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> li
 
 
 def rewrite(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> None:
-    rewrites, replaced = find(graph, mode, entries), dict[Node, Node]()
+    with freshness.paused():
+        rewrites, replaced = find(graph, mode, entries), dict[Node, Node]()
     for one in sorted(rewrites, key=lambda one: one.before):
         numbers = (graphs.value(source) for node in one.region for source in node.all_input_nodes)
         for number in (x for x in numbers if isinstance(x, torch.SymFloat)):
@@ -262,6 +264,12 @@ def _place(
     return tuple(sorted(region)), before
 
 
+def _follow(entry: Entry, given: Any, fake_mode: Any) -> None:
+    """Dynamo never met this call, so has not told the caches of it."""
+    with fake_mode, torch.enable_grad():
+        freshness.follow(entry, entry.bind((), given), partial(dispatch.run, entry))
+
+
 def _insert(graph: Graph, one: Rewrite, replaced: dict[Node, Node]) -> dict[Node, Node]:
     key = "example_value" if "example_value" in one.outputs[0].meta else "val"
 
@@ -279,6 +287,8 @@ def _insert(graph: Graph, one: Rewrite, replaced: dict[Node, Node]) -> dict[Node
     values = tuple(graphs.value(node) for node in one.outputs)
     namespace, name = one.entry.name.split("::")
     overload = getattr(getattr(torch.ops, namespace), name).default
+    if key == "example_value":
+        _follow(one.entry, torch.fx.map_arg(given, graphs.value), graphs.fake_mode_of(graph))
     args = tuple(given.pop(name) for name in one.entry.positional)
     op = call(overload, args, values if len(values) > 1 else values[0], given)
     new = {}

@@ -179,6 +179,21 @@ def is_known(condition: bool | torch.SymBool) -> bool:
     return statically_known_true(condition)
 
 
+def can_exceed(size: Any, limit: int) -> bool:
+    """Whether it does at some multiple of the example's sizes that the guards let through."""
+    if not isinstance(size, torch.SymInt):
+        return size > limit
+    node: Any = size.node
+    known, symbols = node.shape_env.backed_var_to_val, node.expr.free_symbols
+    guards = [node.shape_env.replace(guard.expr) for guard in node.shape_env.guards]
+    guards = [guard for guard in guards if guard.free_symbols & symbols]
+    for factor in (2**n for n in range(0, 40, 2)):
+        at = known | {symbol: known.get(symbol, 2) * factor for symbol in symbols}
+        if node.expr.xreplace(at) > limit and all(guard.xreplace(at) for guard in guards):
+            return True
+    return False
+
+
 def expression(symbolic: Any) -> Any:
     return symbolic.node.expr
 

@@ -34,8 +34,14 @@ def check(
             listing.add_row(*row)
         out.print(listing, "")
     faults = [outcome for outcome in outcomes if outcome.fault]
+    left = [outcome for outcome in outcomes if outcome.not_run]
+    for outcome in left:
+        out.print(f"{outcome.case}\n  not run: {outcome.not_run}", soft_wrap=True)
     for outcome in faults:
         out.print(f"{outcome.case}\n  {outcome.fault}", soft_wrap=True)
-    out.print(f"{len(outcomes) - len(faults)} of {len(outcomes)} cases hold.")
+    held = len(outcomes) - len(faults) - len(left)
+    out.print(f"{held} of {len(outcomes)} cases hold{f', {len(left)} not run' if left else ''}.")
+    for line in suite.unjudged(outcomes):
+        out.print(f"{line}.", soft_wrap=True)
     if faults:
         raise typer.Exit(1)

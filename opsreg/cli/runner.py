@@ -1,5 +1,6 @@
 """`opsreg runner`."""
 
+import importlib.util
 import shlex
 import shutil
 import subprocess
@@ -21,11 +22,13 @@ def runner(
     """Build the C++ program that runs packages, against the installed torch."""
     cmake = shutil.which("cmake") or shutil.which("cmake", path=Path(sys.executable).parent)
     if cmake is None:
-        raise PackageError("building the runner needs cmake, which is not installed")
+        raise PackageError("building the runner needs cmake; pip install 'opsreg[runner]'")
     if folder.exists() and not folder.is_dir():
         raise ArgumentError(f"{folder} is a file, but must be a folder")
     source, built = Path(export.__file__).resolve().with_name("runner"), folder.resolve()
     settings = ["-DCMAKE_BUILD_TYPE=Release", f"-DTORCH_ROOT={Path(torch.__file__).parent}"]
+    if (headers := importlib.util.find_spec("nlohmann_json")) and headers.origin:
+        settings.append(f"-DNLOHMANN_JSON_INCLUDE={Path(headers.origin).with_name('include')}")
     for words in (["-S", str(source), "-B", str(built), *settings], ["--build", str(built)]):
         errors.print(shlex.join(["cmake", *words]), soft_wrap=True)
         done = subprocess.run([cmake, *words], capture_output=True, text=True, errors="replace")

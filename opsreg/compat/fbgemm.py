@@ -3,16 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+import torch.nn.functional as F
 from torch import Tensor
 
 from opsreg import ops
 from opsreg.errors import ArgumentError
+from opsreg.ops.expect import INTEGERS, Shapes
 
 __all__ = ["asynchronous_complete_cumsum", "dense_to_jagged", "jagged_to_padded_dense"]
 
 
-def asynchronous_complete_cumsum(lengths: Tensor) -> Tensor:
-    return ops.jagged_offsets(lengths)
+def asynchronous_complete_cumsum(t_in: Any = None, *, lengths: Tensor | None = None) -> Tensor:
+    """The offsets of lengths [B], or of each row of [F, B]. `lengths` may stand for `t_in`."""
+    t_in = lengths if t_in is None else t_in
+    if isinstance(t_in, Tensor) and t_in.ndim == 2:
+        Shapes().expect("t_in", t_in, "features batch", INTEGERS)
+        return F.pad(t_in, (1, 0)).cumsum(1, dtype=t_in.dtype)
+    return ops.jagged_offsets(t_in)
 
 
 def jagged_to_padded_dense(
@@ -21,7 +29,8 @@ def jagged_to_padded_dense(
     max_lengths: Sequence[int],
     padding_value: float = 0.0,
 ) -> Tensor:
-    length = _only("max_lengths", max_lengths)
+    is_vector = isinstance(max_lengths, Tensor | numpy.ndarray) and max_lengths.ndim == 1
+    length = _only("max_lengths", list(max_lengths) if is_vector else max_lengths)
     return ops.jagged_to_padded(values, _only("offsets", offsets), length, fill=padding_value)
 
 

@@ -68,7 +68,7 @@ class CachedScorer(nn.Module):
             x, _, _ = layer._run(
                 x, offsets, past=PagedPast(k, v, page_table, cached_lengths, slots), training=False,
                 max_len=ranker.max_len, num_targets=num_candidates,
-                context_lengths=whole_context_lengths,
+                context_lengths=None if ranker.disable_contextual_mask else whole_context_lengths,
             )  # fmt: skip
         return ranker._predict(x, batch)
 

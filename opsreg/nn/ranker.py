@@ -42,6 +42,8 @@ class HSTURanker(nn.Module):
         head: the widths of the prediction head, ending in the number of tasks.
         positions: the rows of the position table, or 0 for none.
         embedding_width: if given, the tables' width, which two-layer MLPs bring to the model's.
+        context_width: the context table's, where that differs. With 0 it has no MLP.
+        disable_contextual_mask: makes context tokens causal like the history, as NVIDIA's does.
     """
 
     def __init__(
@@ -57,6 +59,8 @@ class HSTURanker(nn.Module):
         head_activation: str = "relu",
         positions: int = 0,
         embedding_width: int | None = None,
+        context_width: int | None = None,
+        disable_contextual_mask: bool = False,
         input_dropout: float = 0.0,
     ) -> None:
         super().__init__()
@@ -64,24 +68,29 @@ class HSTURanker(nn.Module):
         sizes |= {"the size of head": len(head), "each width in head": min(head, default=1)}
         for name, size in (*sizes.items(), ("embedding_width", embedding_width)):
             at_least(name, size, 1)
-        for name, table, least in ("items", items, 1), ("contexts", contexts, 0):
+        at_least("context_width", context_width, 0)
+        context_width = embedding_width if context_width is None else context_width
+        tables = ("items", items, 1, embedding_width), ("contexts", contexts, 0, context_width)
+        for name, table, least, dim in tables:
             if not isinstance(table, DynamicEmbedding):
                 at_least(name, table, least)
             else:
-                one_of(f"the dim of {name}", table.dim, [embedding_width or config.width])
+                one_of(f"the dim of {name}", table.dim, [dim or config.width])
         at_least("positions", positions, 0)
         one_of("head_activation", head_activation, _ACTIVATIONS)
         rate("input_dropout", input_dropout)
 
         width = config.width
         self.max_len, self.input_dropout = max_len, input_dropout
+        self.disable_contextual_mask = disable_contextual_mask
         self.items = _id_table(items, embedding_width or width)
         self.actions = _table(actions, embedding_width or width)
-        self.contexts = _id_table(contexts, embedding_width or width) if contexts else None
+        self.contexts = _id_table(contexts, context_width or width) if contexts else None
         self.positions = _table(positions, width) if positions else None
-        widths = [embedding_width, width, width] if embedding_width else []
-        self.item_mlp = _mlp(widths, "relu")
-        self.context_mlp = _mlp(widths if contexts else [], "relu")
+        self.item_mlp, self.context_mlp = (
+            _mlp([dim, width, width] if dim else [], "relu")
+            for dim in (embedding_width, context_width if contexts else None)
+        )
         self.stack = HSTUStack(config, layers=layers)
         self.head = _mlp([width, *head], head_activation)
 
@@ -111,7 +120,8 @@ class HSTURanker(nn.Module):
         )  # fmt: skip
         x = self.stack(
             F.dropout(batch.x, self.input_dropout, self.training), batch.offsets,
-            max_len=self.max_len, num_targets=batch.num_targets, context_lengths=context_lengths,
+            max_len=self.max_len, num_targets=batch.num_targets,
+            context_lengths=None if self.disable_contextual_mask else context_lengths,
         )  # fmt: skip
         return self._predict(x, batch)
 

@@ -1,5 +1,6 @@
 """Notices when a ranker's weights change, however they are written."""
 
+import functools
 from typing import Any
 
 import numpy
@@ -27,7 +28,6 @@ class Watcher:
         self._writes: list[tuple[int, int]] = []
         self._dense: list[list[Tensor]] = []
         self._copies: list[Tensor] = []
-        self._factors = torch.empty(0)
 
     def writes(self) -> Any:
         """What torch has counted."""
@@ -59,13 +59,18 @@ class Watcher:
             groups.setdefault(x.itemsize if x.is_cuda else id(x), []).append(dense)
         self._writes, self._dense = writes, list(groups.values())
         self._copies = [torch.cat(group) for group in self._dense]
-        device = ranker.actions.weight.device
-        self._factors = mixed(torch.arange(2 * ranker.actions.embedding_dim, device=device) + 1) | 1
 
     def _hashes(self, table: nn.Embedding | DynamicEmbedding, ids: Ids) -> Tensor:
-        rows = frozen_rows(table, torch.from_numpy(ids).to(self._factors.device, non_blocking=True))
+        device = self._ranker.actions.weight.device
+        rows = frozen_rows(table, torch.from_numpy(ids).to(device, non_blocking=True))
         bits = rows.view(_INTEGERS[min(rows.itemsize, 4)])
-        return (bits * self._factors[: bits.shape[1]]).sum(1)
+        return (bits * _factors(bits.shape[1], device)).sum(1)
+
+
+@functools.cache
+def _factors(count: int, device: torch.device) -> Tensor:
+    """Odd, so that a change to any one element changes the sum."""
+    return mixed(torch.arange(count, device=device) + 1) | 1
 
 
 def _held(module: nn.Module) -> list[Tensor]:

@@ -9,8 +9,8 @@ sm80, sm90 and sm100.
 """
 
 from opsreg.registry.samples import Maker
-from opsreg.testing.accuracy import assert_accurate
+from opsreg.testing.accuracy import NotRun, assert_accurate
 from opsreg.testing.simulation import interpreted
 from opsreg.testing.suite import Case, cases, check
 
-__all__ = ["Case", "Maker", "assert_accurate", "cases", "check", "interpreted"]
+__all__ = ["Case", "Maker", "NotRun", "assert_accurate", "cases", "check", "interpreted"]

@@ -13,16 +13,17 @@ from opsreg import _torch, targets
 from opsreg._torch import backends
 from opsreg.declare import pin
 from opsreg.export import load, package
+from opsreg.kernels.jagged.spoil import spoil_kernel
 from opsreg.lowering.validation import checked
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.symbolic import span
 from opsreg.testing import races, simulation
-from opsreg.testing.accuracy import require
+from opsreg.testing.accuracy import NotRun, require
+from opsreg.testing.addresses import GRID_LIMIT
 from opsreg.testing.trial import Trial
 
 BUILD_TARGETS = ("sm80", "sm90", "sm100")
-_GRID_LIMIT = 65_535
 
 
 def opcheck(trial: Trial) -> None:
@@ -43,7 +44,8 @@ def traces(trial: Trial) -> None:
         namespace = getattr(node.target, "namespace", "aten")
         require(namespace in ("aten", "prims", "higher_order"), f"{node.target} stays opaque")
     launches = [launch for graph in graphs for launch in _torch.triton_launches(graph)]
-    require(bool(launches) or not trial.on_triton, "no Triton launch is in the graph")
+    own = [name for name, *_ in launches if name != spoil_kernel.__name__]
+    require(own or not trial.must_launch, "no Triton launch is in the graph")
     for name, grid, written in launches:
         for argument, source in written.items():
             is_empty = span(source.meta["val"].numel())[1] == 0
@@ -52,10 +54,9 @@ def traces(trial: Trial) -> None:
                 f"Inductor takes {name} to write its input {argument}, and will copy it",
             )
         for size in grid[1:]:
-            high = span(size)[1]
             require(
-                high is not None and high <= _GRID_LIMIT,
-                f"an axis of {name}'s grid other than the first can pass {_GRID_LIMIT}",
+                not _torch.can_exceed(size, GRID_LIMIT),
+                f"an axis of {name}'s grid other than the first can pass {GRID_LIMIT}",
             )
 
 
@@ -104,14 +105,15 @@ def packages(trial: Trial) -> None:
 def builds(trial: Trial) -> None:
     """Triton compiles the kernels for each architecture, within its shared memory and race-free."""
     arguments = trial.arguments()
-    for name in BUILD_TARGETS:
-        build(trial, arguments, name)
+    if not sum(build(trial, arguments, name) for name in BUILD_TARGETS):
+        raise NotRun("it launches no Triton kernel")
 
 
-def build(trial: Trial, arguments: Arguments, name: str) -> None:
+def build(trial: Trial, arguments: Arguments, name: str) -> int:
+    """Gives the number of launches."""
     target = targets.named(name)
     if not trial.accepts(arguments, target=target):
-        return
+        return 0
     with pin(trial.route, trial.op), simulation.built_for(name) as binaries:
         trial.evaluate(trial.op, arguments)
     for binary in binaries:
@@ -121,6 +123,7 @@ def build(trial: Trial, arguments: Arguments, name: str) -> None:
             f"and {name} has {target.shared_memory}",
         )
         races.require_none(binary)
+    return len(binaries)
 
 
 class _Calling(torch.nn.Module):
@@ -149,8 +152,39 @@ def _as_on_gpu(trial: Trial) -> AbstractContextManager[Any]:
     return simulation.simulated("sm90") if trial.simulated else nullcontext()
 
 
+def _batched_names(trial: Trial) -> set[str]:
+    """The first tensor, unless the reference or the requirements fix its first axis."""
+    tensors = tensors_among(arguments := trial.arguments())
+    name, first = next(iter(tensors.items()))
+    if trial.route == REFERENCE or not first.ndim or (rows := len(first)) < 3:
+        return set()
+    for key, x in tensors.items():
+        arguments[key] = x.new_empty([n << 12 if n == rows else n for n in x.shape], device="meta")
+    if not trial.accepts(arguments, "compile"):
+        return set()
+    torch.compiler.reset()
+    _mark_like_the_first(tensors)
+    sizes = []
+
+    def backend(module: torch.fx.GraphModule, _: Any) -> Any:
+        inputs = (node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder"))
+        sizes.extend(span(x.shape[0]) for x in inputs if torch.is_tensor(x) and x.ndim)
+        return module.forward
+
+    with pin(REFERENCE), torch.no_grad(), checked(False):
+        torch.compile(_Calling(trial), fullgraph=True, backend=backend)(tensors)
+    return set() if (rows, rows) in sizes else {name}
+
+
+def _mark_like_the_first(tensors: dict[str, torch.Tensor]) -> None:
+    rows = len(next(iter(tensors.values())))
+    for x in tensors.values():
+        for axis in (n for n, size in enumerate(x.shape) if size == rows):
+            _torch.maybe_mark_dynamic(x, axis)
+
+
 def _assert_compiles(trial: Trial, backend: Any) -> None:
-    model, dynamic = _Calling(trial), _jagged_names(trial)
+    model, dynamic = _Calling(trial), _jagged_names(trial) or _batched_names(trial)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend=backend)
 
@@ -158,8 +192,11 @@ def _assert_compiles(trial: Trial, backend: Any) -> None:
         for name in dynamic & tensors.keys():
             if tensors[name].ndim and len(tensors[name]) > 2:
                 _torch.mark_dynamic(tensors[name], 0)  # Specialising it is then an error.
-        for name in tensors.keys() - dynamic if dynamic else ():
-            _torch.maybe_mark_dynamic(tensors[name], 0)
+        if trial.entry.jagged:
+            for name in tensors.keys() - dynamic:
+                _torch.maybe_mark_dynamic(tensors[name], 0)
+        elif dynamic:
+            _mark_like_the_first(tensors)
         with pin(trial.route, trial.op):
             return compiled(tensors)
 

@@ -1,25 +1,57 @@
 """Checks of a route's results in eager mode. Each raises `AssertionError` on a fault."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from opsreg.declare import pin
 from opsreg.lowering import autocast as autocast_rule
+from opsreg.lowering.autograd import NEEDS_GRAD
 from opsreg.lowering.validation import as_tuple, fake_outputs
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
-from opsreg.testing.accuracy import identical, require
+from opsreg.testing.accuracy import NotRun, identical, require
 from opsreg.testing.trial import Change, Results, Trial, upstream, widened
 
 
 def accuracy(trial: Trial) -> None:
     """Values and gradients meet the accuracy rule, and every element is written."""
     trial.assert_accurate()
+
+
+def fewer_gradients(trial: Trial) -> None:
+    """So they do in inference, and where only some tensors want a gradient."""
+    with torch.no_grad(), _noting("in inference"):
+        replace(trial, inference=True).assert_accurate()
+    given = tensors_among(trial.leaves(trial.arguments()))
+    names = [name for name, x in given.items() if x.requires_grad]
+    is_told = any(NEEDS_GRAD in k.forward_takes + k.backward_takes for k in trial.kernels)
+    # Among these, each tensor is frozen beside each other that is not.
+    for bit, value in itertools.product(range((len(names) - 1).bit_length() * is_told), (0, 1)):
+        frozen = frozenset(name for n, name in enumerate(names) if (n >> bit) % 2 == value)
+        with _noting(f"with no gradient for {', '.join(sorted(frozen))}"):
+            replace(trial, frozen=frozen).assert_accurate()
+
+
+def other_floats(trial: Trial) -> None:
+    """A float argument is read anew at each call, be it NumPy's."""
+    arguments = trial.arguments()
+    others = {
+        name: numpy.float32(0.75 * x)
+        for name, x in arguments.items()
+        if isinstance(x, float) and name != trial.entry.dropout
+    }
+    plain = {name: float(x) for name, x in others.items()}
+    trial.require_accepted(arguments | plain, "other values of its floats")
+    trial.run(arguments)
+    trial.assert_accurate(lambda given: trial.run({**given, **others}), lambda x: {**x, **plain})
 
 
 def fake(trial: Trial) -> None:
@@ -50,8 +82,11 @@ def strides(trial: Trial) -> None:
 
 def overflow(trial: Trial) -> None:
     """Addresses past 2^31 elements are right. The gaps between rows are never touched."""
-    if trial.accepts(_far_apart(trial, trial.arguments())):
-        trial.assert_accurate(change=lambda arguments: _far_apart(trial, arguments))
+    arguments = trial.arguments()
+    if (far := _far_apart(trial, arguments)) is arguments or not trial.accepts(far):
+        raise NotRun("the route takes no matrix whose rows lie far apart")
+    del far
+    trial.assert_accurate(lambda arguments: trial.run(_far_apart(trial, arguments)))
     torch.cuda.empty_cache()  # Other test processes need the buffer's 11 GB.
 
 
@@ -59,8 +94,7 @@ def repeatable(trial: Trial) -> None:
     """Inputs stay as they were, and in deterministic mode results repeat bit for bit."""
     arguments = trial.arguments()
     with _deterministic():
-        if not trial.accepts(arguments):
-            return
+        trial.require_accepted(arguments, "this call in deterministic mode")
         with trial.routed() as launches:
             first = trial.evaluate(trial.op, arguments)
             again = [
@@ -81,39 +115,29 @@ def autocast(trial: Trial) -> None:
     dtype = torch.bfloat16 if trial.device == "cuda" else torch.float16
     arguments = trial.arguments()
     with torch.autocast(trial.device, dtype):
-        if not trial.accepts(autocast_rule.cast(trial.entry, arguments)):
-            return
+        trial.require_accepted(autocast_rule.cast(trial.entry, arguments), "what autocast gives")
 
     def under_autocast(**given: Any) -> Any:
         with torch.autocast(trial.device, dtype):
             return trial.op(**given)
 
-    def results(arguments: Arguments) -> tuple[Results, Results, Results]:
-        with pin(REFERENCE):
-            expected = trial.evaluate(under_autocast, arguments)
+    def run(arguments: Arguments) -> Results:
         with trial.routed():
-            got = trial.evaluate(under_autocast, arguments)
-        return got, expected, trial.evaluate(trial.entry.reference, arguments)
+            return trial.evaluate(under_autocast, arguments)
 
-    def rule(got: Tensor, expected: Tensor, exact: Tensor, name: str) -> None:
-        require(got.dtype == expected.dtype, f"{name} is {got.dtype}, not {expected.dtype}")
-        finite = exact.isfinite()
-        require(identical(got[~finite].double(), exact[~finite].double()), f"{name} differs")
-        if got.is_floating_point() and finite.any():
-            # The gradient of a tensor that keeps float32 is still made from 16-bit values.
-            error, allowed = ((x - exact)[finite].abs().max() for x in (got, expected))
-            allowed = 2 * allowed + torch.finfo(dtype).eps * exact[finite].abs().max()
-            require(error <= allowed, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed")
+    def standards(arguments: Arguments) -> tuple[Results, Results]:
+        with pin(REFERENCE):
+            return trial.evaluate(under_autocast, arguments), trial.expected(arguments)
 
-    trial.compare(results, rule)
+    # The gradient of a tensor that keeps float32 is still made from 16-bit values.
+    trial.compare(run, standards, step=torch.finfo(dtype).eps)
 
 
 def dropout(trial: Trial) -> None:
     """Dropout has the reference's rate and scaling, and the backward uses the forward's mask."""
     plain = trial.arguments()
     arguments = {**plain, str(trial.entry.dropout): 0.3}
-    if not trial.accepts(arguments):
-        return
+    trial.require_accepted(arguments, "dropout")
 
     def output(seed: int, given: Arguments = arguments) -> Tensor:
         torch.manual_seed(seed)
@@ -226,6 +250,8 @@ def spellings(trial: Trial) -> None:
     """Each spelling is the reference's function, so a rewrite changes no meaning."""
     arguments = widened(trial.arguments())
     expected = trial.expected(arguments)
+    if not any(spelling.fits(trial.entry, arguments) for spelling in trial.entry.spellings):
+        raise NotRun("no spelling takes this sample's arguments")
     for number, spelling in enumerate(trial.entry.spellings, start=1):
         if spelling.fits(trial.entry, arguments):
             got = trial.evaluate(lambda **given: spelling(given), arguments)  # noqa: B023

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg.lowering import validation
+from opsreg.lowering.autograd import KernelCall
 from opsreg.registry.call import Arguments, tensors_among
-from opsreg.testing import compiler_checks
-from opsreg.testing.accuracy import require
+from opsreg.testing import compiler_checks, simulation
+from opsreg.testing.accuracy import NotRun, identical, require
 from opsreg.testing.trial import Change, Trial
 
 _MOST_ELEMENTS = 2**22
@@ -27,13 +28,95 @@ _UNBOUNDED = 2**14 + 3
 """Where no requirement bounds the first tensor's last axis, it is tried past any usual tile."""
 _FLOAT64_ERROR = 2**-36
 """With no wider type to compare in, this tells another order of sums from a float32 step."""
+_FLOAT32_ERROR = 2**-16
+"""For a reference that itself computes float64 in float32."""
 
 
 def edge_sizes(trial: Trial) -> None:
     """The least and the greatest sizes that the requirements let through give right results."""
-    for where, change in _probes(trial):
+    if not (probes := list(_probes(trial))):
+        raise NotRun("the requirements leave no other size to try")
+    _assert_accurate_at(trial, probes)
+
+
+def few_rows(trial: Trial) -> None:
+    """A batch of one row, or of none, gives right results."""
+    sample, resizing = trial.arguments(), _Resizing(_rows_of(trial), False)
+    drawn: dict[int, Change] = {n: partial(resizing.drawn, new=n) for n in (0, 1)}
+    fitting = {n: x for n, x in drawn.items() if _is_runnable(trial, x(sample))}
+    if not fitting:
+        raise NotRun("the op or the route takes no smaller first axis")
+    _assert_accurate_at(trial, [(f"a first axis of {n}", x) for n, x in fitting.items()])
+
+
+def many_rows(trial: Trial) -> None:
+    """Past 2^31 contiguous elements the grid can launch, and its last programs stay in bounds.
+
+    The tensors have no memory, so this also finds a launcher that waits for their values.
+    """
+    sample, old = trial.arguments(), _rows_of(trial)
+    tensors, resizing = tensors_among(sample), _Resizing(old, False)
+    largest = max(x.numel() for x in tensors.values() if old in x.shape)
+    for rows in (old * (5 * 2**29 // largest), old * 2**16, old * 2**12):
+        shapes = {name: resizing.shape(x, rows) for name, x in tensors.items()}
+        if max(map(math.prod, shapes.values())) <= 2**40:
+            given = sample | {n: tensors[n].new_empty(x, device="meta") for n, x in shapes.items()}
+            if _fits(trial, given):
+                break
+    else:
+        raise NotRun("the op or the route takes no long first axis")
+    given = trial.leaves(given)
+    wanted = tuple(name for name, x in tensors_among(given).items() if x.requires_grad)
+    call = KernelCall(trial.entry, trial.kernels[0], wanted, traced=False, spoils=False)
+    try:
+        with simulation.interpreted() as launches:
+            if ends := [x for x in validation.as_tuple(call(given)) if x.requires_grad]:
+                leaves = [given[name] for name in wanted]
+                torch.autograd.grad(ends, leaves, [*map(torch.empty_like, ends)], allow_unused=True)
+    except NotRun:
+        raise
+    except Exception as error:
+        if "meta tensor" in str(error).lower() and trial.accepts(sample, "compile"):
+            raise AssertionError(f"it waits for the device, to read a value: {error}") from error
+        if not isinstance(error.__cause__ or error, AssertionError):
+            raise NotRun(f"it cannot run on tensors without memory: {error}") from error
+        raise AssertionError(f"with a first axis of {rows:,}, {error}") from error
+    if not launches:
+        raise NotRun("it launches no Triton kernel")
+
+
+def _rows_of(trial: Trial) -> int:
+    """The size of the first axis of the first tensor that has one, which is taken for a batch."""
+    sizes = (len(x) for x in tensors_among(trial.arguments()).values() if x.ndim)
+    if (rows := next(sizes, 0)) < 2:
+        raise NotRun("the sample's first axis is too short to tell from others")
+    return rows
+
+
+def _fits(trial: Trial, arguments: Arguments) -> bool:
+    try:
+        validation.fake_outputs(trial.entry, arguments)
+    except ValueError:
+        return False
+    return trial.accepts(arguments)
+
+
+def _is_runnable(trial: Trial, arguments: Arguments) -> bool:
+    if not (is_valid(trial, arguments) and trial.accepts(arguments)):
+        return False
+    try:
+        trial.expected(arguments)
+    except (RuntimeError, IndexError, ZeroDivisionError):
+        return False
+    return True
+
+
+def _assert_accurate_at(trial: Trial, probes: list[tuple[str, Change]]) -> None:
+    for where, change in probes:
         try:
             trial.assert_accurate(change=change)
+        except NotRun:
+            raise
         except Exception as error:
             raise AssertionError(f"the requirements accept {where}, but there {error}") from error
 
@@ -60,10 +143,12 @@ def float64(trial: Trial) -> None:
     """A kernel that accepts float64 computes in it."""
     wide = replace(trial, dtype=torch.float64)
     got, exact = wide.run(wide.arguments()), wide.expected(wide.arguments())
+    is_narrowed = not all(map(identical, exact.values(), wide.exact(wide.arguments()).values()))
+    share = _FLOAT32_ERROR if is_narrowed else _FLOAT64_ERROR
     for name, x in exact.items():
         scale = x.double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
         require(
-            torch.allclose(got[name].double(), x.double(), 0, _FLOAT64_ERROR * scale, True),
+            torch.allclose(got[name].double(), x.double(), 0, share * scale, True),
             f"the requirements accept float64, but there {name} is less exact; add opsreg.dtypes",
         )
 
@@ -87,7 +172,7 @@ def _probes(trial: Trial) -> Iterator[tuple[str, Change]]:
             edges = [
                 n for n in _edges(partial(_accepts, trial, sample, resizing), is_last) if n != size
             ]
-            valid = [n for n in edges if _is_valid(trial, resizing.drawn(sample, n))]
+            valid = [n for n in edges if is_valid(trial, resizing.drawn(sample, n))]
             yield from ((f"{axis} = {n}", partial(resizing.drawn, new=n)) for n in valid)
             if valid or not edges:
                 break
@@ -118,7 +203,7 @@ def _edges(accepts: Callable[[int], bool | None], is_last: bool) -> list[int]:
     return list(dict.fromkeys(filter(accepts, [*least, *[greatest] * (is_bounded or is_last)])))
 
 
-def _is_valid(trial: Trial, arguments: Arguments) -> bool:
+def is_valid(trial: Trial, arguments: Arguments) -> bool:
     try:
         validation.fake_outputs(trial.entry, arguments)
         validation.check_values(trial.entry, arguments)

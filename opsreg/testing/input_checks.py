@@ -11,7 +11,8 @@ from opsreg.errors import ArgumentError
 from opsreg.lowering.validation import checked
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
-from opsreg.testing.accuracy import require, same_values
+from opsreg.testing.accuracy import NotRun, require, same_values
+from opsreg.testing.edges import is_valid
 from opsreg.testing.trial import Trial
 
 
@@ -39,6 +40,8 @@ def bad_arguments(trial: Trial) -> None:
                 if trial.route != REFERENCE and trial.accepts(arguments):
                     try:
                         trial.assert_accurate(change=change)
+                    except NotRun:
+                        raise
                     except Exception as error:
                         raise AssertionError(f"with {name} {how}, {error}") from error
 
@@ -64,14 +67,21 @@ def _require_refusal(trial: Trial, arguments: Arguments, what: str) -> None:
 
 
 def bad_offsets(trial: Trial) -> None:
-    """Offsets that fall or overrun are named when checked, and otherwise stay in bounds."""
+    """Offsets that fall or overrun are named when checked, and otherwise give NaN, in bounds."""
     arguments = trial.arguments()
-    for name in _given_offsets(trial, arguments):
+    if not (limits := trial.entry.offsets_in(arguments)):
+        raise NotRun("the sample has no offsets")
+    for name, own in limits.items():
         for offsets in _broken(arguments[name]):
             given = {**arguments, name: offsets}
             with trial.routed(), checked(False):
-                trial.evaluate(trial.op, given)
-            if (offsets.diff() < 0).any():
+                results = trial.evaluate(trial.op, given)
+            if (offsets.diff() < 0).any() or any((offsets > most).any() for most, _ in own):
+                outputs = (x for n, x in results.items() if n.startswith("output"))
+                require(
+                    all(x.isnan().all() for x in outputs if x.is_floating_point()),
+                    f"{name} = {offsets.tolist()} gives plausible numbers",
+                )
                 try:
                     with trial.routed(), checked():
                         trial.op(**trial.leaves(given))
@@ -94,8 +104,11 @@ def empty(trial: Trial) -> None:
         integers = {n: x for n, x in tensors_among(arguments).items() if not x.is_floating_point()}
         return {**arguments, **{name: torch.zeros_like(x) for name, x in integers.items()}}
 
-    if trial.entry.mutates and not trial.entry.jagged:
-        trial.run(zeroed(trial.arguments()))  # All writes may go to one place, in any order.
+    arguments = zeroed(trial.arguments())
+    # All writes may go to one place, in any order.
+    if (trial.entry.mutates and not trial.entry.jagged) or not is_valid(trial, arguments):
+        with checked(False):
+            trial.run(arguments)
     else:
         trial.assert_accurate(change=zeroed)
 
@@ -109,6 +122,8 @@ def leaks(trial: Trial) -> None:
         for owner in trial.entry.jagged[name]
         if (x := arguments[owner]) is not None and x.ndim and x.is_floating_point()
     }
+    if not bounds:
+        raise NotRun("the sample has no offsets that divide floats")
     before = trial.run(arguments)
     for sequence in range(min(map(len, bounds.values()), default=1) - 1):
         own = {owner: slice(*ends[sequence : sequence + 2]) for owner, ends in bounds.items()}

@@ -5,10 +5,9 @@ These contexts swap Triton's entry points instead, for every thread, and put the
 """
 
 import functools
-import inspect
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +16,9 @@ import torch
 
 from opsreg import _triton, targets
 from opsreg._triton import tl, triton
+from opsreg.kernels.jagged.spoil import spoil_kernel
+from opsreg.testing import addresses, libdevice
+from opsreg.testing.accuracy import NotRun
 
 
 @dataclass
@@ -30,12 +32,12 @@ class Launch:
 
 @contextmanager
 def recorded(*, launching: bool = True) -> Iterator[list[Launch]]:
-    """Lists the Triton launches in the block. Without `launching` none is made."""
+    """Lists the kernels' own launches in the block. Without `launching` none is made."""
     launches: list[Launch] = []
     run = triton.JITFunction.run
 
     def record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if not warmup:
+        if not warmup and kernel is not spoil_kernel:
             launches.append(_launch(kernel, grid, args, kwargs))
         return run(kernel, *args, grid=grid, warmup=warmup, **kwargs) if launching else None
 
@@ -47,7 +49,8 @@ def recorded(*, launching: bool = True) -> Iterator[list[Launch]]:
 def interpreted() -> Iterator[list[Launch]]:
     """Routes CPU tensors to Triton kernels and interprets those, listing the launches.
 
-    A load or store outside the tensors passed to a launch raises before it is made.
+    A load or store outside the tensors passed to a launch raises before it is made. On meta
+    tensors only the last programs run, for their addresses.
     """
     with _interpreting() as launches, targets.assume(targets.INTERPRETER):
         yield launches
@@ -128,12 +131,18 @@ def _interpreting() -> Iterator[list[Launch]]:
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         launch = _launch(kernel, grid, args, kwargs)
-        launches.append(launch)
+        if kernel is not spoil_kernel:
+            launches.append(launch)
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(_watching_memory(launch))
             stack.enter_context(_calling_helpers(kind))
+            stack.enter_context(libdevice.interpreting(kernel.fn))
+            stack.enter_context(_naming_what_it_lacks())
             function = _rewritten(kernel.fn)
+            if any(getattr(x, "is_meta", False) for x in launch.arguments.values()):
+                addresses.run_last_programs(function, launch.grid, launch.arguments)
+                return
+            stack.enter_context(_watching_memory(launch))
             interpreter.GridExecutor(function, kernel.arg_names, launch.grid)(*args, **kwargs)
 
     # Outside its debug mode Triton computes each check for overflow, and then drops it.
@@ -145,6 +154,19 @@ def _interpreting() -> Iterator[list[Launch]]:
         patch.object(interpreter, "_get_np_dtype", _by_name(interpreter._get_np_dtype)),
     ):
         yield launches
+
+
+@contextmanager
+def _naming_what_it_lacks() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, NotImplementedError):
+            raise NotRun(f"Triton's interpreter cannot run it: {cause}") from error
+        if isinstance(cause, NotRun):
+            raise cause from None
+        raise
 
 
 def _by_name(numpy_dtype: Any) -> Any:
@@ -172,7 +194,9 @@ def _calling_helpers(kind: type) -> Iterator[None]:
     from triton.runtime import interpreter
 
     def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
-        return _rewritten(helper.fn)(*args, **kwargs)
+        is_ours = helper.fn.__module__.startswith(("opsreg.", "triton."))
+        with nullcontext() if is_ours else libdevice.interpreting(helper.fn):
+            return _rewritten(helper.fn)(*args, **kwargs)
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(kind, "__call__", call))
@@ -185,36 +209,11 @@ def _calling_helpers(kind: type) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _watching_memory(launch: Launch) -> Iterator[None]:
-    import numpy
-    from triton.runtime.interpreter import interpreter_builder as builder
+def _watching_memory(launch: Launch) -> Any:
+    def note(name: str, pointers: Any, _: Any) -> None:
+        if name == "create_atomic_rmw" and pointers.get_element_ty().is_floating():
+            launch.uses_float_atomics = True
 
-    extents = [_extent(x) for x in launch.arguments.values() if isinstance(x, torch.Tensor)]
-
-    def watched(name: str) -> Any:
-        access = getattr(builder, name)
-        parameters = list(inspect.signature(access).parameters)
-        pointers_at, mask_at = int(parameters[0] == "rmwOp"), parameters.index("mask")
-
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            pointers, mask = args[pointers_at], numpy.asarray(args[mask_at].data, bool)
-            stray = pointers.data[numpy.broadcast_to(mask, pointers.data.shape)]
-            for start, end in extents:
-                stray = stray[(stray < start) | (stray >= end)]
-            if stray.size:
-                raise AssertionError(f"{launch.kernel.fn.__name__} goes outside its tensors")
-            if pointers_at and pointers.get_element_ty().is_floating():
-                launch.uses_float_atomics = True
-            return access(*args, **kwargs)
-
-        return patch.object(builder, name, checked)
-
-    with watched("create_masked_load"), watched("create_masked_store"):  # noqa: SIM117
-        with watched("create_atomic_rmw"):
-            yield
-
-
-def _extent(x: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1 if x.numel() else 0) * x.element_size()
+    tensors = (x for x in launch.arguments.values() if isinstance(x, torch.Tensor))
+    extents = [addresses.extent(x, x.data_ptr()) for x in tensors]
+    return addresses.watching(launch.kernel.fn.__name__, extents, note)

@@ -1,6 +1,6 @@
 """Which checks run on which routes, samples and dtypes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from opsreg.errors import DeclarationError
 from opsreg.registry.call import dtype_name, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.samples import Maker, draw
-from opsreg.testing import compiler_checks, eager_checks, edges, input_checks
+from opsreg.testing import compiler_checks, eager_checks, edges, input_checks, state_checks
+from opsreg.testing.accuracy import NotRun
 from opsreg.testing.trial import Trial
 
 Check = Callable[[Trial], None]
@@ -26,15 +27,21 @@ class Outcome(NamedTuple):
     check: str
     case: str
     fault: str
-    """Empty if the case holds."""
+    not_run: str = ""
+    """The reason. With neither this nor a fault, the case holds."""
 
 
 @dataclass(frozen=True)
 class Case:
-    """One check of one route on one sample. `run` raises `AssertionError` on a fault."""
+    """One check of one route on one sample.
+
+    `run` raises `AssertionError` on a fault, and `NotRun`, which pytest takes for a skip, if it
+    could judge nothing.
+    """
 
     _check: Check
     _trial: Trial
+    _obstacle: str = ""
 
     def __str__(self) -> str:
         t = self._trial
@@ -45,11 +52,15 @@ class Case:
         return self._trial.op.name, self._trial.route, self._check.__name__, str(self)
 
     def run(self) -> None:
+        if self._obstacle:
+            raise NotRun(self._obstacle)
         self._check(self._trial)
 
     def outcome(self) -> Outcome:
         try:
             self.run()
+        except NotRun as reason:
+            return Outcome(*self.labels, "", str(reason))
         except Exception as error:
             return Outcome(*self.labels, f"{type(error).__name__}: {error}")
         return Outcome(*self.labels, "")
@@ -57,17 +68,21 @@ class Case:
 
 def tabulated(outcomes: Iterable[Outcome]) -> dict[str, list[tuple[str, ...]]]:
     """For each op, a row of its routes and then a row for each check."""
-    faults: dict[str, dict[tuple[str, str], list[bool]]] = {}
+    by_op: dict[str, dict[tuple[str, str], list[Outcome]]] = {}
     for one in outcomes:
-        faults.setdefault(one.op, {}).setdefault((one.check, one.route), []).append(bool(one.fault))
+        by_op.setdefault(one.op, {}).setdefault((one.check, one.route), []).append(one)
 
-    def cell(failed: list[bool] | None) -> str:
-        if failed is None:
+    def cell(own: list[Outcome] | None) -> str:
+        if own is None:
             return "-"
-        return f"FAILS {sum(failed)}/{len(failed)}" if any(failed) else "holds"
+        if failed := sum(bool(one.fault) for one in own):
+            return f"FAILS {failed}/{len(own)}"
+        if (left := sum(bool(one.not_run) for one in own)) == len(own):
+            return "not run"
+        return f"{len(own) - left} hold, {left} not run" if left else "holds"
 
     tables = {}
-    for op, cells in faults.items():
+    for op, cells in by_op.items():
         checks, routes = (dict.fromkeys(names) for names in zip(*cells, strict=True))
         rows = [(name, *(cell(cells.get((name, route))) for route in routes)) for name in checks]
         tables[op] = [("check", *routes), *rows]
@@ -84,10 +99,23 @@ def cases(op: Op[..., Any], *, full: bool = False) -> list[Case]:
 
 
 def check(op: Op[..., Any], *, full: bool = False) -> None:
-    """Runs all the op's cases, and raises `AssertionError` with every fault found."""
-    outcomes = (case.outcome() for case in cases(op, full=full))
+    """Runs all the op's cases, and raises `AssertionError` with every fault found.
+
+    It raises `NotRun` if a kernel's results could not be judged at all.
+    """
+    outcomes = [case.outcome() for case in cases(op, full=full)]
     if faults := [f"{one.case}: {one.fault}" for one in outcomes if one.fault]:
         raise AssertionError("\n".join(faults))
+    if lines := unjudged(outcomes):
+        raise NotRun("\n".join(lines))
+
+
+def unjudged(outcomes: Sequence[Outcome]) -> list[str]:
+    """A line for each kernel whose results were never compared with the reference's."""
+    accuracy = [one for one in outcomes if one.check == eager_checks.accuracy.__name__]
+    judged = {one[:2] for one in accuracy if not one.not_run}
+    left = {one[:2]: one.not_run for one in accuracy if one[:2] not in judged}
+    return [f"{op}'s kernel {route!r} was not run: {why}" for (op, route), why in left.items()]
 
 
 def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
@@ -97,6 +125,9 @@ def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
         raise DeclarationError(f"{op.name}'s kernel {route!r} accepts none of the op's samples")
     if route != REFERENCE:
         yield from (Case(eager_checks.accuracy, t) for t in runnable)
+        for trial in {t.dtype: t for t in reversed(every) if t not in runnable}.values():
+            why = ", as Triton's interpreter lacks bfloat16" * (trial.dtype == torch.bfloat16)
+            yield Case(eager_checks.accuracy, trial, f"it needs a GPU{why}")
     one_dtype = [t for t in runnable if t.dtype == runnable[0].dtype]
     yield from (Case(eager_checks.fake, t) for t in one_dtype)
     if route == REFERENCE and op._entry.spellings:
@@ -145,14 +176,22 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
         yield eager_checks.autocast
     if entry.dropout and trial.dtype == torch.float32 and trial.sample == 0:
         yield eager_checks.dropout
+    if entry.jagged or entry.ends:
+        yield input_checks.bad_offsets
     if entry.jagged:
-        yield from (input_checks.bad_offsets, input_checks.leaks)
+        yield input_checks.leaks
     if trial.route == REFERENCE:
         yield compiler_checks.opcheck
     else:
-        yield eager_checks.strides
+        yield from (eager_checks.strides, state_checks.fresh_values)
+        if trial.differentiable and any(x.is_floating_point() for x in tensors):
+            yield from (eager_checks.fewer_gradients, state_checks.backward)
+        if any(isinstance(x, float) and x for x in arguments.values()):
+            yield eager_checks.other_floats
         if has_values:
             yield edges.edge_sizes
+        if has_values and not entry.jagged:
+            yield edges.few_rows
         wide = replace(trial, dtype=torch.float64)
         has_floats = any(x.is_floating_point() for x in tensors)
         if has_floats and wide.accepts(wide.arguments()):
@@ -161,6 +200,8 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
             yield input_checks.empty
     if trial.on_triton:
         yield eager_checks.overflow
+    if trial.on_triton and has_values:
+        yield edges.many_rows
 
     yield from _compiler_checks(trial, full)
 

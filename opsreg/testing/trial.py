@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,16 +13,16 @@ from opsreg import _triton, targets
 from opsreg.declare import Op, pin
 from opsreg.lowering.validation import as_tuple
 from opsreg.registry.call import Arguments, Mode, describe, tensors_among
-from opsreg.registry.entry import REFERENCE, Entry
+from opsreg.registry.entry import REFERENCE, Entry, Kernel
 from opsreg.registry.routing import is_eligible
 from opsreg.registry.samples import Maker, draw
-from opsreg.testing import simulation
-from opsreg.testing.accuracy import assert_accurate, require
+from opsreg.testing import precisions, simulation
+from opsreg.testing.accuracy import NotRun, assert_accurate, require, same_values
 
 Results = dict[str, Tensor]
 Change = Callable[[Arguments], Arguments]
 
-_DRAWS = (1, 8, 32)
+_DRAWS = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Trial:
     on_triton: bool
     """Whether the route needs a GPU, and so on the CPU runs in the interpreter."""
     inference: bool = False
+    frozen: frozenset[str] = frozenset()
+    """The tensors that want no gradient."""
 
     @property
     def entry(self) -> Entry:
@@ -44,9 +47,18 @@ class Trial:
         return self.on_triton and self.device == "cpu"
 
     @property
+    def must_launch(self) -> bool:
+        """Another route for a GPU may be a library's kernel."""
+        return self.on_triton and "triton" in self.route.lower()
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The route's one, or none for the reference."""
+        return [kernel for kernel in self.entry.kernels if kernel.name == self.route]
+
+    @property
     def differentiable(self) -> bool:
-        kernels = (k for k in self.entry.kernels if k.name == self.route)
-        return not (self.inference or self.entry.mutates) and all(k.backward for k in kernels)
+        return not (self.inference or self.entry.mutates) and all(k.backward for k in self.kernels)
 
     def arguments(self, seed: int = 0) -> dict[str, Any]:
         return draw(self.entry, Maker(self.dtype, self.device, seed))[self.sample]
@@ -59,6 +71,10 @@ class Trial:
             target = targets.INTERPRETER if mode == "eager" else targets.named("sm90")
         target = target or targets.of(torch.device(self.device))
         return is_eligible(self.entry, describe(self.leaves(arguments), target, mode), self.route)
+
+    def require_accepted(self, arguments: Arguments, what: str) -> None:
+        if not self.accepts(arguments):
+            raise NotRun(f"the route does not take {what}")
 
     @contextmanager
     def routed(self) -> Iterator[list[simulation.Launch]]:
@@ -77,7 +93,7 @@ class Trial:
                 fresh[name] = x.new_empty_strided(x.shape, x.stride()).copy_(x)
             else:
                 fresh[name] = x.detach().requires_grad_(
-                    self.differentiable and x.is_floating_point()
+                    self.differentiable and x.is_floating_point() and name not in self.frozen
                 )
         return fresh
 
@@ -109,13 +125,38 @@ class Trial:
         has_input = not self.entry.mutates or all(
             x.numel() for x in tensors_among(arguments).values()
         )
-        if self.on_triton and has_input and any(x.numel() for x in produced):
+        if self.must_launch and has_input and any(x.numel() for x in produced):
             require(launches, f"the kernel {self.route!r} launched nothing")
         return results
 
     def expected(self, arguments: Arguments, *, summed: bool = False) -> Results:
         with pin(REFERENCE):
             return self.evaluate(self.entry.reference, arguments, summed=summed)
+
+    def exact(self, arguments: Arguments, *, summed: bool = False) -> Results:
+        """In float64, also where the reference casts to float32, unless that is its meaning."""
+        plain = cache(partial(self.expected, widened(arguments), summed=summed))
+        try:
+            with precisions.Widening() as widening:
+                wide = self.expected(widened(arguments), summed=summed)
+        except (RuntimeError, TypeError):
+            return plain()
+        if not widening.has_widened:
+            return wide
+        return {n: wide[n] if _is_near(wide[n], x, 2**-12) else x for n, x in plain().items()}
+
+    def standards(self, arguments: Arguments, *, summed: bool = False) -> tuple[Results, Results]:
+        """The reference's results in the working dtype, and exactly.
+
+        Where it overflows float16, the first are those of float16's digits in float32's range.
+        """
+        rounded, exact = (f(arguments, summed=summed) for f in (self.expected, self.exact))
+        halves = (name for name, x in rounded.items() if x.dtype == torch.float16)
+        if broken := [name for name in halves if not _is_near(rounded[name], exact[name], 2**-5)]:
+            with precisions.Float16WithoutLimits():
+                free = self.expected(widened(arguments, torch.float32), summed=summed)
+            rounded |= {n: free[n].half() for n in broken if _is_near(free[n], exact[n], 2**-5)}
+        return rounded, exact
 
     def assert_accurate(
         self,
@@ -125,45 +166,38 @@ class Trial:
         summed: bool = False,
     ) -> None:
         """Holds `run`, by default the eager route, to the accuracy rule on the changed sample."""
-        run = run or (lambda arguments: self.run(arguments, summed=summed))
-
-        def results(arguments: Arguments) -> tuple[Results, Results, Results]:
-            arguments = change(arguments)
-            rounded = self.expected(arguments, summed=summed)
-            exact = self.expected(widened(arguments), summed=summed)
-            return run(arguments), rounded, exact
-
-        self.compare(results, assert_accurate)
+        self.compare(
+            run or partial(self.run, summed=summed), partial(self.standards, summed=summed), change
+        )
 
     def compare(
         self,
-        results: Callable[[Arguments], tuple[Results, Results, Results]],
-        rule: Callable[[Tensor, Tensor, Tensor, str], None],
+        run: Callable[[Arguments], Results],
+        standards: Callable[[Arguments], tuple[Results, Results]],
+        change: Change = dict,
+        step: float | None = None,
     ) -> None:
-        """Applies `rule` to each result of the route, of the reference, and of an exact one.
+        """The route runs once, and is judged once. Only the reference runs on other draws."""
+        drawn = cache(lambda seed: standards(change(self.arguments(seed))))
+        (rounded, exact), got = drawn(0), run(change(self.arguments()))
+        require(got.keys() == rounded.keys(), f"got {list(got)}, not {list(rounded)}")
 
-        On a tensor of a few elements the reference's error can be near zero by luck. So after a
-        miss the rule is applied to several draws of the sample at once, the first among them.
-        Through two norms, a mere other order of float32 sums misses on 8 up to 5% of the time.
-        """
-        draws: list[tuple[Results, Results, Results]] = []
-        for count in _DRAWS:
-            while len(draws) < count:
-                draws.append(results(self.arguments(seed=len(draws))))
-                got, rounded, _ = draws[-1]
-                require(got.keys() == rounded.keys(), f"got {list(got)}, not {list(rounded)}")
-                for name, x in got.items():
-                    require(x.shape == rounded[name].shape, f"{name} has shape {list(x.shape)}")
-            try:
-                for name in got:
-                    ours, plain, exact = (
-                        torch.cat([one[n][name].flatten() for one in draws]) for n in range(3)
-                    )
-                    rule(ours, plain, exact, name)
-                return
-            except AssertionError:
-                if count == _DRAWS[-1]:
-                    raise
+        def draws(name: str) -> list[tuple[Tensor, Tensor]]:
+            return [(pair[0][name], pair[1][name]) for pair in map(drawn, range(_DRAWS))]
+
+        for name, x in got.items():
+            if self.route == REFERENCE and x.is_floating_point() and x.shape == rounded[name].shape:
+                is_its_own = ~x.isfinite() & same_values(x, rounded[name])  # It may overflow.
+                x = exact[name].to(x.dtype).where(is_its_own, x)
+            others = partial(draws, name)
+            assert_accurate(x, rounded[name], exact[name], name, others=others, step=step)
+
+
+def _is_near(x: Tensor, exact: Tensor, share: float) -> bool:
+    if not (x.is_floating_point() and x.numel()):
+        return torch.equal(x, exact)
+    largest = float(exact.double().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(x.double(), exact.double(), 0, share * largest, equal_nan=True)
 
 
 def upstream(output: Tensor, index: int) -> Tensor:
@@ -172,8 +206,8 @@ def upstream(output: Tensor, index: int) -> Tensor:
     return ((values * 32).round().clamp(-127, 127) / 32).to(output)
 
 
-def widened(arguments: Arguments) -> dict[str, Any]:
+def widened(arguments: Arguments, dtype: torch.dtype = torch.float64) -> dict[str, Any]:
     return {
-        name: x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
+        name: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
         for name, x in arguments.items()
     }

@@ -29,16 +29,19 @@ def test_the_handoff_equals_a_residual_and_then_attention(given, routed, route, 
             given["pair_repr"], update, given["mask"], given["w_ln_z"], given["w_proj_z"],
             norm_kind=norm_kind,
         )  # fmt: skip
-        got = cue.attention_pair_bias_masked_cache(**given | {"pair_repr": cache})
-    assert torch.equal(pair, given["pair_repr"] + update)
+        got = cue.attention_pair_bias_masked_cache(
+            **given | {"pair_repr": cache}, is_cached_z_proj=True
+        )
+    kept = given["mask"][:, :, None, None] * given["mask"][:, None, :, None]
+    assert torch.equal(pair, (given["pair_repr"] + update) * kept)
     torch.testing.assert_close(got, cue.attention_pair_bias(**given | {"pair_repr": pair}))
 
 
 def test_a_normalised_pair_takes_a_mask_for_each_query(given):
     pair, weight = given["pair_repr"], given["w_proj_z"]
     mask = pair[..., 0] > 0
-    expected = F.linear(pair, weight).permute(0, 3, 1, 2) - 30 * ~mask[:, None]
-    got = cue.attention_pair_bias_mask_from_normalized(pair, mask, weight, inf=30)
+    expected = F.linear(pair, weight).permute(0, 3, 1, 2).masked_fill(~mask[:, None], -30)
+    got = cue.attention_pair_bias_mask_from_normalized(pair, weight, None, mask, mask_value=-30)
     torch.testing.assert_close(got, expected)
 
 
@@ -63,15 +66,16 @@ def test_a_norm_without_parameters_still_runs_and_a_layer_runs_as_written(given,
         module.weight = nn.Parameter(given[f"w_proj_{name}"])
         return module
 
-    norms = {f"ln_{n}": nn.RMSNorm(size, 1e-5, False) for n, size in (("a", 12), ("z", 10))}
+    given["w_proj_qkv"] = torch.cat([given.pop(f"w_proj_{name}") for name in "qkv"])
     got = cue.attention_pair_bias_from_modules(
-        *(given[name] for name in ("single_repr", "pair_repr", "mask", "num_heads")), **norms,
-        **{f"proj_{name}": linear(name) for name in "qkvgo"}, proj_z=linear("z", kind),
+        *(given[name] for name in ("single_repr", "pair_repr", "mask")), num_heads=2,
+        single_norm=nn.RMSNorm(12, 1e-5, False), pair_norm=nn.RMSNorm(10, 1e-5, False),
+        qkv_proj=linear("qkv"), gate_proj=linear("g"), out_proj=linear("o"), pair_proj=linear("z", kind),
     )  # fmt: skip
     bare = dict.fromkeys(("w_ln_a", "w_ln_z", "b_proj_q")) | {
         "w_proj_z": factor * given["w_proj_z"]
     }
-    torch.testing.assert_close(got, cue.attention_pair_bias(**given | bare))
+    torch.testing.assert_close(got, cue.attention_pair_bias(**given | bare)[0])
 
 
 @pytest.mark.parametrize(
@@ -123,10 +127,35 @@ def test_lengths_stand_for_a_right_padded_mask_with_or_without_a_batch():
 def test_queries_answer_without_tensors_and_follow_pins():
     assert cue.triangle_multiplicative_update_route(3000, 512, device="sm90") == "triton"
     assert cue.triangle_attention_route(9, 4, 129, device="sm90", training=True) == "reference"
-    assert cue.attention_pair_bias_shape_is_supported(768, 384, 12, 64, device="sm80")
-    assert not cue.attention_pair_bias_shape_is_supported(768, 384, 12, 64, device="cpu")
+    for device, expected in ("sm80", True), ("cpu", False):
+        sizes, options = (
+            (1, 768, 768, 384, 12, 64, device),
+            {"grad": False, "norm_kind": "rms_norm"},
+        )
+        assert cue.attention_pair_bias_shape_is_supported(*sizes, **options) == expected
     supported = cue.triangle_multiplicative_update_inference_shape_is_supported
-    assert not supported(9, 128, 513, device="sm90")
-    assert not supported(9, 128, dtype=torch.float64, device="sm90")
+    assert (supported(1, 9, 128, 512, "sm90"), supported(1, 9, 128, 513, "sm90")) == (True, False)
+    route = cue.triangle_multiplicative_update_inference_route(2, 9, 128, 128, "sm90")
+    assert (route.complete_fast_path, route.rows, route.padded_rows) == (True, 162, 512)
     with opsreg.pin("reference"):
-        assert not supported(9, 128, device="sm90")
+        assert not supported(1, 9, 128, 128, "sm90")
+
+
+def test_bfloat16_inputs_take_float32_weights(given):
+    narrow = {name: given[name].bfloat16() for name in ("single_repr", "pair_repr")}
+    got, expected = (cue.attention_pair_bias(**x)[0] for x in (given | narrow, given))
+    torch.testing.assert_close(got, expected.bfloat16(), atol=0.1, rtol=0)
+    weights = {
+        f"{n}_weight": torch.randn(12 if "in" in n else 6, 6)
+        for n in ("p_in", "g_in", "p_out", "g_out")
+    }
+    x = torch.randn(4, 4, 6).bfloat16()
+    assert cue.triangle_multiplicative_update(x, **weights).dtype == torch.bfloat16
+
+
+def test_a_row_of_length_0_has_statistics_of_0():
+    q, lengths = torch.randn(1, 2, 1, 3, 8), torch.tensor([0, 3]).view(1, 2, 1, 1, 1)
+    _, lse, _ = cue.triangle_attention(
+        q, q, q, torch.randn(1, 1, 1, 3, 3), return_aux=True, kv_lengths=lengths
+    )
+    assert (lse[0, 0].tolist(), bool(lse[0, 1].all())) == ([[0, 0, 0]], True)

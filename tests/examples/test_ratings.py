@@ -85,3 +85,9 @@ def test_the_order_of_day_and_month_comes_from_the_file_or_the_option(read):
 def test_what_is_unclear_is_refused_with_its_line(ratings, read, text, message):
     with pytest.raises(ratings.RatingsError, match=message):
         read(text)
+
+
+def test_a_spreadsheets_day_numbers_are_not_taken_for_seconds(ratings, tmp_path):
+    (tmp_path / "days.csv").write_text("user,item,rating,time\n1,2,3,35768\n1,3,4,35889\n")
+    with pytest.raises(ratings.RatingsError, match="line 2: the time '35768' may count days"):
+        ratings.read_ratings(tmp_path / "days.csv")

@@ -34,7 +34,7 @@ def tile_launched(attend=opsreg.ops.hstu_attention, tokens=40):
     q = torch.randn(tokens, 1, 24)
     with simulation.simulated("sm90") as launches:
         attend(q, q, q, torch.tensor([0, tokens]), max_len=99)
-    return [launches[-2].arguments[name] for name in ("BLOCK_M", "BLOCK_N")]
+    return [launches[-1].arguments[name] for name in ("BLOCK_M", "BLOCK_N")]
 
 
 def test_a_users_entry_overrides_ours_eager_and_compiled_at_any_size(install, traced):

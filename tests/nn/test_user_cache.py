@@ -114,7 +114,7 @@ def fused_step(model):
         lambda model: model.items.weight.detach()[2].add_(1),
         lambda model: [x.data.mul_(0.5) for x in model.parameters()],
         fused_step,
-        lambda model: model.items.weight.data[1, -1].neg_(),
+        lambda model: model.items.weight.data[:4, -1].neg_(),
         lambda model: model.stack.layers[0].uvqk_weight.data[-1, -1].add_(1),
         lambda model: model.actions.weight.data.copy_(model.actions.weight.flip(0)),
     ],

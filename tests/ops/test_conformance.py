@@ -21,4 +21,9 @@ def pytest_generate_tests(metafunc):
 
 
 def test_op_conforms(case):
-    case.run()
+    try:
+        case.run()
+    except testing.NotRun as reason:
+        if "interpreter cannot" in str(reason) or "lacks libdevice" in str(reason):
+            raise AssertionError("our own kernels must run without a GPU") from reason
+        pytest.skip(str(reason))

@@ -60,11 +60,15 @@ class _Problem:
         return self.g_out.weight.new_empty(channels, self.pixels)
 
     def multiply(self, a: Tensor, b: Tensor, transposed: tuple[bool, bool]) -> Tensor:
-        """Planes of each channel's a @ b."""
+        """Planes of each channel's a @ b. Of float16 they are float32, as it may not hold them."""
         shape = a.shape[0] * self.batch, padded(self.n), padded(self.n)
         left, right = a.view(shape), b.view(shape)
         left, right = left.mT if transposed[0] else left, right.mT if transposed[1] else right
-        return product(left, right, self.passes).view(a.shape)
+        if a.dtype != torch.float16:
+            return product(left, right, self.passes).view(a.shape)
+        if a.is_cuda:
+            return torch.bmm(left, right, out_dtype=torch.float32).view(a.shape)
+        return torch.bmm(left.float(), right.float()).view(a.shape)
 
     def input_stage(
         self, y: Tensor | None, *, normalize: bool = False, grad: Any = None, grad_mask: Any = None
@@ -106,10 +110,17 @@ def forward(needs_grad: Any, **arguments: Any) -> tuple[Tensor, Tensor]:
     a, b = p.input_stage(y, normalize=True).chunk(2)
     t = p.multiply(a, b, (not p.outgoing, p.outgoing))
     del a, b
-    u = p.planes(t.shape[0]) if needs_grad and stages.is_wide(p.p_out.weight) else None
-    out = t.new_empty(p.x.shape)
+    keeps_t = needs_grad or t.dtype != p.p_out.weight.dtype
+    u = p.planes(t.shape[0]) if keeps_t and stages.is_wide(p.p_out.weight) else None
+    out = p.p_out.weight.new_empty(p.x.shape)
     p.output_stage(y, t, u, out, normalize=y is None)
     return out, t
+
+
+def _largest(x: Tensor) -> Tensor:
+    if isinstance(x.numel(), int) and not x.numel():
+        return x.new_ones(())
+    return torch.linalg.vector_norm(x, torch.inf).clamp(min=2.0**-100)
 
 
 def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict[str, Any]:
@@ -126,6 +137,10 @@ def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict
     grad_t, *sums = norm_backward(t, p.norm_out.weight, [grad_u], p.batch, p.n, p.eps)
     layers["norm_out"] = _Layer(*sums)
     del grad_u
+    unit = None
+    if grad_t.dtype != y.dtype:  # Where t is large its gradient is too small for float16.
+        unit = _largest(grad_t).log2().floor().exp2() / 2**12
+        grad_t = (grad_t / unit).to(y.dtype)
 
     sides = [replace(p, p_in=p.p_in.half(side), g_in=p.g_in.half(side)) for side in (0, 1)]
     grad_masks: list[Any] = []
@@ -137,6 +152,7 @@ def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict
         else:
             grad_side = p.multiply(other, grad_t, (False, not is_b))
         del other
+        grad_side = grad_side if unit is None else grad_side * unit
         if is_b:
             del grad_t
         wanted = "mask" in needs_grad

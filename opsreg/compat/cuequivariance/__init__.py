@@ -1,8 +1,4 @@
-"""The pair operations of `cuequivariance_torch` 0.12.
-
-`triangle_multiplicative_update`, `triangle_attention`, `mask_to_kv_lengths`, `attention_pair_bias`
-and `TriMulPrecision` have its signatures. It publishes none for the rest, so theirs are ours.
-"""
+"""The pair operations of `cuequivariance_torch` and `cuequivariance_ops_torch` 0.12."""
 
 from opsreg.compat.cuequivariance.attention import (
     attention_pair_bias,
@@ -14,13 +10,18 @@ from opsreg.compat.cuequivariance.handoff import (
     attention_pair_bias_mask_from_normalized,
     pair_update_finalize_from_modules,
     pair_update_finalize_masked_attention_bias,
+    pair_update_finalize_masked_attention_bias_from_modules,
 )
 from opsreg.compat.cuequivariance.queries import (
+    TriangleMultiplicativeUpdateInferenceRoute,
     attention_pair_bias_route,
     attention_pair_bias_shape_is_supported,
     triangle_attention_route,
+    triangle_multiplicative_update_inference_route,
     triangle_multiplicative_update_inference_shape_is_supported,
+    triangle_multiplicative_update_is_supported,
     triangle_multiplicative_update_route,
+    triangle_multiplicative_update_training_shape_is_supported,
 )
 from opsreg.compat.cuequivariance.triangle import (
     TriMulPrecision,
@@ -29,10 +30,12 @@ from opsreg.compat.cuequivariance.triangle import (
     triangle_attention,
     triangle_multiplicative_update,
     triangle_multiplicative_update_split,
+    triangle_multiplicative_update_split_parameters,
 )
 
 __all__ = [
     "TriMulPrecision",
+    "TriangleMultiplicativeUpdateInferenceRoute",
     "attention_pair_bias",
     "attention_pair_bias_from_modules",
     "attention_pair_bias_mask_from_normalized",
@@ -43,11 +46,16 @@ __all__ = [
     "mask_to_kv_lengths",
     "pair_update_finalize_from_modules",
     "pair_update_finalize_masked_attention_bias",
+    "pair_update_finalize_masked_attention_bias_from_modules",
     "stack_triangle_parameters",
     "triangle_attention",
     "triangle_attention_route",
     "triangle_multiplicative_update",
+    "triangle_multiplicative_update_inference_route",
     "triangle_multiplicative_update_inference_shape_is_supported",
+    "triangle_multiplicative_update_is_supported",
     "triangle_multiplicative_update_route",
     "triangle_multiplicative_update_split",
+    "triangle_multiplicative_update_split_parameters",
+    "triangle_multiplicative_update_training_shape_is_supported",
 ]

@@ -1,5 +1,6 @@
 """Attention with pair bias, from its parameters or its modules."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opsreg import ops
+from opsreg.compat.cuequivariance.triangle import like
 from opsreg.errors import ArgumentError
 from opsreg.nn.pair.attention import NORMS, gated_attention, projected
 from opsreg.ops.expect import FLOATS, Shapes, one_of
@@ -20,12 +22,12 @@ def attention_pair_bias(
     num_heads: int,
     w_ln_a: Tensor | None,
     b_ln_a: Tensor | None,
-    w_proj_q: Tensor,
-    b_proj_q: Tensor | None,
-    w_proj_k: Tensor,
-    w_proj_v: Tensor,
-    w_proj_g: Tensor,
-    w_proj_o: Tensor,
+    w_proj_q: Any = None,
+    b_proj_q: Any = None,
+    w_proj_k: Any = None,
+    w_proj_v: Any = None,
+    w_proj_g: Any = None,
+    w_proj_o: Any = None,
     w_proj_z: Tensor | None = None,
     b_proj_o: Tensor | None = None,
     b_proj_z: Tensor | None = None,
@@ -44,17 +46,29 @@ def attention_pair_bias(
     w_ln_k: Tensor | None = None,
     b_ln_k: Tensor | None = None,
     b_proj_g: Tensor | None = None,
+    w_proj_qkv: Tensor | None = None,
+    b_proj_qkv: Tensor | None = None,
     norm_kind: str = "layer_norm",
 ) -> tuple[Tensor, Tensor | None]:
     """The output [B · M, N, D], and if `return_z_proj` the unmasked bias [B, H, N, N].
 
     With `is_cached_z_proj`, `pair_repr` is that bias. The norms of q and k span all heads, and each
-    runs only if it has a weight or a bias.
+    runs only if it has a weight or a bias. `w_proj_qkv` [3HA, D] may stand for three weights.
     """
     one_of("norm_kind", norm_kind, NORMS)
     refuse_rms_biases(norm_kind, b_ln_a=b_ln_a, b_ln_z=b_ln_z, b_ln_q=b_ln_q, b_ln_k=b_ln_k)
     weights = {"q": w_proj_q, "k": w_proj_k, "v": w_proj_v, "g": w_proj_g}
     biases = {"q": b_proj_q, "k": b_proj_k, "v": b_proj_v, "g": b_proj_g}
+    for name, own, whole in ("w", weights, w_proj_qkv), ("b", biases, b_proj_qkv):
+        if whole is not None:
+            if any(own[part] is not None for part in "qkv") or not len(whole) or len(whole) % 3:
+                raise ArgumentError(
+                    f"{name}_proj_qkv has {len(whole)} rows, but must have 3 equal parts, "
+                    "and stand in place of those of q, k and v"
+                )
+            own.update(zip("qkv", whole.chunk(3), strict=True))
+    for name in (name for name, x in (weights | {"o": w_proj_o}).items() if x is None):
+        raise ArgumentError(f"w_proj_{name} is required")
     shapes = Shapes()
     shapes.define("heads", num_heads, "num_heads")
     shapes.expect("single_repr", single_repr, "samples tokens width", FLOATS)
@@ -74,26 +88,31 @@ def attention_pair_bias(
     else:
         shapes.expect("pair_repr", pair_repr, "batch tokens tokens pair_width", FLOATS)
         shapes.expect("w_proj_z", w_proj_z, "heads pair_width", FLOATS)
-        bias = ops.pair_bias(pair_repr, w_proj_z, b_proj_z, w_ln_z, b_ln_z, norm=norm_kind, eps=eps)
+        projection = like(pair_repr, w_proj_z, b_proj_z)
+        bias = ops.pair_bias(pair_repr, *projection, w_ln_z, b_ln_z, norm=norm_kind, eps=eps)  # type: ignore[call-arg]
 
     a = normalize(single_repr, w_ln_a, b_ln_a, eps, norm_kind).to(single_repr.dtype)
-    offsets = [w_proj_q.new_zeros(len(w_proj_q)) if b is None else b for b in biases.values()]
-    q, k, v, g = F.linear(a, torch.cat([*weights.values()]), torch.cat(offsets)).chunk(4, dim=2)
+    offsets = [weights["q"].new_zeros(shapes["inner"]) if b is None else b for b in biases.values()]
+    stacked = like(a, torch.cat([*weights.values()]), torch.cat(offsets))
+    q, k, v, g = F.linear(a, *stacked).chunk(4, dim=2)
     if w_ln_q is not None or b_ln_q is not None:
         q = normalize(q, w_ln_q, b_ln_q, eps, norm_kind).to(v.dtype)
     if w_ln_k is not None or b_ln_k is not None:
         k = normalize(k, w_ln_k, b_ln_k, eps, norm_kind).to(v.dtype)
     gated = gated_attention(q, k, v, g, bias, mask, num_heads, attn_scale, inf)
-    return F.linear(gated, w_proj_o, b_proj_o), bias if return_z_proj else None
+    return F.linear(gated, *like(gated, w_proj_o, b_proj_o)), bias if return_z_proj else None
+
+
+_CACHED_AT = list(inspect.signature(attention_pair_bias).parameters).index("is_cached_z_proj") - 3
 
 
 def attention_pair_bias_masked_cache(
     single_repr: Tensor, pair_repr: Tensor, mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """`attention_pair_bias`, where `pair_repr` is a bias that has its mask. `mask` is not read."""
-    if not kwargs.setdefault("is_cached_z_proj", True):
-        raise ArgumentError("is_cached_z_proj is False, but pair_repr must be a masked cache")
-    return attention_pair_bias(single_repr, pair_repr, None, *args, **kwargs)
+    """`attention_pair_bias`. With `is_cached_z_proj`, the bias has its mask already."""
+    is_cached = args[_CACHED_AT] if len(args) > _CACHED_AT else kwargs.get("is_cached_z_proj")
+    mask = None if is_cached else mask
+    return attention_pair_bias(single_repr, pair_repr, mask, *args, **kwargs)
 
 
 def attention_pair_bias_packed(
@@ -109,48 +128,41 @@ def attention_pair_bias_packed(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """With q, k and v from one weight [3HA, D] and bias. The rest go on from `w_proj_g`."""
-    shapes = Shapes()
-    shapes.expect("w_proj_qkv", w_proj_qkv, "rows width")
-    shapes.expect("b_proj_qkv", b_proj_qkv, "rows")
-    if shapes["rows"] % 3 or not shapes["rows"]:
-        raise ArgumentError(f"w_proj_qkv has {shapes['rows']} rows, but must have 3 equal parts")
-    w_q, w_k, w_v = w_proj_qkv.chunk(3)
-    b_q, b_k, b_v = (None,) * 3 if b_proj_qkv is None else b_proj_qkv.chunk(3)
     return attention_pair_bias(
-        single_repr, pair_repr, mask, num_heads, w_ln_a, b_ln_a, w_q, b_q, w_k, w_v,
-        *args, **kwargs, b_proj_k=b_k, b_proj_v=b_v,
+        single_repr, pair_repr, mask, num_heads, w_ln_a, b_ln_a, *[None] * 4 * bool(args), *args,
+        **kwargs, w_proj_qkv=w_proj_qkv, b_proj_qkv=b_proj_qkv,
     )  # fmt: skip
 
 
 def attention_pair_bias_from_modules(
     single_repr: Tensor,
-    pair_repr: Tensor,
+    pair_repr: Tensor | None,
     mask: Tensor | None,
-    num_heads: int,
     *,
-    ln_a: nn.Module | None,
-    proj_q: nn.Module,
-    proj_k: nn.Module,
-    proj_v: nn.Module,
-    proj_g: nn.Module,
-    proj_o: nn.Module,
-    ln_z: nn.Module | None = None,
-    proj_z: nn.Module | None = None,
-    ln_q: nn.Module | None = None,
-    ln_k: nn.Module | None = None,
-    inf: float = 1e6,
+    num_heads: int,
+    single_norm: nn.Module | None,
+    qkv_proj: nn.Module,
+    gate_proj: nn.Module,
+    out_proj: nn.Module,
+    pair_norm: nn.Module | None = None,
+    pair_proj: nn.Module | None = None,
+    q_norm: nn.Module | None = None,
+    k_norm: nn.Module | None = None,
+    cached_pair_bias: Tensor | None = None,
     attn_scale: float | None = None,
-    return_z_proj: bool = False,
-    is_cached_z_proj: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """Each norm has its own kind and eps, and runs even without parameters. Only None skips one."""
-    if is_cached_z_proj:
-        bias = pair_repr
-    elif proj_z is None:
-        raise ArgumentError("proj_z is required unless is_cached_z_proj=True")
+    inf: float = 1e6,
+) -> Tensor:
+    """Each norm has its own kind and eps, and runs even without parameters. Only None skips one.
+
+    `cached_pair_bias` is the handoff's, which has its mask, and stands in place of `pair_repr`.
+    """
+    if cached_pair_bias is not None:
+        bias, mask = cached_pair_bias, None
+    elif pair_repr is None or pair_proj is None:
+        raise ArgumentError("pair_repr and pair_proj are required without cached_pair_bias")
     else:
-        _, bias = projected(pair_repr, ln_z, proj_z)
-    a = single_repr if ln_a is None else ln_a(single_repr)
-    q, k = (p(a) if ln is None else ln(p(a)) for p, ln in ((proj_q, ln_q), (proj_k, ln_k)))
-    gated = gated_attention(q, k, proj_v(a), proj_g(a), bias, mask, num_heads, attn_scale, inf)
-    return proj_o(gated), bias if return_z_proj else None
+        _, bias = projected(pair_repr, pair_norm, pair_proj)
+    a = single_repr if single_norm is None else single_norm(single_repr)
+    q, k, v = qkv_proj(a).chunk(3, dim=-1)
+    q, k = (x if norm is None else norm(x).to(v.dtype) for x, norm in ((q, q_norm), (k, k_norm)))
+    return out_proj(gated_attention(q, k, v, gate_proj(a), bias, mask, num_heads, attn_scale, inf))

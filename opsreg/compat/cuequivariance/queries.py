@@ -4,6 +4,7 @@
 else its CPU. A shape that no kernel supports still runs, on the reference.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 
 from opsreg import ops, targets
 from opsreg.declare import Op
-from opsreg.ops.expect import at_least
+from opsreg.kernels.pair.multiplication.pixels import padded
+from opsreg.nn.pair.attention import NORMS
+from opsreg.ops.expect import at_least, one_of
 from opsreg.registry.entry import REFERENCE
 
-Device = str | torch.device | None
+Device = int | str | torch.device | None
 
 
 def _route(
@@ -29,7 +32,9 @@ def _route(
         at_least(f"the least size of {name}", min(shape), 0)
         tensors[name] = torch.empty(shape, dtype=dtype, device="meta", requires_grad=training)
     if device is not None and not str(device).startswith("sm"):
-        device = targets.of(torch.device(device)).name
+        device = targets.of(
+            torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+        ).name
     with torch.set_grad_enabled(training):
         return op.explain(**tensors, target=None if device is None else str(device)).route
 
@@ -91,17 +96,81 @@ def attention_pair_bias_route(
 
 
 def triangle_multiplicative_update_inference_shape_is_supported(
-    tokens: int, pair_width: int, hidden: int | None = None, **options: Any
+    batch: int,
+    sequence: int,
+    pair_width: int,
+    c_hidden: int,
+    device: Device,
+    direction: str = "outgoing",
+    precision: Any = None,
 ) -> bool:
-    """The options are `batch`, `dtype` and `device`."""
-    route = triangle_multiplicative_update_route(
-        tokens, pair_width, hidden, training=False, **options
-    )
+    """The kernels take either direction and every precision."""
+    sizes = sequence, pair_width, c_hidden
+    return triangle_multiplicative_update_route(*sizes, batch=batch, device=device) != REFERENCE
+
+
+def triangle_multiplicative_update_training_shape_is_supported(
+    batch: int, sequence: int, pair_width: int, c_hidden: int, device: Device
+) -> bool:
+    sizes = sequence, pair_width, c_hidden
+    route = triangle_multiplicative_update_route(*sizes, batch=batch, device=device, training=True)
     return route != REFERENCE
 
 
-def attention_pair_bias_shape_is_supported(
-    tokens: int, pair_width: int, heads: int, head_width: int, **options: Any
+def triangle_multiplicative_update_is_supported(
+    x: Tensor,
+    direction: str = "outgoing",
+    mask: Tensor | None = None,
+    *,
+    c_hidden: int,
+    precision: Any = None,
 ) -> bool:
-    """The options are `batch`, `dtype`, `device` and `training`."""
-    return attention_pair_bias_route(tokens, pair_width, heads, head_width, **options) != REFERENCE
+    sizes = x.shape[-2], x.shape[-1], c_hidden
+    return triangle_multiplicative_update_route(*sizes, dtype=x.dtype, device=x.device) != REFERENCE
+
+
+@dataclass(frozen=True)
+class TriangleMultiplicativeUpdateInferenceRoute:
+    """The kernels fuse every stage or none."""
+
+    projection_owner: str | None
+    projection_masks_fused: bool
+    output_tail_fused: bool
+    complete_fast_path: bool
+    rows: int
+    padded_rows: int
+
+
+def triangle_multiplicative_update_inference_route(
+    batch: int,
+    sequence: int,
+    pair_width: int,
+    c_hidden: int,
+    device: Device,
+    direction: str = "outgoing",
+    precision: Any = None,
+) -> TriangleMultiplicativeUpdateInferenceRoute:
+    sizes = sequence, pair_width, c_hidden
+    route = triangle_multiplicative_update_route(*sizes, batch=batch, device=device)
+    fused, rows = route != REFERENCE, batch * sequence**2
+    return TriangleMultiplicativeUpdateInferenceRoute(
+        route if fused else None, fused, fused, fused, rows,
+        batch * padded(sequence) ** 2 if fused else rows,
+    )  # fmt: skip
+
+
+def attention_pair_bias_shape_is_supported(
+    batch: int,
+    sequence: int,
+    single_dim: int,
+    pair_dim: int,
+    num_heads: int,
+    head_dim: int,
+    device: Device,
+    *,
+    grad: bool,
+    norm_kind: str,
+) -> bool:
+    one_of("norm_kind", norm_kind, NORMS)
+    sizes = sequence, pair_dim, num_heads, head_dim
+    return attention_pair_bias_route(*sizes, batch=batch, device=device, training=grad) != REFERENCE

@@ -27,6 +27,19 @@ def _precision(precision: TriMulPrecision | None) -> str | None:
     return {1: "tf32", 2: "tf32x3", 3: "ieee"}.get(number)
 
 
+def like(x: Tensor, *parameters: Any) -> list[Any]:
+    """Float32 parameters in the dtype of a 16-bit input, which cuEquivariance computes in."""
+    is_narrow = isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16)
+    if not is_narrow or torch.is_autocast_enabled(x.device.type):
+        return list(parameters)
+    return [p.to(x.dtype) if getattr(p, "dtype", None) == torch.float32 else p for p in parameters]
+
+
+def _layers_like(x: Tensor, parameters: dict[str, Any]) -> dict[str, Any]:
+    layers = {name: p for name, p in parameters.items() if not name.startswith("norm")}
+    return parameters | dict(zip(layers, like(x, *layers.values()), strict=True))
+
+
 def triangle_multiplicative_update(
     x: Tensor,
     direction: str = "outgoing",
@@ -47,11 +60,12 @@ def triangle_multiplicative_update(
     precision: TriMulPrecision | None = None,
 ) -> Tensor:
     """`ops.triangle_multiplication`. The four matrices must be given."""
-    matrices: dict[str, Any] = {"p_in_weight": p_in_weight, "g_in_weight": g_in_weight}
-    matrices |= {"p_out_weight": p_out_weight, "g_out_weight": g_out_weight}
+    layers: dict[str, Any] = {"p_in_weight": p_in_weight, "g_in_weight": g_in_weight}
+    layers |= {"p_out_weight": p_out_weight, "g_out_weight": g_out_weight}
+    layers |= {"p_in_bias": p_in_bias, "g_in_bias": g_in_bias}
+    layers |= {"p_out_bias": p_out_bias, "g_out_bias": g_out_bias}
     return ops.triangle_multiplication(
-        x, mask, **matrices,
-        p_in_bias=p_in_bias, g_in_bias=g_in_bias, p_out_bias=p_out_bias, g_out_bias=g_out_bias,
+        x, mask, **_layers_like(x, layers),
         norm_in_weight=norm_in_weight, norm_in_bias=norm_in_bias,
         norm_out_weight=norm_out_weight, norm_out_bias=norm_out_bias,
         direction=direction, eps=eps, precision=_precision(precision),
@@ -69,8 +83,21 @@ def triangle_multiplicative_update_split(
 ) -> Tensor:
     """With the parameters of `ops.triangle_multiplication_split`, such as `a_p_weight` [C, Z]."""
     return ops.triangle_multiplication_split(
-        x, mask, **parameters, direction=direction, eps=eps, precision=_precision(precision)
-    )
+        x, mask, **_layers_like(x, parameters),
+        direction=direction, eps=eps, precision=_precision(precision),
+    )  # fmt: skip
+
+
+def triangle_multiplicative_update_split_parameters(
+    x: Tensor, direction: str, mask: Tensor | None, norm_in_weight: Any, norm_in_bias: Any,
+    a_p_weight: Tensor, a_p_bias: Any, a_g_weight: Tensor, a_g_bias: Any,
+    b_p_weight: Tensor, b_p_bias: Any, b_g_weight: Tensor, b_g_bias: Any,
+    norm_out_weight: Any, norm_out_bias: Any,
+    p_out_weight: Tensor, p_out_bias: Any, g_out_weight: Tensor, g_out_bias: Any,
+    eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    """The same, by position."""
+    return triangle_multiplicative_update_split(**locals())
 
 
 def stack_triangle_parameters(
@@ -118,7 +145,7 @@ def triangle_attention(
     """`ops.triangle_attention`, or with `return_aux` `ops.triangle_attention_aux`.
 
     `bias` is [B, 1, H, Q, K], `mask` [B, N, 1, 1, K] and `kv_lengths` [B, N, 1, 1, 1]. A batch of 1
-    may be left out.
+    may be left out. A row of length 0 has statistics of 0.
     """
     given = (
         _five_axes("q", q, "BNHQA"),
@@ -131,7 +158,7 @@ def triangle_attention(
     if not return_aux:
         return ops.triangle_attention(*given, scale=scale).view(q.shape)
     out, lse, greatest = ops.triangle_attention_aux(*given, scale=scale)
-    return out.view(q.shape), lse, greatest
+    return out.view(q.shape), *(x.masked_fill(greatest.isneginf(), 0) for x in (lse, greatest))
 
 
 def mask_to_kv_lengths(mask: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opsreg import ops
-from opsreg.compat.meta.hammer import HammerKernel
+from opsreg.compat.meta.hammer import HammerKernel, time_rows
 from opsreg.errors import ArgumentError
 from opsreg.ops.expect import INTEGERS, Shapes, fails, one_of
 
@@ -206,7 +206,7 @@ def add_timestamp_positional_embeddings(
         num_targets = 2 * num_targets
     return ops.hstu_position_time(
         seq_embeddings, seq_offsets, timestamps,
-        position_embeddings_weight, timestamp_embeddings_weight, num_targets,
+        position_embeddings_weight, time_rows(timestamp_embeddings_weight, kernel), num_targets,
         alpha=alpha, context=max_contextual_seq_len, time_buckets=time_bucket_fn,
     )  # fmt: skip
 

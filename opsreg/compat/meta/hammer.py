@@ -1,8 +1,8 @@
-"""Meta's switches for choosing a kernel. They are kept and read back, and choose nothing."""
+"""Meta's switches for choosing a kernel. They choose only where its kernels differ."""
 
 import enum
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class HammerKernel(enum.Enum):
@@ -37,3 +37,8 @@ class HammerModule(nn.Module):
 
     def set_is_inference(self, is_inference: bool) -> None:
         self.recursive_setattr("_is_inference", is_inference)
+
+
+def time_rows(table: Tensor, kernel: HammerKernel | None) -> Tensor:
+    """The rows that Meta reads. Its PyTorch path stops at row D - 1, for a width of D."""
+    return table[: table.shape[-1]] if getattr(kernel, "name", None) == "PYTORCH" else table

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from opsreg import ops
 from opsreg.compat.meta.functions import even_shares
-from opsreg.compat.meta.hammer import HammerModule
+from opsreg.compat.meta.hammer import HammerModule, time_rows
 from opsreg.errors import ArgumentError
 from opsreg.lowering.validation import check_bound
 from opsreg.nn import HSTUConfig
@@ -212,8 +212,9 @@ class HSTUPositionalEncoder(HammerModule):
         num_targets: Tensor | None,
     ) -> Tensor:
         positions = self._position_embeddings_weight
+        times = time_rows(self._timestamp_embeddings_weight, self._hammer_kernel)
         return ops.hstu_position_time(
             seq_embeddings, seq_offsets, seq_timestamps,
-            positions, self._timestamp_embeddings_weight, num_targets,
+            positions, times, num_targets,
             alpha=positions.shape[1] ** 0.5, context=self._contextual_seq_len,
         )  # fmt: skip

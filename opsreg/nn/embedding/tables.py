@@ -247,11 +247,15 @@ class DynamicEmbeddingCollection(Tables):
         at = torch.arange(values.shape[0], device=values.device)
         tables = self.feature_tables[torch.searchsorted(ends, at, right=True)]
         tables = tables.masked_fill(offsets[0] < 0, UNKNOWN)
-        rows = self._read(values, tables, scores, offsets if self.pooling else None)
+        # The sum of a mean may be past float16's range.
+        is_narrow = self.pooling == "mean" and self.trainer.stand_in.dtype == torch.float16
+        bags = offsets if self.pooling and not is_narrow else None
+        rows = self._read(values, tables, scores, bags)
         if self.pooling is None:
             return rows
         if self.pooling == "mean":
-            rows = rows / lengths.clamp(min=1)[:, None]
+            sums = embedding_gather(rows.float(), at, offsets) if is_narrow else rows
+            rows = (sums / lengths.clamp(min=1)[:, None]).to(rows.dtype)
         return torch.cat(rows.view(features, users, self.dim).unbind(), 1)
 
     def counts(self, table: str) -> Counts:

@@ -9,6 +9,7 @@ from opsreg.errors import ArgumentError
 from opsreg.ops import pair_bias, pair_bias_attention, pair_update_bias
 from opsreg.ops.expect import FLOATS, Shapes, at_least, fails, one_of
 from opsreg.ops.pair.bias import masked
+from opsreg.ops.pair.norm import widened
 
 NORMS: dict[str, type[nn.Module]] = {"layer_norm": nn.LayerNorm, "rms_norm": nn.RMSNorm}
 
@@ -53,7 +54,7 @@ def projected(
         return pair, masked(out, **masking) if masking else out
     given: dict[str, Any] = {"weight": linear.weight, "bias": linear.bias, "norm": kind, **masking}
     if norm is not None:
-        eps = torch.finfo(pair.dtype).eps if norm.eps is None else norm.eps
+        eps = torch.finfo(widened(pair[:0]).dtype).eps if norm.eps is None else norm.eps
         given |= {"norm_weight": norm.weight, "norm_bias": getattr(norm, "bias", None), "eps": eps}
     return (
         (pair, pair_bias(pair, **given))

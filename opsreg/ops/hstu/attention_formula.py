@@ -7,6 +7,7 @@ from torch import Tensor
 from opsreg.kernels.hstu.attention.blocks import Block
 from opsreg.kernels.hstu.attention.problem import TIME_BUCKET_STEP, Problem
 from opsreg.ops.jagged.rows import locate, pad, room_for, spoil, unpad
+from opsreg.ops.ranges import roomy
 
 
 def padded(p: Problem) -> Tensor:
@@ -31,7 +32,8 @@ def padded(p: Problem) -> Tensor:
 def attend(p: Problem, block: Block) -> Tensor:
     """Σ_j allowed(i, j) · silu(alpha · q[i]·k[j] + bias(i, j)) · v[j], as [B, M, H, V]."""
     i, j = block.positions[:, :, None], torch.arange(block.k.shape[1], device=p.q.device)
-    scores = p.alpha * (block.q.transpose(1, 2) @ block.k.permute(0, 2, 3, 1))  # [B, H, M, N]
+    scores = roomy(block.q).transpose(1, 2) @ roomy(block.k).permute(0, 2, 3, 1)  # [B, H, M, N]
+    scores = (p.alpha * scores).to(p.q.dtype)
     if p.position_bias is not None:
         bias = _look_up(p.position_bias, p.position_bias.shape[0] // 2 + j - i)
         scores = scores + bias.to(scores.dtype)[:, None]
@@ -40,16 +42,16 @@ def attend(p: Problem, block: Block) -> Tensor:
         bias = _look_up(p.time_bias, (gap.clamp(min=1).log() / TIME_BUCKET_STEP).long())
         scores = scores + bias.to(scores.dtype)[:, None]
     weights = torch.where(_allowed(p, block, i, j)[:, None], F.silu(scores), 0)
-    return (F.dropout(weights, p.dropout) @ block.v.transpose(1, 2)).transpose(1, 2)
+    return (roomy(F.dropout(weights, p.dropout)) @ roomy(block.v).transpose(1, 2)).transpose(1, 2)
 
 
 def scaled(p: Problem, sums: Tensor) -> Tensor:
     """`sums` [T, H, V] times scale / divisor."""
     if p.scale is None:
-        return sums / p.divisor
+        return (sums / p.divisor).to(p.q.dtype)
     _, _, owned = locate(p.q_offsets, sums.shape[0])
     scale = torch.where(owned, p.scale, 0)[:, None, None]
-    return (sums * scale / p.divisor).to(sums.dtype)
+    return (sums * scale / p.divisor).to(p.q.dtype)
 
 
 def _allowed(p: Problem, block: Block, i: Tensor, j: Tensor) -> Tensor:

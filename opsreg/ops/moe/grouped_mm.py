@@ -12,6 +12,7 @@ from opsreg.kernels.moe.outer import gradient_like, grouped_outer
 from opsreg.kernels.moe.product import grouped_product
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, fits_int32
 from opsreg.ops.jagged.rows import Tiling
+from opsreg.ops.ranges import roomy
 from opsreg.registry.requirements import Requirement, dtypes, eager_cpu, gpu
 
 
@@ -31,8 +32,9 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
     if b.ndim == 3:
         return by_rows(a, b, offs)
     tiles = _tiling(offs, b.shape[0])
-    parts = tiles.pad(a.T).mT @ tiles.pad(b)
-    return a.new_zeros(offs.shape[0], *parts.shape[1:]).index_add(0, tiles.sequence, parts)
+    parts = roomy(tiles.pad(a.T)).mT @ roomy(tiles.pad(b))
+    sums = parts.new_zeros(offs.shape[0], *parts.shape[1:]).index_add(0, tiles.sequence, parts)
+    return sums.to(a.dtype)
 
 
 def _tiling(offs: Tensor, rows: int) -> Tiling:
@@ -77,7 +79,7 @@ def _(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
 @grouped_mm.ends
 def _(a: Tensor, b: Tensor, offs: Tensor | None) -> dict[str, tuple[Any, str]]:
     divided = b.shape[1] if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1]
-    return {"offs": (divided, "the entries of the axis that it divides")}
+    return {"offs": (divided, "the axis that it divides")}
 
 
 def _forward(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:

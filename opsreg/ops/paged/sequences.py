@@ -11,6 +11,7 @@ from opsreg.kernels.paged.attention.launchers import UNBOUNDED
 from opsreg.ops.expect import INTEGERS, Shapes, at_least
 from opsreg.ops.jagged.rows import Tiling
 from opsreg.ops.paged.rows import read, slots_at
+from opsreg.ops.ranges import roomy
 from opsreg.registry.entry import Bound
 
 
@@ -37,7 +38,7 @@ def attend(
         for cache in (*key_caches, value_cache)
     )
     grouped = tiles.pad(q).unflatten(2, (key_heads, -1))
-    scores = torch.einsum("tihgd,tjhd->thgij", grouped, torch.cat(parts, dim=3))
+    scores = torch.einsum("tihgd,tjhd->thgij", roomy(grouped), roomy(torch.cat(parts, dim=3)))
     scores = scale * scores.to(torch.promote_types(q.dtype, torch.float32))
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)

@@ -17,6 +17,7 @@ from opsreg.kernels.products import PASSES
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of
 from opsreg.ops.pair import spellings
 from opsreg.ops.pair.norm import normalize
+from opsreg.ops.ranges import roomy
 from opsreg.registry.requirements import Requirement, at_most, dtypes, gpu
 
 _NORMS = ("norm_in_weight", "norm_in_bias", "norm_out_weight", "norm_out_bias")
@@ -106,7 +107,7 @@ def _update(given: Mapping[str, Any], sides: list[tuple[str, str]]) -> Tensor:
     if mask is not None:
         factor = mask[..., None]
         ab = ab.where(factor, 0) if mask.dtype == torch.bool else (ab * factor).to(working)
-    a, b = ab.chunk(2, dim=-1)
+    a, b = roomy(ab).chunk(2, dim=-1)
     t = spellings.product(a, b, given["direction"])
     out = linear("g_out", y).sigmoid() * linear("p_out", norm("norm_out", t))
     return out.to(dtype).contiguous()

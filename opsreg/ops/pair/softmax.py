@@ -5,6 +5,7 @@ from torch import Tensor
 
 from opsreg.kernels.pair.attention.prepare import LOW_BIAS
 from opsreg.ops.pair.norm import widened
+from opsreg.ops.ranges import roomy
 
 
 def lift(bias: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def greatest(x: Tensor) -> Tensor:
 
 
 def products(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    return widened(q @ k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return widened(roomy(q) @ roomy(k).mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 def weighted_mean(scores: Tensor, v: Tensor) -> Tensor:

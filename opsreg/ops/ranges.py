@@ -1,0 +1,9 @@
+"""Keeps sums that are yet to be scaled or normalised from overflowing."""
+
+import torch
+from torch import Tensor
+
+
+def roomy(x: Tensor) -> Tensor:
+    """In float32 if it is float16, whose range ends at 65,504."""
+    return x.float() if x.dtype == torch.float16 else x
