@@ -66,8 +66,13 @@ def measured(name: str, work: Work, batches: Iterator[Tensor]) -> None:
 def run(keys: int, count: int, dim: int) -> None:
     table = DynamicEmbedding(dim, keys * 8 // 5, lr=LR, eps=EPS, device="cuda")
     every, grad = torch.arange(keys, device="cuda"), torch.randn(count, dim, device="cuda")
-    with torch.no_grad():
-        static = Static(torch.cat([table(scattered(part)) for part in every.split(2**20)]), grad)
+
+    def insert(ids: Tensor) -> Tensor:
+        first_rows = table(ids).detach()
+        table.step()
+        return first_rows
+
+    static = Static(torch.cat([insert(scattered(part)) for part in every.split(2**20)]), grad)
     rows = [zipf(keys, count) for _ in range(BATCHES)]
     by_row, by_id = itertools.cycle(rows), itertools.cycle([scattered(x) for x in rows])
 
@@ -83,7 +88,7 @@ def run(keys: int, count: int, dim: int) -> None:
         table.train()
     spare = sum(x.nbytes for x in table.buffers()) / table.counts().capacity - 4 * (dim + 1)
     print(f"{table.counts()}; {len(rows[0].unique()):,} distinct ids in a batch")
-    print(f"{spare:.2f} bytes for each slot beside its row and its optimizer's state")
+    print(f"{spare:.2f} bytes for each row beside its values and its optimizer's state")
 
     print(f"{'':44} {'wall ms':>8} {'GPU ms':>8} {'MiB':>6}")
     measured("static lookup, F.embedding", lambda x: F.embedding(x, static.weight), by_row)
@@ -95,9 +100,8 @@ def run(keys: int, count: int, dim: int) -> None:
     measured("dynamic step", step, by_id)
     # Each batch's ids are new, so the table fills, and from then on evicts for every one.
     strangers = (ids + n for n, ids in enumerate(by_id, start=1))
-    with torch.no_grad():
-        for ids in itertools.islice(strangers, 2 * keys // len(rows[0].unique())):
-            table(ids)
+    for ids in itertools.islice(strangers, 2 * keys // len(rows[0].unique())):
+        insert(ids)
     measured("dynamic step, evicting for every id", step, strangers)
 
 

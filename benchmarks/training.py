@@ -61,8 +61,6 @@ def trainer(stage: str) -> Callable[[], Tensor]:
                     loss = model.loss(forward(*inputs), labels)
                 (loss * users / USERS).backward()
         optimizer.step()
-        if table is not None:
-            table.step()
         return loss.detach()
 
     return step

@@ -116,7 +116,6 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            items.step()
             losses.append(loss.detach())
         say(f"epoch {epoch + 1:2}  loss {torch.stack(losses).mean():.4f}  {items.counts()}")
         if options.checkpoint:

@@ -141,7 +141,7 @@ def _numbered(results: Sequence[Any]) -> dict[str, Any]:
 
 def _epsilon(manifest: Manifest) -> float:
     """A manifest may lack it."""
-    named = (*manifest.tensors, *manifest.outputs, *manifest.weights)
+    named: list[Any] = [*manifest.tensors, *manifest.outputs, *manifest.weights]
     dtypes = [getattr(torch, x.dtype) for x in named if x.dtype]
     steps = (torch.finfo(x).eps for x in dtypes if x.is_floating_point)
     return manifest.epsilon or max(steps, default=0.0)

@@ -75,7 +75,7 @@ class _Recorder(TorchDispatchMode):
             return f"#{number}"
         with _disable_current_modes():
             data = real.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        return f"#{number} {real.dtype} {real.shape} {hashlib.sha256(data).hexdigest()}"
+        return f"#{number} {real.dtype} {real.shape} {hashlib.sha256(data.data).hexdigest()}"
 
 
 def _with_sources(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from opsreg.testing.accuracy import NotRun, require
 GRID_LIMIT = 65_535
 _MOST_ACCESSES = 300
 _SPACING = 2**48
+_MARGIN = 2**24
+"""Without its true inputs a kernel may run on past an end. An overflow lands much farther off."""
 
 Extent = tuple[int, int]
 
@@ -66,8 +68,9 @@ def run_last_programs(function: Any, grid: tuple[int, ...], arguments: dict[str,
     def pointer(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
             return x
-        extents.append(extent(x, _SPACING * (len(extents) + 1)))
-        kind, address = interpreter._implicit_cvt(x).dtype, numpy.array(extents[-1][:1], "uint64")
+        start, end = extent(x, _SPACING * (len(extents) + 1))
+        extents.append((start - _MARGIN, end + _MARGIN))
+        kind, address = interpreter._implicit_cvt(x).dtype, numpy.array([start], "uint64")
         return tl.tensor(interpreter.TensorHandle(address, kind), kind)
 
     def zeros(access: str, pointers: Any, args: Any) -> Any:

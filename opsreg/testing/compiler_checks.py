@@ -164,7 +164,7 @@ def _batched_names(trial: Trial) -> set[str]:
         return set()
     torch.compiler.reset()
     _mark_like_the_first(tensors)
-    sizes = []
+    sizes: list[Any] = []
 
     def backend(module: torch.fx.GraphModule, _: Any) -> Any:
         inputs = (node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder"))

@@ -39,7 +39,7 @@ def interpreting(function: Any) -> Iterator[None]:
     modules = importlib.import_module("triton.language.extra.libdevice"), tl.extra.cuda.libdevice
     with ExitStack() as stack:
         for scope in (function.__globals__, *map(vars, modules)):
-            found = {name: scope.get(name) for name in function.__code__.co_names}
+            found: dict[str, Any] = {name: scope.get(name) for name in function.__code__.co_names}
             if own := {n: _stand_in(x.__name__) for n, x in found.items() if _is_libdevices(x)}:
                 stack.callback(scope.update, {name: found[name] for name in own})
                 scope.update(own)

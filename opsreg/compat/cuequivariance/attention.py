@@ -88,8 +88,8 @@ def attention_pair_bias(
     else:
         shapes.expect("pair_repr", pair_repr, "batch tokens tokens pair_width", FLOATS)
         shapes.expect("w_proj_z", w_proj_z, "heads pair_width", FLOATS)
-        projection = like(pair_repr, w_proj_z, b_proj_z)
-        bias = ops.pair_bias(pair_repr, *projection, w_ln_z, b_ln_z, norm=norm_kind, eps=eps)  # type: ignore[call-arg]
+        w_z, b_z = like(pair_repr, w_proj_z, b_proj_z)
+        bias = ops.pair_bias(pair_repr, w_z, b_z, w_ln_z, b_ln_z, norm=norm_kind, eps=eps)
 
     a = normalize(single_repr, w_ln_a, b_ln_a, eps, norm_kind).to(single_repr.dtype)
     offsets = [weights["q"].new_zeros(shapes["inner"]) if b is None else b for b in biases.values()]
@@ -128,8 +128,9 @@ def attention_pair_bias_packed(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """With q, k and v from one weight [3HA, D] and bias. The rest go on from `w_proj_g`."""
+    rest: tuple[Any, ...] = (None,) * 4 + args if args else args
     return attention_pair_bias(
-        single_repr, pair_repr, mask, num_heads, w_ln_a, b_ln_a, *[None] * 4 * bool(args), *args,
+        single_repr, pair_repr, mask, num_heads, w_ln_a, b_ln_a, *rest,
         **kwargs, w_proj_qkv=w_proj_qkv, b_proj_qkv=b_proj_qkv,
     )  # fmt: skip
 
