@@ -28,9 +28,9 @@ def spoil_kernel(out, offsets, stride, count, most, size, BLOCK: tl.constexpr):
         is_bad |= (offset < before) | (offset > most)
     if tl.max(is_bad.to(tl.int32)) > 0:
         nan = tl.full((BLOCK,), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
-        for first in range(0, size, BLOCK):
-            at = block_range(first, BLOCK)
-            tl.store(out + at, nan, at < size)
+        for start in range(0, size, BLOCK):
+            element = block_range(start, BLOCK)
+            tl.store(out + element, nan, element < size)
 
 
 def spoil(out: Tensor, offsets: Tensor, most: Any) -> None:

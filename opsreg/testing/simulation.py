@@ -152,6 +152,7 @@ def _interpreting() -> Iterator[list[Launch]]:
         patch.object(kind, "run", run),
         patch.object(builder, "options", options),
         patch.object(interpreter, "_get_np_dtype", _by_name(interpreter._get_np_dtype)),
+        patch.object(interpreter, "_patch_lang_tensor", _indexing(interpreter._patch_lang_tensor)),
     ):
         yield launches
 
@@ -179,6 +180,16 @@ def _by_name(numpy_dtype: Any) -> Any:
         return known[name]
 
     return remembered
+
+
+def _indexing(patch_tensor: Any) -> Any:
+    """Triton 3.6 takes `int` of an array with an axis, which NumPy refuses from 2.4 on."""
+
+    def patched(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    return patched
 
 
 @functools.cache

@@ -117,7 +117,7 @@ def test_lengths_stand_for_a_right_padded_mask_with_or_without_a_batch():
     assert (lengths.dtype, lengths.tolist()) == (torch.int32, [[[[[2]]], [[[1]]]]])
     got = cue.triangle_attention(q, k, v, bias, kv_lengths=lengths)
     expected = cue.triangle_attention(q[None], k[None], v[None], bias[None], mask[None])
-    torch.testing.assert_close(got, expected[0])
+    torch.testing.assert_close(got, expected)
     with pytest.raises(ValueError, match="row 0 of entry 0 has a valid key after the masked key 0"):
         cue.mask_to_kv_lengths(mask.flip(3))
     with pytest.raises(ValueError, match=r"must be \[B, N, 1, 1, K\]"):

@@ -145,7 +145,7 @@ def triangle_attention(
     """`ops.triangle_attention`, or with `return_aux` `ops.triangle_attention_aux`.
 
     `bias` is [B, 1, H, Q, K], `mask` [B, N, 1, 1, K] and `kv_lengths` [B, N, 1, 1, 1]. A batch of 1
-    may be left out. A row of length 0 has statistics of 0.
+    may be left out, and the results have it even so. A row of length 0 has statistics of 0.
     """
     given = (
         _five_axes("q", q, "BNHQA"),
@@ -156,9 +156,9 @@ def triangle_attention(
         None if kv_lengths is None else _five_axes("kv_lengths", kv_lengths, "BN111"),
     )
     if not return_aux:
-        return ops.triangle_attention(*given, scale=scale).view(q.shape)
+        return ops.triangle_attention(*given, scale=scale)
     out, lse, greatest = ops.triangle_attention_aux(*given, scale=scale)
-    return out.view(q.shape), *(x.masked_fill(greatest.isneginf(), 0) for x in (lse, greatest))
+    return out, *(x.masked_fill(greatest.isneginf(), 0) for x in (lse, greatest))
 
 
 def mask_to_kv_lengths(mask: Tensor) -> Tensor:
