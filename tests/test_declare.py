@@ -142,7 +142,7 @@ def test_a_bad_declaration_is_named(name):
     assert_expected_inline(
         "\n".join(messages).replace(name, "OP"),
         """\
-name is 'no_namespace', but must be like 'mylib::my_op'
+name is 'no_namespace', but must be like 'mylib::my_op', in ASCII
 autocast is 'half', but must be in ('lower', 'float32', 'promote')
 OP names 'scale', which is not among x, bias
 listed takes a list of tensors; name each instead

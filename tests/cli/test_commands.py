@@ -96,10 +96,10 @@ def test_report_gives_routes_and_reasons(run):
 Routes on sm90, for inference
 
 op                            calls  eager   compile  export  FLOPs
-jagged_offsets                1      triton  triton   triton  0%
+jagged_offsets                1      triton  triton   triton  0.1%
   ranker.py
   lengths int64[0..]
-jagged_offsets                1      triton  triton   triton  0%
+jagged_offsets                1      triton  triton   triton  0.1%
   ranker.py
   lengths int64[0..]
 jagged_concat                 1      triton  triton   triton  0.1%
@@ -192,14 +192,16 @@ repeatable      holds       holds
 bad_arguments   holds       holds
 autocast        holds       holds
 strides         holds       -
+fresh_values    holds       -
 edge_sizes      FAILS 1/1   -
+few_rows        holds       -
 traces          holds       holds
 exports         holds       holds
 opcheck         -           holds
 
 mine::total-fast-edge_sizes-0-float32
   AssertionError: the requirements accept x.shape[1] = 64
-15 of 16 cases hold.""",
+17 of 18 cases hold.""",
     )
 
 
@@ -256,7 +258,7 @@ error: importing absent raised ModuleNotFoundError: No module named 'absent'
 error: models.py has no function 'absent'
 error: models.py:bare returned a Linear, but must return (model, args) or (model, args, dynamic_shapes), with an nn.Module and a tuple
 error: models.py:broken raised KeyError at models.py:11: '[bold]oops'
-error: target is 'h100', but must be one of cpu, interpreter, sm70, sm75, sm80, sm86, sm87, sm89, sm90, sm100, sm103, sm110, sm120, sm121
+error: target is 'h100', but must be one of cpu, interpreter, sm70, sm75, sm80, sm86, sm87, sm89, sm90, sm100, sm103, sm110, sm120, sm121, or a newer GPU
 error: the lock absent.lock cannot be read: No such file or directory
 error: the lock models.py cannot be used: Expecting value: line 2 column 1 (char 1). Restore it, or write it again with --lock
 error: absent.pt2 cannot be read: No such file or directory

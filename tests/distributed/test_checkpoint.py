@@ -3,7 +3,6 @@ import os
 import resource
 import signal
 import sys
-import traceback
 from pathlib import Path
 
 import numpy
@@ -47,9 +46,6 @@ def test_a_save_killed_at_any_write_leaves_a_whole_checkpoint(tmp_path):
             try:
                 sys.addaudithook(die_at_the_nth_write)
                 distributed.save(tmp_path, *versions[1], extra=1)
-            except BaseException:
-                traceback.print_exc(file=sys.stdout)
-                sys.stdout.flush()
             finally:
                 os._exit(0)
         status = os.waitpid(child, 0)[1]

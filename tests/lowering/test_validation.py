@@ -52,7 +52,7 @@ v is sparse or nested, but must be dense
 offsets is of type list, but must be Tensor
 offsets is float32, but must be int32 or int64
 offsets[2] is 8, but offsets must not be negative or fall
-offsets ends at 17, but q has 16 rows
+offsets ends at 17, but must end within the rows of q, 16
 the length of sequence[1] is 12, but must be 0 to max_len, 11
 max_len is of type float, but must be int
 divisor is 0, but must be at least 1
