@@ -10,6 +10,8 @@ from opsreg.kernels.launch import ceil_div, launch, uses_tf32
 
 PASSES = {"ieee": 0, "tf32": 1, "tf32x3": 3}
 """How many TF32 products stand for one in float32."""
+BF16X6 = 6
+"""Six bfloat16 products cost about as much as TF32x3, and are as accurate as float32's own."""
 _BLOCK, _DEPTH = 64, 32
 
 
@@ -25,6 +27,8 @@ def multiply(a, b, acc, PASSES: tl.constexpr):
     """`acc + a @ b` in float32."""
     if PASSES == 3:
         acc = tl.dot(a, b, acc, input_precision="tf32x3")
+    elif PASSES == 6:
+        acc = tl.dot(a, b, acc, input_precision="bf16x6")
     else:
         acc = dot(a, b, acc, PASSES)
     return acc

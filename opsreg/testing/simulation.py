@@ -8,7 +8,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +17,7 @@ import torch
 from opsreg import _triton, targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.jagged.spoil import spoil_kernel
-from opsreg.testing import addresses, libdevice
+from opsreg.testing import addresses, arithmetic, libdevice
 from opsreg.testing.accuracy import NotRun
 
 
@@ -145,15 +145,7 @@ def _interpreting() -> Iterator[list[Launch]]:
             stack.enter_context(_watching_memory(launch))
             interpreter.GridExecutor(function, kernel.arg_names, launch.grid)(*args, **kwargs)
 
-    # Outside its debug mode Triton computes each check for overflow, and then drops it.
-    builder = interpreter.interpreter_builder
-    options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    with (
-        patch.object(kind, "run", run),
-        patch.object(builder, "options", options),
-        patch.object(interpreter, "_get_np_dtype", _by_name(interpreter._get_np_dtype)),
-        patch.object(interpreter, "_patch_lang_tensor", _indexing(interpreter._patch_lang_tensor)),
-    ):
+    with patch.object(kind, "run", run), arithmetic.mended():
         yield launches
 
 
@@ -168,28 +160,6 @@ def _naming_what_it_lacks() -> Iterator[None]:
         if isinstance(cause, NotRun):
             raise cause from None
         raise
-
-
-def _by_name(numpy_dtype: Any) -> Any:
-    """Triton builds its table of dtypes anew for each value, which takes a tenth of the time."""
-    known: dict[str, Any] = {}
-
-    def remembered(kind: Any) -> Any:
-        if (name := kind.scalar.name) not in known:
-            known[name] = numpy_dtype(kind)
-        return known[name]
-
-    return remembered
-
-
-def _indexing(patch_tensor: Any) -> Any:
-    """Triton 3.6 takes `int` of an array with an axis, which NumPy refuses from 2.4 on."""
-
-    def patched(tensor: Any, scope: Any) -> None:
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
-
-    return patched
 
 
 @functools.cache

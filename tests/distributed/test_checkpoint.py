@@ -29,6 +29,7 @@ def state(model, optimizer):
     return model.state_dict(), optimizer.state_dict()["state"]
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch asks CUDA, which a fork cannot")
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_save_killed_at_any_write_leaves_a_whole_checkpoint(tmp_path):
     versions, found = [model_after(1), model_after(3)], []

@@ -10,7 +10,7 @@ from torch import Tensor
 from opsreg.kernels.launch import launch, packed
 from opsreg.kernels.pair.multiplication import stages
 from opsreg.kernels.pair.multiplication.pixels import norm_backward, padded
-from opsreg.kernels.products import passes, product
+from opsreg.kernels.products import BF16X6, PASSES, passes, product
 
 WIDEST = 512
 _LAYERS = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
@@ -44,9 +44,12 @@ class _Problem:
     @classmethod
     def of(cls, x: Tensor, mask: Any, direction: str, eps: float, **rest: Any) -> "_Problem":
         layers = (_Layer(packed(rest[f"{n}_weight"]), packed(rest[f"{n}_bias"])) for n in _LAYERS)
+        least = passes(rest["p_in_weight"], rest["precision"])
+        # Through this many products in a row, TF32x3 breaks the accuracy rule.
+        used = BF16X6 if least == PASSES["tf32x3"] else least
         return cls(
             x.contiguous(), packed(mask), math.prod(x.shape[:-3]), x.shape[-2], float(eps),
-            passes(rest["p_in_weight"], rest["precision"]), direction == "outgoing", *layers,
+            used, direction == "outgoing", *layers,
         )
 
     @property

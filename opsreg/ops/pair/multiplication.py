@@ -53,7 +53,7 @@ def triangle_multiplication(
     dtype, and is not masked. A Boolean mask hides what it covers, even NaN; any other is a factor.
 
     `precision` is the least of float32 products: `"tf32"`, `"tf32x3"` or `"ieee"`. By default it is
-    TF32 if torch allows that, and otherwise TF32x3.
+    TF32 if torch allows that, and otherwise TF32x3, for which the kernels use the finer BF16x6.
     """
     return _update(locals(), [("p_in", "g_in")])
 
