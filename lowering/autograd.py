@@ -40,6 +40,8 @@ class KernelCall:
             inputs = [arguments[name] for name in self.needs_grad]
             outputs = _apply(self, arguments, *inputs)
         else:
+            if self.kernel.backward == "autograd" and not (self.traced or self.entry.mutates):
+                arguments = {name: _aligned(x) for name, x in arguments.items()}
             outputs = self.forward(arguments)[: self.entry.outputs]
             if self.entry.mutates and not self.traced:
                 written = [arguments[name] for name in self.entry.mutates]
@@ -70,6 +72,16 @@ class KernelCall:
             return function(*args, **kwargs)
         finally:
             _torch.trace_launches(before)
+
+
+def _aligned(x: Any) -> Any:
+    """Torch's fused attention fails on misaligned rows whose width would let them be aligned."""
+    if not (isinstance(x, torch.Tensor) and x.ndim > 1 and x.stride(-1) == 1):
+        return x
+    width, *steps = (
+        n * x.itemsize % 16 for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1])
+    )
+    return x.clone(memory_format=torch.contiguous_format) if any(steps) and not width else x
 
 
 class _KernelFunction(torch.autograd.Function):

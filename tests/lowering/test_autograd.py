@@ -105,3 +105,21 @@ def test_a_backward_may_ask_for_a_dtype_without_keeping_the_tensor(op):
     changed.zero_()
     out.sum().backward()
     assert (asked, weight.grad.tolist()) == ([torch.float16], [1, 1])
+
+
+def test_a_kernel_made_of_torchs_own_gets_aligned_rows(name, device):
+    @opsreg.op(name)
+    def attend(x: Tensor) -> Tensor:
+        return (x @ x.mT / 4).softmax(-1) @ x
+
+    seen = []
+
+    @attend.kernel("sdpa", backward="autograd")
+    def _(x):
+        seen.append(x)
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    odd, even = (torch.randn(3, 2, 9, n, device=device) for n in (19, 24))
+    for x in odd[..., :16], even[..., 1:17], even[..., 4:20]:
+        torch.testing.assert_close(attend(x), (x @ x.mT / 4).softmax(-1) @ x)
+    assert [x.stride(2) for x in seen] == [16, 16, 24]
