@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from opsreg import _torch
+from opsreg._torch import patches
 from opsreg.errors import ArgumentError, OpsregError, PackageError
 from opsreg.export import sources
 from opsreg.nn.embedding.tables import Tables
@@ -27,7 +28,7 @@ def for_inference(model: nn.Module) -> Iterator[None]:
     try:
         for module in modes:
             module.training = False
-        with torch.no_grad(), _torch.sizes_from_zero():
+        with torch.no_grad(), patches.sizes_from_zero():
             yield
     finally:
         for module, training in modes.items():

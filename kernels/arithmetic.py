@@ -15,15 +15,6 @@ def program_range(AXIS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def as_float(x):
-    """In float32, a launcher's `varying` number. Inductor would pass a fixed one in float64."""
-    x = tl.where(True, x, x)
-    if x.dtype.is_ptr():
-        x = tl.load(x)
-    return x.to(tl.float32)
-
-
-@triton.jit
 def clamp(x, low, high):
     """`low` wins where the bounds cross."""
     return tl.maximum(tl.minimum(x, high), low)

@@ -1,61 +1,20 @@
 """What every launcher needs. Under tracing a row count is symbolic, and nothing branches on it."""
 
-import contextvars
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsreg import _torch, targets
-from opsreg._triton import triton
-
-
-def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
-    """`wrap_triton(kernel)[grid](...)`, which on torch 2.11 would reject an interpreted kernel.
-
-    An eager launch on a GPU returns Triton's binary.
-    """
-    if _torch.is_wrap_triton_enabled():
-        torch.library.wrap_triton(kernel)[grid](*args, **kwargs)
-    elif 0 not in grid:
-        return kernel[grid](*args, **kwargs)
-    return None
-
-
-def launch_either(
-    kernel: Any, grid: tuple[Any, ...], chosen: dict[str, Any], other: dict[str, Any],
-    *args: Any, **kwargs: Any,
-) -> bool:
-    """Launches with the constants `chosen` for this size of call, and says if that was the first.
-
-    A first eager launch builds the `other` too, so that no later size pauses.
-    """
-    binary = with_scratch(args[0].device, launch, kernel, grid, *args, **kwargs, **chosen)
-    if is_first := is_first_launch(binary):
-        kernel.warmup(*args, grid=(1,), **kwargs, **other)
-    return is_first
-
-
-def with_scratch(device: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls it with an allocator for TMA descriptors, and leaves the user's own alone."""
-
-    def run() -> Any:
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
-        return function(*args, **kwargs)
-
-    return contextvars.copy_context().run(run)
 
 
 def is_describable(x: Tensor) -> bool:
-    """Whether TMA may load `x`, whose last axis has adjacent elements.
-
-    Not in a package, where torch 2.11 would allocate the descriptors of one program for all.
-    """
-    if targets.of(x.device).arch < 90 or _torch.launching_from_cpp():
+    """Whether TMA may load `x`, whose last axis has adjacent elements."""
+    if targets.of(x.device).arch < 90:
         return False
     steps = [x.stride(n) for n in range(x.ndim - 1)]
     aligned = all(is_multiple(n, 8) for n in (*steps, x.storage_offset()))
-    return aligned and min(map(hint, (*steps, x.shape[-1]))) > 0
+    return aligned and all(hint(n) > 0 for n in (*steps, x.shape[-1]))
 
 
 def multiprocessors(device: torch.device) -> int:
@@ -65,18 +24,9 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def is_first_launch(binary: Any) -> bool:
-    if binary is None or hasattr(binary, "opsreg_launched"):
-        return False
-    binary.opsreg_launched = True
-    return True
-
-
-def varying(x: Any, like: Tensor) -> Any:
-    """A number for a kernel's `as_float`. A symbolic one goes by memory, so is not compiled in."""
-    if isinstance(x, torch.SymFloat):
-        return like.new_ones((), dtype=torch.float32) * x
-    return float(x)
+def varying(x: Any) -> Any:
+    """A float whose value is not compiled in, as it would be by `float`."""
+    return x if isinstance(x, float | torch.SymFloat) else float(x)
 
 
 def ceil_div(size: Any, block: int) -> Any:

@@ -7,16 +7,10 @@ from torch import Tensor
 from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, silu_of_half
-from opsreg.kernels.launch import (
-    ceil_div,
-    launch,
-    packed,
-    power_of_two,
-    unit_stride,
-    uses_fast_tanh,
-)
+from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, uses_fast_tanh
 from opsreg.kernels.scheduling import swizzled
 from opsreg.kernels.tables import Config, Tunable
+from opsreg.launching import launch
 from opsreg.targets import Target
 
 

@@ -6,7 +6,8 @@ from torch import Tensor
 from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, dot
-from opsreg.kernels.launch import ceil_div, launch, uses_tf32
+from opsreg.kernels.launch import ceil_div, uses_tf32
+from opsreg.launching import launch
 
 PASSES = {"ieee": 0, "tf32": 1, "tf32x3": 3}
 """How many TF32 products stand for one in float32."""

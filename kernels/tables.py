@@ -18,6 +18,7 @@ from typing import Any
 
 from opsreg import _files
 from opsreg.errors import TuningError
+from opsreg.launching import replay
 from opsreg.targets import Target
 
 FORMAT = 1
@@ -75,7 +76,8 @@ def choosing(chooser: Chooser) -> Iterator[None]:
     """Asks `chooser` first, on this thread."""
     before, _state.chooser = _state.chooser, chooser
     try:
-        yield
+        with replay.suspended():
+            yield
     finally:
         _state.chooser = before
 
@@ -99,6 +101,7 @@ def contents() -> dict[Path, bytes]:
 def forget() -> None:
     for cached in (contents, _tables, _look_up):
         cached.cache_clear()
+    replay.forget()
 
 
 def read(path: Path) -> Table:

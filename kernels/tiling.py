@@ -10,7 +10,8 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp
-from opsreg.kernels.launch import launch, packed
+from opsreg.kernels.launch import packed
+from opsreg.launching import launch
 
 
 @triton.jit

@@ -1,75 +1,116 @@
 """Runs a kernel, under autograd if gradients are needed.
 
-Eager and traced calls take the same path. They differ only in whether `wrap_triton` makes a
-launch or records it for Inductor.
+Eager and traced calls take the same path. They differ only in who is handed the launches.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from opsreg import _torch
+from opsreg import _torch, targets
 from opsreg.errors import DeclarationError, RouteError
+from opsreg.launching import carrier
+from opsreg.launching.replay import Replay, facts
 from opsreg.lowering.unchecked import spoiled_on_gpu
 from opsreg.lowering.validation import as_tuple
 from opsreg.registry.call import Arguments
-from opsreg.registry.entry import Entry, Function, Kernel
+from opsreg.registry.entry import Entry, Kernel
 
 NEEDS_GRAD = "needs_grad"
 TRAITS = ("shape", "dtype")
 """What a backward may take of a tensor, as `<tensor>_<trait>`, without keeping it."""
 
 
-@dataclass(frozen=True, slots=True)
 class KernelCall:
-    """A kernel, ready for any arguments with the facts that it was chosen on."""
+    """A kernel, ready for any arguments with the static facts that it was chosen on.
 
-    entry: Entry
-    kernel: Kernel
-    needs_grad: tuple[str, ...]
-    traced: bool
-    spoils: bool
-    """Whether it overwrites its outputs itself where offsets are bad."""
+    With `spoils` it overwrites its outputs itself where offsets are bad.
+    """
+
+    def __init__(
+        self,
+        entry: Entry,
+        kernel: Kernel,
+        needs_grad: tuple[str, ...],
+        *,
+        traced: bool,
+        spoils: bool,
+    ) -> None:
+        self.entry, self.kernel, self.needs_grad = entry, kernel, needs_grad
+        self._traced, self._spoils = traced, spoils
+        self._forwards = Replay(self._forward) if kernel.replay and not traced else None
+        self._backwards: dict[Any, Replay] = {}
 
     def __str__(self) -> str:
         return f"{self.entry.name}'s kernel {self.kernel.name!r}"
 
     def __call__(self, arguments: Arguments) -> Any:
-        if self.needs_grad and self.kernel.backward != "autograd":
-            inputs = [arguments[name] for name in self.needs_grad]
-            outputs = _apply(self, arguments, *inputs)
+        entry, is_torchs = self.entry, self.kernel.backward == "autograd"
+        if self.needs_grad and not is_torchs:
+            outputs = _apply(self, arguments, *[arguments[name] for name in self.needs_grad])
         else:
-            if self.kernel.backward == "autograd" and not (self.traced or self.entry.mutates):
+            if is_torchs and not (self._traced or entry.mutates):
                 arguments = {name: _aligned(x) for name, x in arguments.items()}
-            outputs = self.forward(arguments)[: self.entry.outputs]
-            if self.entry.mutates and not self.traced:
-                written = [arguments[name] for name in self.entry.mutates]
+            outputs = self.forward(arguments)
+            if entry.mutates and not self._traced:
+                written = [arguments[name] for name in entry.mutates]
                 torch.autograd.graph.increment_version([x for x in written if x is not None])
-        return outputs[0] if len(outputs) == 1 else outputs or None
+        return outputs[0] if entry.outputs == 1 else outputs[: entry.outputs] or None
 
     def forward(self, arguments: Arguments) -> tuple[Any, ...]:
         """The op's outputs, then the tensors that the kernel saves."""
-        kernel, given = self.kernel, arguments
-        if NEEDS_GRAD in kernel.forward_takes:
-            arguments = {NEEDS_GRAD: self.needs_grad, **arguments}
-        if len(kernel.forward_takes) < len(arguments):
-            arguments = {name: arguments[name] for name in kernel.forward_takes}
-        results = as_tuple(self.launching(kernel.forward, (), arguments))
-        if len(results) != self.entry.outputs + len(kernel.saves):
+        return self._forwards.run(arguments) if self._forwards else self._forward(arguments)
+
+    def backward(self, grad_outputs: tuple[Any, ...], kept: dict[str, Any]) -> Any:
+        """The gradients of the tensors that need one."""
+        given = dict(enumerate(grad_outputs)) | kept
+        if self._forwards is None:
+            return self._backward(given)
+        key = (
+            _torch.deterministic(),
+            _torch.tf32_enabled(),
+            targets.assumed(),
+            facts(given.values()),
+        )
+        if key not in self._backwards:
+            self._backwards[key] = Replay(self._backward)
+        return self._backwards[key].run(given)
+
+    def _forward(self, arguments: Arguments) -> tuple[Any, ...]:
+        entry, kernel, known = self.entry, self.kernel, {NEEDS_GRAD: self.needs_grad, **arguments}
+        taken = {name: known[name] for name in kernel.forward_takes}
+        results = as_tuple(self._launching(arguments, lambda: kernel.forward(**taken)))
+        if len(results) != entry.outputs + len(kernel.saves):
             raise DeclarationError(
-                f"{self} returned {len(results)} values, but the op has {self.entry.outputs} "
+                f"{self} returned {len(results)} values, but the op has {entry.outputs} "
                 f"outputs and the kernel saves {len(kernel.saves)} more"
             )
-        if self.spoils:
-            outputs, saved = results[: self.entry.outputs], results[self.entry.outputs :]
-            return *self.launching(spoiled_on_gpu, (self.entry, given, outputs), {}), *saved
-        return results
+        if not self._spoils:
+            return results
+        outputs, saved = results[: entry.outputs], results[entry.outputs :]
+        return *self._launching({}, lambda: spoiled_on_gpu(entry, arguments, outputs)), *saved
 
-    def launching(self, function: Function, args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        before = _torch.trace_launches(self.traced)
+    def _backward(self, given: dict[Any, Any]) -> tuple[Any, ...]:
+        """`given` has the outputs' gradients by number, and what was kept by name."""
+        backward: Any = self.kernel.backward
+        grad_outputs = [given[n] for n in range(self.entry.outputs)]
+        kept = {name: given[name] for name in self.kernel.backward_takes}
+        grads = self._launching(given, lambda: backward(*grad_outputs, **kept))
+        if not isinstance(grads, dict):
+            grads = dict(zip(self.entry.tensors, as_tuple(grads), strict=False))
+        for name in self.needs_grad:
+            if grads.get(name) is None:
+                raise DeclarationError(f"the backward of {self} gave no gradient for {name}")
+        return tuple(grads[name] for name in self.needs_grad)
+
+    def _launching(self, given: Arguments, launcher: Callable[[], Any]) -> Any:
+        before = _torch.trace_launches(False)  # `wrap_triton` then gives the kernel itself.
         try:
-            return function(*args, **kwargs)
+            if not self._traced:
+                return launcher()
+            with carrier.tracing(x for name, x in given.items() if name not in self.entry.mutates):
+                return launcher()
         finally:
             _torch.trace_launches(before)
 
@@ -114,13 +155,7 @@ class _KernelFunction(torch.autograd.Function):
             )
         kept = dict(zip(names, ctx.saved_tensors, strict=True), **constants)
         with _torch.autocast_disabled():
-            grads = call.launching(call.kernel.backward, grad_outputs, kept)
-        if not isinstance(grads, dict):
-            grads = dict(zip(call.entry.tensors, as_tuple(grads), strict=False))
-        for name in call.needs_grad:
-            if grads.get(name) is None:
-                raise DeclarationError(f"the backward of {call} gave no gradient for {name}")
-        return None, None, *(grads[name] for name in call.needs_grad)
+            return None, None, *call.backward(grad_outputs, kept)
 
 
 _apply = _torch.bare_apply(_KernelFunction)

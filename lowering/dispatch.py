@@ -10,17 +10,17 @@ import torch
 
 from opsreg import _torch, _triton, targets
 from opsreg._torch import compiling
+from opsreg.launching.replay import Replay, facts
 from opsreg.lowering import autocast, freshness, unchecked, validation
+from opsreg.lowering.accepted import AcceptedSizes
 from opsreg.lowering.autograd import KernelCall
 from opsreg.registry import pins
-from opsreg.registry.call import Arguments, Mode, describe
+from opsreg.registry.call import Arguments, Call, Mode, describe
 from opsreg.registry.entry import REFERENCE, Entry
 from opsreg.registry.routing import Decision, route
 from opsreg.registry.symbolic import at_example_sizes
 
-_MOST_PLANS = 1024
-_SCALARS = frozenset({type(None), bool, int, float, str})
-
+_MOST_PREPARED = 1024
 
 Watcher = Callable[[Entry, Arguments], Any]
 
@@ -33,18 +33,59 @@ _state = _State()
 
 
 @dataclass(slots=True)
-class _Plan:
-    """What is worked out once for all calls with the same facts."""
-
+class _Route:
     run: Callable[[Arguments], Any]
-    on_cpu: bool
-    gpu: int | None
-    """The tensors' GPU, if another could be the current one."""
-    has_values: bool
     needs_spoiling: bool
     """Whether bad offsets are yet to be shown in what `run` gives."""
-    unconfirmed: list[tuple[torch.Size, torch.dtype]] | None
-    """What a kernel has yet to be seen returning."""
+
+
+class _Prepared:
+    """An op's eager calls with the same static facts, at any sizes."""
+
+    def __init__(self, entry: Entry, arguments: Arguments) -> None:
+        validation.check_types(entry, arguments)
+        device = validation.common_device(entry, arguments)
+        self._entry, self._call = entry, describe(arguments, targets.of(device), "eager")
+        self._has_values, self._on_cpu = (
+            _has_values(entry, self._call, device),
+            device.type == "cpu",
+        )
+        # Triton launches on the current device.
+        self._gpu = (
+            device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
+        )
+        self._choice = Replay(self._choose, checks_only=True)
+        self._accepted = AcceptedSizes(entry)
+        self._routes: dict[str, _Route] = {}
+
+    def __call__(self, arguments: Arguments) -> Any:
+        if self._gpu is not None and self._gpu != torch.cuda.current_device():
+            with torch.cuda.device(self._gpu):
+                return self(arguments)
+        chosen = self._choice.run(arguments)
+        if is_checked := self._has_values and validation.wants_values_checked(self._on_cpu):
+            validation.check_values(self._entry, arguments)
+        if (taken := self._routes.get(chosen)) is not None:
+            results = taken.run(arguments)
+        else:
+            taken = _route(self._entry, self._call, chosen)
+            results = taken.run(arguments)
+            if chosen != REFERENCE:
+                expected = validation.fake_outputs(self._entry, arguments)
+                validation.check_results(str(taken.run), results, expected)
+            self._routes[chosen] = taken
+        if taken.needs_spoiling and not is_checked:
+            return unchecked.spoiled(self._entry, arguments, results)
+        return results
+
+    def _choose(self, arguments: Arguments) -> str:
+        device = validation.common_device(entry := self._entry, arguments)
+        if entry.fake:
+            validation.fake_outputs(entry, arguments)
+        chosen = _chosen(entry, describe(arguments, self._call.target, "eager"), device)
+        if chosen != REFERENCE and not entry.fake:
+            self._accepted.require(arguments)
+        return chosen
 
 
 def run(entry: Entry, arguments: Arguments) -> Any:
@@ -76,59 +117,28 @@ def explain(
 def _run(entry: Entry, arguments: Arguments) -> Any:
     if _torch.tracer_active():
         return _trace(entry, arguments)
-    try:
-        key = _facts_key(arguments)
-        plan = None if key is None else entry.plans.get(key)
-    except (TypeError, RuntimeError):  # An argument has no hash, or a tensor no strides.
-        if numbers := validation.plain_numbers(entry, arguments):
-            return _run(entry, {**arguments, **numbers})
-        validation.check_types(entry, arguments)
-        validation.common_device(entry, arguments)
-        raise
-    if key is None:
-        return _trace(entry, arguments)
-    if plan is None:
-        if numbers := validation.plain_numbers(entry, arguments):
-            return _run(entry, {**arguments, **numbers})
-        if len(entry.plans) >= _MOST_PLANS:
-            entry.plans.clear()
-        plan = entry.plans[key] = _plan(entry, arguments, "eager")
-    if is_checked := plan.has_values and validation.wants_values_checked(plan.on_cpu):
-        validation.check_values(entry, arguments)
-    if plan.gpu is not None and plan.gpu != torch.cuda.current_device():
-        with torch.cuda.device(plan.gpu):  # Triton launches on the current device.
-            results = plan.run(arguments)
-    else:
-        results = plan.run(arguments)
-    if (expected := plan.unconfirmed) is not None:
-        validation.check_results(str(plan.run), results, expected)
-        plan.unconfirmed = None
-    if plan.needs_spoiling and not is_checked:
-        return unchecked.spoiled(entry, arguments, results)
-    return results
-
-
-def _facts_key(arguments: Arguments) -> tuple[Any, ...] | None:
-    """Everything that a plan depends on, or None if the tensors are a tracer's."""
-    key: list[Any] = [
+    key = (
         pins.current(),
         targets.assumed(),
         torch.is_grad_enabled(),
         _torch.deterministic(),
         _torch.tf32_enabled(),
         _torch.transform_active(),
-    ]
-    for x in arguments.values():
-        kind = type(x)
-        if kind in _SCALARS:
-            key += kind, x
-        elif kind in _torch.TRACING_TENSORS:
-            return None
-        elif kind is torch.Tensor or isinstance(x, torch.Tensor):
-            key += kind, x.shape, x.stride(), x.dtype, x.device, x.requires_grad
-        else:
-            key += kind, tuple(x) if kind is list else x
-    return tuple(key)
+        facts(arguments.values()),
+    )
+    try:
+        prepared = entry.prepared.get(key)
+    except TypeError:  # An argument has no hash.
+        prepared, key = None, None  # type: ignore[assignment]
+    if prepared is None:
+        if any(type(x) in _torch.TRACING_TENSORS for x in arguments.values()):
+            return _trace(entry, arguments)
+        if numbers := validation.plain_numbers(entry, arguments):
+            return _run(entry, {**arguments, **numbers})
+        if len(entry.prepared) >= _MOST_PREPARED:
+            entry.prepared.clear()
+        prepared = entry.prepared[key] = _Prepared(entry, arguments)
+    return prepared(arguments)
 
 
 @contextmanager
@@ -149,46 +159,45 @@ def _trace(entry: Entry, arguments: Arguments) -> Any:
 def routed(entry: Entry, arguments: Arguments) -> Any:
     """A traced call, on its route."""
     mode: Mode = "export" if _torch.exporting() else "compile"
-    plan = _plan(entry, arguments, mode)
-    if mode == "compile" and not _torch.tracer_records():
-        freshness.follow(entry, arguments, lambda given: routed(entry, given))
-    if plan.has_values and mode == "compile" and pins.CHECKED in pins.current().split(","):
-        arguments = unchecked.checked_when_run(entry, arguments)
-    results = plan.run(arguments)
-    return unchecked.spoiled(entry, arguments, results) if plan.needs_spoiling else results
-
-
-def _unrecorded_fake(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]:
-    """On stand-ins: using a traced view may replay it, and the graph must not miss that."""
-    with _torch.unrecorded():
-        return validation.fake_outputs(entry, validation.stand_ins(arguments))
-
-
-def _plan(entry: Entry, arguments: Arguments, mode: Mode) -> _Plan:
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
-    fake = validation.fake_outputs if mode == "eager" else _unrecorded_fake
-    outputs = fake(entry, arguments) if entry.fake else None
+    if entry.fake:
+        _check_unrecorded(entry, arguments)
     call = describe(arguments, targets.of(device), mode)
-    on_meta = device.type == "meta"
-    pinned = REFERENCE if on_meta else pins.route_of(entry.name, pins.current())
-    chosen = route(entry, call, pinned).route
-    has_values = entry.asks_of_values and not (on_meta or call.transformed)
-    several = device.type == "cuda" and mode == "eager" and torch.cuda.device_count() > 1
-    place = device.type == "cpu", device.index if several else None
-    has_offsets = bool(entry.jagged or entry.ends)
-    if chosen == REFERENCE:
-        return _Plan(lambda given: entry.reference(**given), *place, has_values, has_offsets, None)
+    if (chosen := _chosen(entry, call, device)) != REFERENCE and not entry.fake:
+        _check_unrecorded(entry, arguments)
+    if mode == "compile" and not _torch.tracer_records():
+        freshness.follow(entry, arguments, lambda given: routed(entry, given))
+    is_checked = mode == "compile" and pins.CHECKED in pins.current().split(",")
+    if is_checked and _has_values(entry, call, device):
+        arguments = unchecked.checked_when_run(entry, arguments)
+    taken = _route(entry, call, chosen)
+    results = taken.run(arguments)
+    return unchecked.spoiled(entry, arguments, results) if taken.needs_spoiling else results
 
-    if outputs is None:
-        outputs = fake(entry, arguments)
-    kernel = next(k for k in entry.kernels if k.name == chosen)
-    needs_grad = tuple(name for name in entry.tensors if name in call.needs_grad)
+
+def _check_unrecorded(entry: Entry, arguments: Arguments) -> None:
+    """On stand-ins: using a traced view may replay it, and the graph must not miss that."""
+    with _torch.unrecorded():
+        validation.fake_outputs(entry, validation.stand_ins(arguments))
+
+
+def _chosen(entry: Entry, call: Call, device: torch.device) -> str:
+    pinned = REFERENCE if device.type == "meta" else pins.route_of(entry.name, pins.current())
+    return route(entry, call, pinned, worded=False).route
+
+
+def _has_values(entry: Entry, call: Call, device: torch.device) -> bool:
+    return entry.asks_of_values and not (device.type == "meta" or call.transformed)
+
+
+def _route(entry: Entry, call: Call, name: str) -> _Route:
+    has_offsets = bool(entry.jagged or entry.ends)
+    if name == REFERENCE:
+        return _Route(lambda given: entry.reference(**given), has_offsets)
+    kernel = next(k for k in entry.kernels if k.name == name)
+    needs_grad = tuple(tensor for tensor in entry.tensors if tensor in call.needs_grad)
     has_triton = _triton.INSTALLED and (call.target.arch >= 80 or call.target.interpreted)
     spoils = has_offsets and has_triton and kernel.backward != "autograd"
-    if has_triton and mode != "eager":
-        _triton.provide_scratch()
-    return _Plan(
-        KernelCall(entry, kernel, needs_grad, mode != "eager", spoils), *place, has_values,
-        has_offsets and not spoils, [(x.shape, x.dtype) for x in outputs],
-    )  # fmt: skip
+    run = KernelCall(entry, kernel, needs_grad, traced=call.mode != "eager", spoils=spoils)
+    return _Route(run, has_offsets and not spoils)

@@ -124,12 +124,11 @@ def stand_ins(arguments: Arguments, device: str | torch.device | None = None) ->
     return {**arguments, **empty}
 
 
-def check_results(who: str, results: Any, expected: list[tuple[torch.Size, torch.dtype]]) -> None:
-    for index, (x, (shape, dtype)) in enumerate(zip(as_tuple(results), expected, strict=True)):
-        if x.shape != shape or x.dtype != dtype:
+def check_results(who: str, results: Any, expected: tuple[torch.Tensor, ...]) -> None:
+    for index, (x, due) in enumerate(zip(as_tuple(results), expected, strict=True)):
+        if x.shape != due.shape or x.dtype != due.dtype:
             raise DeclarationError(
-                f"{who} returned {_summary(x)} as output {index}, "
-                f"but the op gives {dtype_name(dtype)}{list(shape)}"
+                f"{who} returned {_summary(x)} as output {index}, but the op gives {_summary(due)}"
             )
 
 

@@ -25,16 +25,3 @@ except ImportError:
 
 INSTALLED: bool = not isinstance(triton, _Absent)
 INTERPRETING: bool = INSTALLED and bool(triton.knobs.runtime.interpret)
-
-
-def provide_scratch() -> None:
-    """Gives kernels memory for their descriptors on threads where nobody has set an allocator.
-
-    Torch 2.14's compiled code sets one only on the thread that runs a kernel first.
-    """
-    import torch
-
-    def allocate(_: Any, size: int, *__: Any) -> Any:
-        return torch.empty(size, dtype=torch.int8, device="cuda")
-
-    triton.runtime._allocation.NullAllocator.__call__ = allocate

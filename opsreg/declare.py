@@ -154,6 +154,7 @@ class Op(Generic[P, R]):
         backward: Function | Literal["autograd"] | None = None,
         saves: Iterable[str] = (),
         priority: int = 0,
+        replay: bool = False,
     ) -> Callable[[F], F]:
         """Adds a route. The function takes the op's arguments by name and returns its outputs.
 
@@ -168,6 +169,9 @@ class Op(Generic[P, R]):
                 that the kernel is differentiable PyTorch. Without one it serves only inference.
             saves: names for the private tensors that the kernel returns after the outputs.
             priority: the highest eligible one runs; of equals, the one added last.
+            replay: promises that the function and its backward read nothing that changes but their
+                arguments, and have no effects but torch's calls and launches. Eager calls then
+                repeat a recording of those, which is several times quicker than running them.
         """
         entry, requirements, saved = self._entry, tuple(requires), _names(saves)
         who = f"{entry.name}'s kernel {name!r}"
@@ -181,6 +185,8 @@ class Op(Generic[P, R]):
             raise DeclarationError(f"{who} saves {clashes.pop()!r}, but that name is taken")
         if callable(backward) and entry.mutates:
             raise DeclarationError(f"{who} cannot have a backward, since the op works in place")
+        if replay and backward == "autograd":
+            raise DeclarationError(f"{who} cannot be replayed, since autograd has to see it run")
 
         def add(forward: F) -> F:
             takes = _arguments_taken(who, forward, entry, NEEDS_GRAD)
@@ -192,7 +198,9 @@ class Op(Generic[P, R]):
                 _require_known(f"the backward of {who}", keeps, available)
             for old in (k for k in entry.kernels if k.name == name):
                 _require_same_origin(who, old.forward, forward)
-            kernel = Kernel(name, forward, takes, requirements, priority, backward, keeps, saved)
+            kernel = Kernel(
+                name, forward, takes, requirements, priority, backward, keeps, saved, replay
+            )
             kernels = [kernel, *(k for k in entry.kernels if k.name != name)]
             entry.kernels = tuple(sorted(kernels, key=lambda k: -k.priority))
             for declared in OPS.values():  # Another op's reference may call this one.
@@ -263,7 +271,7 @@ class Op(Generic[P, R]):
         return function
 
     def _revise(self) -> None:
-        self._entry.plans.clear()
+        self._entry.prepared.clear()
         self._revision = str(next(_revisions))  # Dynamo would make an int dynamic.
 
 

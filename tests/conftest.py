@@ -13,6 +13,7 @@ import torch
 
 import opsreg
 from opsreg._torch import backends
+from opsreg.launching import replay
 from opsreg.registry.entry import ENTRIES
 from opsreg.testing import simulation
 
@@ -45,6 +46,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    replay.forget()  # A test may patch what a launcher reads.
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,7 @@ def test_autograd_notices_a_kernels_write(name):
 def test_a_user_can_add_a_kernel_to_our_op(monkeypatch):
     op, lengths = opsreg.ops.jagged_offsets, torch.tensor([3, 4])
     monkeypatch.setattr(op._entry, "kernels", op._entry.kernels)
-    monkeypatch.setattr(op._entry, "plans", {})
+    monkeypatch.setattr(op._entry, "prepared", {})
     assert op(lengths).tolist() == [0, 3, 7]
 
     @op.kernel("mine", requires=[opsreg.eager_cpu()])

@@ -10,7 +10,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opsreg import _torch
-from opsreg._torch import backends, compiling, packages, threads
+from opsreg._torch import backends, compiling, packages, patches, threads
 from opsreg._torch.graphs import cancelled
 
 
@@ -147,7 +147,7 @@ def test_sizes_start_at_zero_only_on_the_thread_that_asks():
     def guesses():
         return bool(torch.fx.experimental._config.backed_size_oblivious)
 
-    with _torch.sizes_from_zero(), ThreadPoolExecutor(1) as other:
+    with patches.sizes_from_zero(), ThreadPoolExecutor(1) as other:
         assert (guesses(), other.submit(guesses).result()) == (True, False)
     assert torch.fx.experimental._config.backed_size_oblivious is False
 
@@ -183,7 +183,7 @@ def test_ranges_are_read_without_a_guard():
 
 
 def test_sizes_can_start_at_zero_and_be_capped():
-    with _torch.sizes_from_zero():
+    with patches.sizes_from_zero():
         program = exported(Dim("n"))
         _torch.cap_sizes(program, 1000)
         assert _torch.bounds(first_size(program)) == (0, 1000)
@@ -199,7 +199,7 @@ def test_only_a_models_own_branch_on_a_size_of_one_is_guarded():
         def forward(self, x):
             return x + 1 if x.shape[0] == 1 else x + 2
 
-    with _torch.sizes_from_zero():
+    with patches.sizes_from_zero():
         assert _torch.bounds(first_size(exported(Dim("n", max=9), Copying()))) == (0, 9)
         with pytest.raises(Exception, match="Constraints violated"):
             exported(Dim("n"), Branching())
@@ -248,6 +248,6 @@ def test_inductor_writes_triton_for_both_passes_without_a_gpu():
 def test_a_grid_of_two_axes_may_be_empty(rows, grid):
     from torch._inductor.runtime.triton_heuristics import GridExpr
 
-    with packages.allowing_empty_grids():
+    with patches.allowing_empty_grids():
         made = GridExpr.from_meta({"grid_type": "Grid2DWithYZOverflow"}, {"XBLOCK": 4, "YBLOCK": 1})
     assert made.eval_slow({"xnumel": 8, "ynumel": rows}) == grid

@@ -5,7 +5,8 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
 from opsreg.kernels.embedding.hashing import mix, tag_of, top
-from opsreg.kernels.launch import ceil_div, launch, packed
+from opsreg.kernels.launch import ceil_div, packed
+from opsreg.launching import launch
 
 LARGEST_BUCKET = 512
 _BLOCK = 512

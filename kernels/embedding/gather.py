@@ -10,7 +10,8 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, program_range
 from opsreg.kernels.embedding.hashing import first_row
 from opsreg.kernels.embedding.update import row_constants, update
-from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed, row_tile
+from opsreg.kernels.launch import as_matrix, ceil_div, packed, row_tile
+from opsreg.launching import launch
 
 _ELEMENTS, _ROWS = 2048, 8
 

@@ -11,7 +11,8 @@ from opsreg.kernels.arithmetic import block_range, clamp, program_range
 from opsreg.kernels.embedding.find import find
 from opsreg.kernels.embedding.hashing import tag_of
 from opsreg.kernels.embedding.runs import are_admitted, id_runs
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two
+from opsreg.kernels.launch import ceil_div, packed, power_of_two
+from opsreg.launching import launch
 
 _BLOCK, _RUNS = 512, 32
 _MOST = tl.constexpr(2**63 - 1)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float, block_range, program_range
+from opsreg.kernels.arithmetic import block_range, program_range
 from opsreg.kernels.embedding.hashing import bits_of, first_row
 from opsreg.kernels.embedding.runs import slot_runs
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride, varying
+from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, varying
+from opsreg.launching import launch
 
 WIDEST = 4096
 _BLOCK, _ENTRIES, _ROWS, _RESETS = 128, 32, 8, 64
@@ -126,7 +127,7 @@ def _update_kernel(
     It is Adam with `step`, row-wise Adagrad with only `state`, and otherwise SGD.
     """
     start, column = tl.program_id(0).to(tl.int64) * ENTRIES, tl.arange(0, COLUMNS)
-    inside, rate, floor = column < DIM, as_float(lr), tl.cast(eps, tl.float32)
+    inside, rate, floor = column < DIM, lr, tl.cast(eps, tl.float32)
     if step is not None:
         rate /= _decayed(log_beta1, tl.load(step))
         decayed = _decayed(log_beta2, tl.load(step))
@@ -177,6 +178,6 @@ def update(
     launch(
         _update_kernel, (ceil_div(count, _ENTRIES),),
         weight, state, step, rounding_seed if weight.element_size() == 2 else None, *batch,
-        varying(lr, weight), float(eps), 1.0 - beta1, 1.0 - beta2, *logs,
+        varying(lr), float(eps), 1.0 - beta1, 1.0 - beta2, *logs,
         ENTRIES=_ENTRIES, **constants,
     )

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float, block_range, program_range, sigmoid
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, unit_stride, varying
+from opsreg.kernels.arithmetic import block_range, program_range, sigmoid
+from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, varying
 from opsreg.kernels.tables import Config, Tunable
+from opsreg.launching import launch
 from opsreg.targets import Target
 
 WIDEST = 8192
@@ -72,7 +73,7 @@ def _dropout_factors(seed, rate, first, BLOCK_W: tl.constexpr):
         one = tl.full((first.shape[0], BLOCK_W), 1.0, tl.float32)
         a, b, c = one, one, one
     else:
-        dropped = (as_float(rate) * 65536.0 + 0.5).to(tl.int32)
+        dropped = (rate * 65536.0 + 0.5).to(tl.int32)
         kept = 65536.0 / tl.maximum(65536 - dropped, 1)
         a, b, c, _ = tl.randint4x(tl.load(seed), first + tl.arange(0, BLOCK_W // 2)[None, :], 7)
         a, b, c = _factors(a, dropped, kept), _factors(b, dropped, kept), _factors(c, dropped, kept)
@@ -284,5 +285,5 @@ class Norm:
         }
         inputs = x, u, packed(self.weight), packed(self.bias), self.seed
         u_stride = 0 if u is None else u.stride(0)
-        scalars = x.stride(0), u_stride, x.shape[0], float(self.eps), varying(self.dropout, x)
+        scalars = x.stride(0), u_stride, x.shape[0], float(self.eps), varying(self.dropout)
         return inputs, scalars, constants

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float, clamp, program_range
+from opsreg.kernels.arithmetic import clamp, program_range
 from opsreg.kernels.jagged.search import locate_rows, span
-from opsreg.kernels.launch import ceil_div, launch, packed, row_tile, unit_stride, varying
+from opsreg.kernels.launch import ceil_div, packed, row_tile, unit_stride, varying
 from opsreg.kernels.streaming import Streaming
+from opsreg.launching import launch
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])
@@ -45,7 +46,7 @@ def _position_forward_kernel(
         column = (first + tl.arange(0, BLOCK_C))[None, :]
         mask = inside[:, None] & (column < WIDTH)
         y = tl.load(x + row[:, None] * x_stride + column, mask, other=0.0).to(tl.float32)
-        y *= as_float(alpha)
+        y *= alpha
         y += tl.load(position_table + position[:, None] * position_stride + column, mask, other=0.0)
         y += tl.load(time_table + time[:, None] * time_stride + column, mask, other=0.0)
         tl.store(out + row[:, None] * WIDTH + column, y, (row < rows)[:, None] & (column < WIDTH))
@@ -61,7 +62,7 @@ def _position_backward_kernel(
     time = tl.load(picked + 2 * row + 1, row < rows, other=0).to(tl.int64)
     mask = (position >= 0) & (column < WIDTH)
     d = tl.load(grad + row * grad_stride + column, mask, other=0.0).to(tl.float32)
-    d_x = d * as_float(alpha)
+    d_x = d * alpha
     tl.store(grad_x + row * WIDTH + column, d_x, (row < rows) & (column < WIDTH))
     if grad_positions is not None:
         tl.atomic_add(grad_positions + position * WIDTH + column, d, mask, sem="relaxed")
@@ -92,7 +93,7 @@ def forward(
         x, packed(offsets), packed(timestamps), packed(num_targets), position_table, time_table,
         out, picked, x.stride(0), position_table.stride(0), time_table.stride(0),
         rows, offsets.shape[0] - 1, position_table.shape[0], time_table.shape[0],
-        context, varying(alpha, picked),
+        context, varying(alpha),
         LOG=time_buckets == "log", **tile,
     )
     return out, picked
@@ -117,7 +118,7 @@ def backward(
     block_r, block_c = row_tile(width)
     launch(
         _position_backward_kernel, (ceil_div(rows, block_r), ceil_div(width, block_c)),
-        grad, picked, grad_x, *tables.values(), grad.stride(0), rows, varying(alpha, picked),
+        grad, picked, grad_x, *tables.values(), grad.stride(0), rows, varying(alpha),
         WIDTH=width, BLOCK_R=block_r, BLOCK_C=block_c,
     )
     return {"x": grad_x, **tables}

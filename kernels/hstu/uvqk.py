@@ -8,8 +8,9 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range, silu_of_half
 from opsreg.kernels.hstu.norm import Norm
-from opsreg.kernels.launch import as_matrix, ceil_div, launch, row_tile
+from opsreg.kernels.launch import as_matrix, ceil_div, row_tile
 from opsreg.kernels.linear import linear_silu
+from opsreg.launching import launch
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -8,8 +8,9 @@ from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, dot, program_range
 from opsreg.kernels.jagged.search import locate_rows, span
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two, precision, unit_stride
+from opsreg.kernels.launch import ceil_div, packed, power_of_two, precision, unit_stride
 from opsreg.kernels.tables import Config, Tunable
+from opsreg.launching import launch
 
 
 @triton.jit(do_not_specialize=["rows", "batch"])

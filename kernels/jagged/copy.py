@@ -7,8 +7,9 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
 from opsreg.kernels.jagged.search import locate_rows
-from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed
+from opsreg.kernels.launch import as_matrix, ceil_div, packed
 from opsreg.kernels.streaming import Streaming
+from opsreg.launching import launch
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range
-from opsreg.kernels.launch import launch
+from opsreg.launching import launch
 
 
 @triton.jit(do_not_specialize=["batch", "least", "most"])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range
-from opsreg.kernels.launch import launch
+from opsreg.launching import launch
 
 _BLOCK = 1024
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range, sigmoid
-from opsreg.kernels.launch import ceil_div, launch, row_tile
+from opsreg.kernels.launch import ceil_div, row_tile
+from opsreg.launching import launch
 
 ACTIVATIONS = (None, "silu", "gelu_tanh")
 """Kernels take their places here."""

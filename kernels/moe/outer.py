@@ -8,7 +8,6 @@ from opsreg.kernels.arithmetic import block_range, clamp, multiple
 from opsreg.kernels.launch import (
     ceil_div,
     is_multiple,
-    launch,
     packed,
     power_of_two,
     unit_stride,
@@ -17,6 +16,7 @@ from opsreg.kernels.launch import (
 from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import swizzled
 from opsreg.kernels.tables import Config, Tunable
+from opsreg.launching import launch
 from opsreg.targets import Target
 
 

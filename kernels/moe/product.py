@@ -15,7 +15,6 @@ from opsreg.kernels.launch import (
     hint,
     is_describable,
     is_multiple,
-    launch_either,
     multiprocessors,
     power_of_two,
     unit_stride,
@@ -26,6 +25,7 @@ from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import persistent_tiles, swizzled
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.kernels.tiling import plan_tiles, tile_at, tile_counts
+from opsreg.launching import launch
 from opsreg.targets import Target
 
 _FEW_ROWS = 32
@@ -197,10 +197,11 @@ def grouped_product(
     c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
     plan, _ = plan_tiles(ends, rows, c["rows"])
     programs = multiprocessors(a.device) * c["programs"]
-    launch_either(
-        _product_kernel, (programs,), constants(c), constants(other),
+    launch(
+        _product_kernel, (programs,),
         a, strides[0], b, *strides[1:], plan, sources, destinations, weights, out, before,
         rows, groups, K=k, N=n, BY_COLUMN=bool(by_column), UNIT=8 if aligned else 1,
         ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
+        **constants(c), ahead=[constants(other)],
     )
     return out, before

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
-from opsreg.kernels.launch import ceil_div, launch, power_of_two, unit_stride
+from opsreg.kernels.launch import ceil_div, power_of_two, unit_stride
+from opsreg.launching import launch
 
 MOST_EXPERTS = 16384
 

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
-from opsreg.kernels.launch import as_matrix, ceil_div, launch, packed, row_tile
+from opsreg.kernels.launch import as_matrix, ceil_div, packed, row_tile
+from opsreg.launching import launch
 
 
 @triton.jit

@@ -6,7 +6,7 @@ Imports of the compiler stay inside functions: they take seconds, and eager user
 import dataclasses
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -18,9 +18,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opsreg._torch import threads
-
-__all__ = ["is_wrap_triton_enabled", "pytree"]
+__all__ = ["pytree"]
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
@@ -31,6 +29,8 @@ autocast_disabled = torch._C._DisableAutocast
 assume = torch._check
 copy_each = torch._foreach_copy_
 deterministic = torch._C._get_deterministic_algorithms
+innermost_function_mode = torch.overrides._get_current_function_mode
+raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def tf32_enabled() -> bool:
@@ -67,10 +67,10 @@ def exporting() -> bool:
     )
 
 
-def launching_from_cpp() -> bool:
-    """Whether the launches being traced are bound for Inductor's C++ wrapper."""
+def wrapping_in_cpp() -> bool:
+    """Whether `torch.compile` is tracing for Inductor's C++ wrapper."""
     config = sys.modules.get("torch._inductor.config")
-    return tracer_active() and (exporting() or bool(config and config.cpp_wrapper))
+    return bool(config and config.cpp_wrapper) and not exporting()
 
 
 def is_strict_export() -> bool:
@@ -86,6 +86,29 @@ def trace_launches(enabled: bool) -> bool:
     before = is_wrap_triton_enabled()
     wrap_triton_enabled.value = enabled
     return before
+
+
+def trace_launch(kernel: Any, grid: Any, args: Iterable[Any]) -> None:
+    before = trace_launches(True)
+    try:
+        torch.library.wrap_triton(kernel)[grid](*args)
+    finally:
+        trace_launches(before)
+
+
+def stored_to(kernel: Any, dtypes: dict[str, torch.dtype], constants: dict[str, Any]) -> list[str]:
+    """Which pointers of a Triton kernel it may store through. All, if torch cannot tell."""
+    from torch._higher_order_ops import triton_kernel_wrap as wrap
+
+    table = wrap.kernel_side_table
+    with on_real_tensors():
+        tensors = {name: torch.empty(2, dtype=dtype) for name, dtype in dtypes.items()}
+        places = table.add_kernel(kernel), table.add_constant_args(constants)
+        return wrap.get_mutated_tensors(*places, tensors, {})
+
+
+def is_view(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x._is_view()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -146,7 +169,7 @@ def example_value(symbolic: Any) -> Any:
 
 def example_size(size: Any) -> int:
     """A size, or its example's. One that depends on data counts as 0."""
-    return int(example_value(size) or 0) if isinstance(size, torch.SymInt) else size
+    return size if isinstance(size, int) else int(example_value(size) or 0)
 
 
 def has_static_value(number: Any) -> bool:
@@ -196,47 +219,6 @@ def can_exceed(size: Any, limit: int) -> bool:
 
 def expression(symbolic: Any) -> Any:
     return symbolic.node.expr
-
-
-@contextmanager
-def sizes_from_zero() -> Iterator[None]:
-    """Stops the tracer from assuming that a dynamic size is at least 2.
-
-    Torch still asks whether a size is 0 or 1, to skip a copy or pick a layout. It gets the answer
-    for larger sizes, as in any export, and no guard. A model's own branch is guarded, so refused.
-    """
-    from torch._dynamo.source import ConstantSource
-    from torch.fx.experimental import _config
-    from torch.fx.experimental.sym_node import SymNode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
-
-    def created(
-        create_symbol: Any, shape_env: Any, val: Any, source: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A `Dim` that is no axis's own size, as in `Dim("users") + 1`, has a constant source."""
-        if args or not (isinstance(source, ConstantSource) and _config.backed_size_oblivious):
-            return create_symbol(shape_env, val, source, *args, **kwargs)
-        kwargs["do_not_specialize_zero_one"] = True
-        shape_env.size_like.add(symbol := create_symbol(shape_env, val, source, **kwargs))
-        return symbol
-
-    def answer(guard_bool: Any, node: Any, cpp_file: str, line: int) -> bool:
-        of_layout = cpp_file or sys._getframe(4).f_code.co_name.startswith("are_strides_like")
-        if of_layout and node.hint is not None and _config.backed_size_oblivious:
-            known = {s: node.shape_env.var_to_range[s] for s in node.expr.free_symbols}
-            small = {s: r for s, r in known.items() if 0 <= r.lower < 2 <= r.upper}
-            larger = known | {s: ValueRanges(2, r.upper) for s, r in small.items()}
-            if (found := bound_sympy(node.expr, larger)).is_singleton():
-                return bool(found.lower)
-        return guard_bool(node, cpp_file, line)
-
-    with (
-        threads.turning_on(_config, "backed_size_oblivious"),
-        threads.replacing(SymNode, "guard_bool", answer),
-        threads.replacing(ShapeEnv, "create_symbol", created),
-    ):
-        yield
 
 
 def cap_sizes(program: torch.export.ExportedProgram, largest: int) -> None:
@@ -304,4 +286,4 @@ def triton_launches(
         kernel: Any = wrap.kernel_side_table.get_kernel(given["kernel_idx"])
         grid = [size.meta["val"] if hasattr(size, "meta") else size for size in given["grid"][0]]
         written = {name: given["kwargs"][name] for name in given["tensors_to_clone"]}
-        yield kernel.fn.__name__, grid, written
+        yield kernel.base_fn.__name__, grid, written

@@ -4,9 +4,10 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
+
+from opsreg._torch import patches
 
 
 def collecting(graphs: list[torch.fx.Graph]) -> Any:
@@ -35,11 +36,6 @@ def writing_triton(sources: list[str]) -> Iterator[Any]:
     from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-    from torch._inductor.graph import GraphLowering
-
-    def stop_at_source(lowering: GraphLowering) -> None:
-        sources.append(lowering.codegen()[0].value)
-        raise NotImplementedError("Triton cannot build for the CPU")
 
     def write(module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
         plain, before = torch.fx.GraphModule(module, copy.deepcopy(module.graph)), len(sources)
@@ -53,7 +49,6 @@ def writing_triton(sources: list[str]) -> Iterator[Any]:
     with (
         config.patch(cpu_backend="triton", fx_graph_cache=False),
         autograd_config.patch(enable_autograd_cache=False),
-        patch("torch.utils._triton.triton_hash_with_backend", str),  # It would ask a driver.
-        patch.object(GraphLowering, "compile_to_module", stop_at_source),
+        patches.stopping_at_source(sources),
     ):
         yield lambda module, inputs: compile_fx(module, inputs, inner_compile=write)

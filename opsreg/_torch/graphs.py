@@ -203,3 +203,33 @@ def makes_new_values(operator: Any) -> bool:
     is_aliased = any(x.alias_info is not None for x in operator._schema.returns)
     is_copy = any(word in operator.name() for word in ("empty", "zeros", "ones", "full", "clone"))
     return not (is_aliased or is_copy or "_unsafe_view" in operator.name())
+
+
+def where_it_runs(function: Any, arguments: dict[str, Any]) -> Callable[[list[Any]], bool]:
+    """A test of other sizes, under which `function` goes the same way as it does on these.
+
+    It takes each tensor's sizes and each number, in order.
+    """
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    shape_env, symbols = ShapeEnv(duck_shape=False), list[Any]()
+
+    def symbolic(x: Any, create: Any = shape_env.create_unspecified_symbol) -> Any:
+        if isinstance(x, torch.Tensor):
+            sizes = [symbolic(size, shape_env.create_symbol) for size in x.shape]
+            return torch.empty(sizes, dtype=x.dtype, device="meta")
+        if type(x) not in (int, float):
+            return x
+        source = ConstantSource(f"size{len(symbols)}")
+        wrap: Any = shape_env.create_symintnode if type(x) is int else shape_env.create_symfloatnode
+        symbols.append(wrap(create(x, source, DimDynamic.DYNAMIC), hint=x, source=source))
+        return symbols[-1]
+
+    try:
+        with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True), torch.no_grad():
+            function(**{name: symbolic(x) for name, x in arguments.items()})
+        code = shape_env.produce_guards_expression(symbols, ignore_static=False) or "True"
+    except Exception:  # It needs plain numbers.
+        code = "False"
+    return lambda sizes: shape_env.evaluate_guards_expression(code, sizes)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils import _foreach_utils
 
 backward_number = torch._C._current_graph_task_id
 never_compiled = torch._disable_dynamo
@@ -42,11 +41,6 @@ def call_site_number() -> int:
 
 
 call_site_number._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def allow_in_foreach(subclass: type[torch.Tensor]) -> None:
-    """Otherwise one such gradient would have all of a model's clipped one by one."""
-    _foreach_utils._foreach_supported_types.append(subclass)
 
 
 def called_by_grad_scaler() -> bool:

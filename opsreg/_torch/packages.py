@@ -2,14 +2,13 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from opsreg._torch import graphs, threads
+from opsreg._torch import graphs, patches
 from opsreg.errors import PackageError
 
 
@@ -50,41 +49,9 @@ def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     options: dict[str, Any] = {"always_keep_tensor_constants": True}
     if any(x.numel() == 1 and x.is_floating_point() for x in program.state_dict.values()):
         options["joint_graph_constant_folding"] = False
-    with warnings.catch_warnings(), _keeping_equal_layouts(), allowing_empty_grids():
+    with warnings.catch_warnings(), patches.keeping_equal_layouts(), patches.allowing_empty_grids():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
-
-
-@contextmanager
-def _keeping_equal_layouts() -> Iterator[None]:
-    """Stops Inductor from wrapping a launch's tensor anew where only the strides' spelling differs.
-
-    A size that may be 0 makes a stride Max(1, n) in the graph and n in Inductor. It would take the
-    wrapped tensor for a copy, copy that back into itself, and fail.
-    """
-    from torch._inductor import ir
-    from torch._inductor.virtualized import V
-
-    def matched(match: Any, tensor: Any, strides: Any) -> Any:
-        is_launch = "triton_kernel_wrapper" in str(getattr(V.graph.current_node, "target", ""))
-        return tensor if is_launch else match(tensor, strides)
-
-    with threads.replacing(ir, "try_match_insignificant_strides", matched):
-        yield
-
-
-@contextmanager
-def allowing_empty_grids() -> Iterator[None]:
-    """Torch 2.11 splits a grid's second axis into parts, and divides by their count even if 0."""
-    from torch._inductor.runtime.triton_heuristics import Grid2DWithYZOverflow
-
-    def guarded(generate: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
-        generate(grid, *args, **kwargs)
-        if grid.y_grid == grid.ceildiv("y_grid_raw_", "y_grid_div_"):
-            grid.y_grid = grid.ceildiv("y_grid_raw_", "(y_grid_div_ + (y_grid_div_ == 0))")
-
-    with threads.replacing(Grid2DWithYZOverflow, "generate", guarded):
-        yield
 
 
 def loader(path: Path, device_index: int) -> Any:

@@ -1,23 +1,15 @@
 """Torch's private APIs for watching a model run on fake tensors, under Dynamo and under export."""
 
-import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from traceback import FrameSummary
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from opsreg._torch.graphs import FakeTensor, FakeTensorMode, TorchDispatchMode, named_arguments
-from opsreg._torch.threads import replacing
-
-Interceptor = Callable[[FakeTensorMode, Any, Any, dict[str, Any], Callable[[], Any]], Any]
-"""Takes the mode, the operator, its arguments, and a function that makes the call."""
+from opsreg._torch.graphs import FakeTensorMode, TorchDispatchMode, named_arguments
+from opsreg._torch.patches import NOT_IN_GRAPHS
 
 # Inductor turns these into code, or libtorch has them.
 _STOCK = {"aten", "prims", "inductor", "inductor_prims", "mkl", "mkldnn", "onednn", "quantized"}
-_NOT_IN_GRAPHS = {"prim", "profiler"}
 # A pass turns these into Inductor's own generator before anything is lowered.
 _REPLACED = {"aten::rand", "aten::randn", "aten::randint"}
 # These have lowerings that fall back, by the device and the size or by default.
@@ -49,28 +41,6 @@ def running_backward() -> int | None:
     """The sequence number of the forward operation whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
-
-
-def intercepting(interceptor: Interceptor) -> Any:
-    """Passes every fake mode's calls through `interceptor`. Dynamo would refuse another mode."""
-
-    def dispatch(
-        original: Any, mode: Any, f: Any, types: Any, args: Any = (), kw: Any = None
-    ) -> Any:
-        proceed = functools.partial(original, mode, f, types, args, kw or {})
-        if not isinstance(f, torch._ops.OpOverload) or f.namespace in _NOT_IN_GRAPHS:
-            return proceed()
-        return interceptor(mode, f, args, kw or {}, proceed)
-
-    return replacing(FakeTensorMode, "dispatch", dispatch)
-
-
-@contextmanager
-def replacing_fake_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, replacement in methods.items():
-            stack.enter_context(replacing(FakeTensor, name, replacement, torch.compiler.disable))
-        yield
 
 
 def lacks_fake(error: Exception) -> bool:
@@ -117,7 +87,7 @@ def inductors_fallbacks(operator: Any, args: Any, kwargs: dict[str, Any], on_gpu
     class Decomposing(TorchDispatchMode):
         def __torch_dispatch__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             kwargs, name = kwargs or {}, f._schema.name
-            if f.namespace in _NOT_IN_GRAPHS:
+            if f.namespace in NOT_IN_GRAPHS:
                 return f(*args, **kwargs)
             if f._schema.is_mutable and name.endswith("_"):
                 functional = getattr(torch.ops.aten, name[6:-1], None)
@@ -148,59 +118,3 @@ def inductors_fallbacks(operator: Any, args: Any, kwargs: dict[str, Any], on_gpu
     with suppress(RuntimeError), torch.no_grad(), Decomposing():
         operator(*args, **kwargs)
     return found
-
-
-@contextmanager
-def graph_breaks(note: Callable[[list[FrameSummary], str], None]) -> Iterator[None]:
-    """Tells `note` the stack and the reason of each break that Dynamo logs."""
-    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-    from torch._guards import TracingContext
-
-    def log(original: Any, self: Any, code_options: Any, reason: str, exc: Any) -> None:
-        if not exc.logged:
-            stack = getattr(exc, "real_stack", None) or TracingContext.extract_stack()
-            note(stack, getattr(exc, "msg", reason))
-        original(self, code_options, reason, exc)
-
-    with replacing(InstructionTranslatorBase, "log_graph_break", log):
-        yield
-
-
-@contextmanager
-def guards(
-    undecidable: Callable[[Any], dict[Any, Any]], changed: Callable[[Any | None], None]
-) -> Iterator[None]:
-    """Watches the tracer decide conditions on sizes.
-
-    One that depends on data is decided by the symbols' values that `undecidable` gives. `changed`
-    is told each new guard, and None when a symbol is replaced.
-    """
-    from torch.fx.experimental.sym_node import SymNode
-    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-
-    def evaluate(original: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
-        known = len(node.shape_env.guards)
-        try:
-            result = original(node, *args, **kwargs)
-        except GuardOnDataDependentSymNode:
-            values = {**node.shape_env.backed_var_to_val, **undecidable(node.expr)}
-            return node.expr.xreplace({s: values.get(s, 2) for s in node.expr.free_symbols})
-        for guard in node.shape_env.guards[known:]:
-            changed(guard.expr)
-        return result
-
-    telling = threading.Lock()
-
-    def replace(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        if telling.acquire(blocking=False):  # Reading a size may replace a symbol again.
-            try:
-                changed(None)
-            finally:
-                telling.release()
-
-    with (
-        replacing(SymNode, "evaluate", evaluate),
-        replacing(ShapeEnv, "_set_replacement", replace),
-    ):
-        yield

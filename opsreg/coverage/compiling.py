@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from opsreg._torch import watching
+from opsreg._torch import patches
 from opsreg.coverage.eager import finding
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.coverage.results import Finding
@@ -32,7 +32,7 @@ class Compilation(Rehearsal):
         try:
             with (
                 self.running(),
-                watching.graph_breaks(self._note),
+                patches.graph_breaks(self._note),
                 self.stand_ins.mode,
                 torch.set_grad_enabled(train),
             ):

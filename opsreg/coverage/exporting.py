@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from opsreg import _torch
-from opsreg._torch import graphs, watching
+from opsreg._torch import graphs, patches, watching
 from opsreg.coverage.eager import Scope, Seen, finding, opaque
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.export import sources, tracing
@@ -37,7 +37,7 @@ class Export(Rehearsal):
         model.register_forward_pre_hook(self._note_inputs, prepend=True)
         examples = tracing.examples(args)
         try:
-            with self.running(), watching.guards(self._undecidable, self._changed), torch.no_grad():
+            with self.running(), patches.guards(self._undecidable, self._changed), torch.no_grad():
                 program = torch.export.export(model, examples, dynamic_shapes=dynamic_shapes)
             _torch.cap_sizes(program, tracing.LARGEST_SIZE)
         except Exception as error:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opsreg import _torch, _triton
-from opsreg._torch import graphs, threads, watching
+from opsreg import _torch
+from opsreg._torch import graphs, patches, watching
 from opsreg._torch.graphs import tensors_in
-from opsreg._triton import triton
 from opsreg.coverage.stand_ins import MOST_ELEMENTS, StandIns
 from opsreg.export import sources
+from opsreg.launching.launches import read_by
 from opsreg.lowering import dispatch, validation
 from opsreg.registry.call import Arguments
 from opsreg.registry.entry import Entry
@@ -51,18 +51,15 @@ class Rehearsal:
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(watching.intercepting(self._intercept))
-            stack.enter_context(watching.replacing_fake_methods(self.methods()))
+            stack.enter_context(patches.intercepting(self._intercept))
+            stack.enter_context(patches.replacing_fake_methods(self.methods()))
             stack.enter_context(dispatch.watched(self.run_op))
             # The tracers log and warn of each thing that the report goes on to list.
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.ERROR)
-            if _triton.INSTALLED:  # A model's own launch must never get a fake tensor's address.
-                for kind in (triton.JITFunction, triton.runtime.Autotuner):
-                    stack.enter_context(
-                        threads.replacing(kind, "run", lambda *args, **kwargs: None)
-                    )
+            # A model's own launch must never get a fake tensor's address.
+            stack.enter_context(read_by(lambda launch: None))
             yield
 
     def run_op(self, entry: Entry, arguments: Arguments) -> Any:

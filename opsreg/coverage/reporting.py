@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from opsreg import _torch, targets
+from opsreg import targets
+from opsreg._torch import patches
 from opsreg._torch.graphs import tensors_in
 from opsreg.coverage import profiling, programs
 from opsreg.coverage.compiling import Compilation
@@ -98,7 +99,7 @@ def _of_model(
     compilation, export = Compilation(walk), Export(walk)
     compilation.run(model, args, train=train)
     findings = compilation.findings
-    with _torch.sizes_from_zero():
+    with patches.sizes_from_zero():
         export.run(model, args, dynamic_shapes)
         calls = _calls(walk.top, export.top, MODES, findings, compilation.uncompiled)
     findings += (one for one in export.top.findings if one not in findings)

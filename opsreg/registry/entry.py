@@ -37,6 +37,7 @@ class Kernel:
     backward: Function | Literal["autograd"] | None
     backward_takes: tuple[str, ...]
     saves: tuple[str, ...]
+    replay: bool
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Entry:
     spellings: tuple[Spelling, ...] = ()
     kernels: tuple[Kernel, ...] = ()
     """From the highest priority down."""
-    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """Eager dispatch's memory of the routes that it has worked out."""
+    prepared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What eager dispatch has worked out, by the static facts of a call."""
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -42,8 +42,11 @@ class Decision:
         return "\n  ".join([head, *map(str, self.objections)])
 
 
-def route(entry: Entry, call: Call, pinned: str | None = None) -> Decision:
-    """The pinned route, or else the first kernel that is eligible, or else the reference."""
+def route(entry: Entry, call: Call, pinned: str | None = None, *, worded: bool = True) -> Decision:
+    """The pinned route, or else the first kernel that is eligible, or else the reference.
+
+    Unless `worded`, objections have no text, which might hold a size.
+    """
     op, target = entry.name, call.target.name
     if pinned == REFERENCE:
         return Decision(op, target, REFERENCE, "pinned")
@@ -54,7 +57,9 @@ def route(entry: Entry, call: Call, pinned: str | None = None) -> Decision:
         )
     objections: tuple[Objection, ...] = ()
     for kernel in (k for k in entry.kernels if pinned in (None, k.name)):
-        against = tuple(_objections(entry, kernel, call, advised=pinned is None))
+        against = tuple(
+            _objections(entry, kernel, call, advised=pinned is None, worded=worded or bool(pinned))
+        )
         if not against:
             reason = "pinned" if pinned else "its requirements hold"
             return Decision(op, target, kernel.name, reason, objections)
@@ -72,9 +77,11 @@ def is_eligible(entry: Entry, call: Call, name: str) -> bool:
     return not any(any(_objections(entry, kernel, call, advised=False)) for kernel in named)
 
 
-def _objections(entry: Entry, kernel: Kernel, call: Call, *, advised: bool) -> Iterator[Objection]:
+def _objections(
+    entry: Entry, kernel: Kernel, call: Call, *, advised: bool, worded: bool = False
+) -> Iterator[Objection]:
     def read(text: Text) -> str:
-        return text if isinstance(text, str) else text(call)
+        return text if isinstance(text, str) else text(call) if worded else ""
 
     for requirement in (*kernel.requires, *_implied(entry, kernel)):
         if requirement.advisory and not advised:

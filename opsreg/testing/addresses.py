@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from opsreg._triton import tl, triton
+from opsreg.launching.launches import mapped
 from opsreg.testing.accuracy import NotRun, require
 
 GRID_LIMIT = 65_535
@@ -82,7 +83,7 @@ def run_last_programs(function: Any, grid: tuple[int, ...], arguments: dict[str,
             data = numpy.where(args[1].data, data, args[2].data)
         return interpreter.TensorHandle(data, kind)
 
-    given = {key: pointer(x) for key, x in arguments.items()}
+    given = {key: mapped(pointer, x) for key, x in arguments.items()}
     builder, whole = interpreter.interpreter_builder, (*grid, 1, 1)[:3]
     set_dim, set_index = builder.set_grid_dim, builder.set_grid_idx
 

@@ -12,18 +12,59 @@ import torch
 from torch import Tensor
 
 from opsreg.declare import pin
+from opsreg.launching import replay
 from opsreg.lowering import autocast as autocast_rule
 from opsreg.lowering.autograd import NEEDS_GRAD
 from opsreg.lowering.validation import as_tuple, fake_outputs
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
+from opsreg.registry.samples import Maker, draw
+from opsreg.testing import simulation
 from opsreg.testing.accuracy import NotRun, identical, require
 from opsreg.testing.trial import Change, Results, Trial, upstream, widened
 
 
 def accuracy(trial: Trial) -> None:
-    """Values and gradients meet the accuracy rule, and every element is written."""
-    trial.assert_accurate()
+    """Values and gradients meet the accuracy rule, and every element is written.
+
+    That holds in every configuration that an autotuner might choose.
+    """
+    launches: list[simulation.Launch] = []
+    trial.assert_accurate(lambda arguments: trial.run(arguments, listing=launches))
+    for number in range(1, max((x.configurations for x in launches), default=1)):
+        with simulation.configuration(number), _noting(f"in its autotuner's configs[{number}]"):
+            trial.assert_accurate()
+
+
+def replays(trial: Trial) -> None:
+    """Replays give the launcher's own results, also after calls of other sizes and layouts."""
+    samples = draw(trial.entry, Maker(trial.dtype, trial.device))
+    calls = [*samples, *(change(samples[0]) for change in _LAYOUTS.values())]
+    calls = [arguments for arguments in calls if trial.accepts(arguments)]
+    if trial.simulated:  # The interpreter is slow.
+        calls = sorted(calls, key=lambda x: _elements(x) or math.inf)[:2]
+    # On a GPU nothing may watch the launches, or they would not go straight to the binaries.
+    routed = trial.routed() if trial.simulated else pin(trial.route, trial.op)
+    with routed:
+        with replay.suspended():
+            expected = [trial.evaluate(trial.op, arguments) for arguments in calls]
+        rounds = list(zip(calls, expected, strict=True)) * (2 if trial.simulated else 4)
+        for arguments, due in rounds:
+            for name, x in trial.evaluate(trial.op, arguments).items():
+                require(_is_alike(x, due[name]), f"{name} differs when the launcher is replayed")
+
+
+def _elements(arguments: Arguments) -> int:
+    sizes = [x.numel() for x in tensors_among(arguments).values()]
+    return sum(sizes) if all(sizes) else 0
+
+
+def _is_alike(x: Tensor, due: Tensor) -> bool:
+    """But for the order of sums by atomics."""
+    if not (x.is_floating_point() and x.numel()) or x.shape != due.shape:
+        return identical(x, due)
+    bound = 8 * torch.finfo(x.dtype).eps * float(due.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(x, due, 0, bound, equal_nan=True)
 
 
 def fewer_gradients(trial: Trial) -> None:

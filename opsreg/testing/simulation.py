@@ -17,6 +17,9 @@ import torch
 from opsreg import _triton, targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.jagged.spoil import spoil_kernel
+from opsreg.launching import launches as launches_
+from opsreg.launching import replay
+from opsreg.launching.launches import leaves
 from opsreg.testing import addresses, arithmetic, libdevice
 from opsreg.testing.accuracy import NotRun
 
@@ -28,6 +31,16 @@ class Launch:
     arguments: dict[str, Any]
     uses_float_atomics: bool = False
     """Known only in the interpreter."""
+    configurations: int = 1
+    """Among how many its autotuner chooses."""
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [x for x in leaves(tuple(self.arguments.values())) if isinstance(x, torch.Tensor)]
+
+
+_forced = [0]
+"""The configuration that autotuners take in a simulation, as they have no GPU to time."""
 
 
 @contextmanager
@@ -41,7 +54,7 @@ def recorded(*, launching: bool = True) -> Iterator[list[Launch]]:
             launches.append(_launch(kernel, grid, args, kwargs))
         return run(kernel, *args, grid=grid, warmup=warmup, **kwargs) if launching else None
 
-    with patch.object(triton.JITFunction, "run", record):
+    with patch.object(triton.JITFunction, "run", record), _untimed(launches):
         yield launches
 
 
@@ -71,10 +84,34 @@ def built_for(target: str) -> Iterator[list[Any]]:
     run = triton.JITFunction.run
 
     def build(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-        binaries.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
+        if not warmup:
+            binaries.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
 
-    with _driver(gpu), targets.assume(gpu), patch.object(triton.JITFunction, "run", build):
+    def build_each(tuner: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        """An autotuner passes over those that do not fit, so only one of them has to."""
+        first = len(binaries)
+        for one in launches_.Launch(tuner, grid, args, kwargs).alternatives():
+            one.make()
+        own = sorted(binaries[first:], key=lambda binary: binary.metadata.shared)
+        binaries[first:] = own[:1] + [x for x in own[1:] if x.metadata.shared <= gpu.shared_memory]
+
+    with (
+        _driver(gpu),
+        targets.assume(gpu),
+        patch.object(triton.JITFunction, "run", build),
+        patch.object(triton.runtime.Autotuner, "run", build_each),
+    ):
         yield binaries
+
+
+@contextmanager
+def configuration(number: int) -> Iterator[None]:
+    """Which of their configurations autotuners take, in `recorded` and `interpreted` blocks."""
+    _forced.append(number)
+    try:
+        yield
+    finally:
+        _forced.pop()
 
 
 @contextmanager
@@ -91,7 +128,7 @@ def poisoned_memory() -> Iterator[None]:
 
     allocators = [(torch, name) for name in ("empty", "empty_like", "empty_strided")]
     allocators += [(torch.Tensor, name) for name in ("new_empty", "new_empty_strided")]  # type: ignore[misc]
-    with ExitStack() as stack:
+    with ExitStack() as stack, replay.suspended():
         for owner, name in allocators:
             stack.enter_context(patch.object(owner, name, poisoning(getattr(owner, name))))
         yield
@@ -117,6 +154,29 @@ def _driver(gpu: targets.Target) -> Any:
     return patch.object(triton.runtime.driver, "_active", _Driver(gpu))
 
 
+def _untimed(launches: list[Launch]) -> Any:
+    """Patches autotuners to take the `configuration` in force, or the next that can be built."""
+
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        configs, first = tuner.prune_configs(kwargs), len(launches)
+        start = _forced[-1] % len(configs)
+        for config in (order := configs[start:] + configs[:start]):
+            if config.pre_hook:
+                config.pre_hook(tuner.nargs | kwargs | config.all_kwargs())
+            try:
+                binary = tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+                break
+            except triton.runtime.OutOfResources:
+                if config is order[-1]:
+                    raise
+        for launch in launches[first:]:
+            launch.configurations = len(configs)
+        return binary
+
+    return patch.object(triton.runtime.Autotuner, "run", run)
+
+
 def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     return Launch(kernel, tuple(grid(arguments) if callable(grid) else grid), arguments)
@@ -130,6 +190,10 @@ def _interpreting() -> Iterator[list[Launch]]:
     kind = interpreter.InterpretedFunction if _triton.INTERPRETING else triton.JITFunction
 
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        if warmup:
+            return
+        if getattr(kernel, "is_gluon", bool)():
+            raise NotRun("Triton's interpreter cannot run Gluon")
         launch = _launch(kernel, grid, args, kwargs)
         if kernel is not spoil_kernel:
             launches.append(launch)
@@ -139,13 +203,13 @@ def _interpreting() -> Iterator[list[Launch]]:
             stack.enter_context(libdevice.interpreting(kernel.fn))
             stack.enter_context(_naming_what_it_lacks())
             function = _rewritten(kernel.fn)
-            if any(getattr(x, "is_meta", False) for x in launch.arguments.values()):
+            if any(x.is_meta for x in launch.tensors):
                 addresses.run_last_programs(function, launch.grid, launch.arguments)
                 return
             stack.enter_context(_watching_memory(launch))
             interpreter.GridExecutor(function, kernel.arg_names, launch.grid)(*args, **kwargs)
 
-    with patch.object(kind, "run", run), arithmetic.mended():
+    with patch.object(kind, "run", run), arithmetic.mended(), _untimed(launches):
         yield launches
 
 
@@ -195,6 +259,5 @@ def _watching_memory(launch: Launch) -> Any:
         if name == "create_atomic_rmw" and pointers.get_element_ty().is_floating():
             launch.uses_float_atomics = True
 
-    tensors = (x for x in launch.arguments.values() if isinstance(x, torch.Tensor))
-    extents = [addresses.extent(x, x.data_ptr()) for x in tensors]
+    extents = [addresses.extent(x, x.data_ptr()) for x in launch.tensors]
     return addresses.watching(launch.kernel.fn.__name__, extents, note)

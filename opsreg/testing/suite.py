@@ -184,6 +184,8 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
         yield compiler_checks.opcheck
     else:
         yield from (eager_checks.strides, state_checks.fresh_values)
+        if any(kernel.replay for kernel in trial.kernels):
+            yield eager_checks.replays
         if trial.differentiable and any(x.is_floating_point() for x in tensors):
             yield from (eager_checks.fewer_gradients, state_checks.backward)
         if any(isinstance(x, float) and x for x in arguments.values()):

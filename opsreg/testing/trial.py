@@ -117,10 +117,14 @@ class Trial:
             results |= {f"the gradient of {n}": g for n, g in zip(inputs, grads, strict=True)}
         return results
 
-    def run(self, arguments: Arguments, *, summed: bool = False) -> Results:
+    def run(
+        self, arguments: Arguments, *, summed: bool = False, listing: list[Any] | None = None
+    ) -> Results:
         """Evaluates the route, with NaN in every buffer that it allocates."""
         with self.routed() as launches, simulation.poisoned_memory():
             results = self.evaluate(self.op, arguments, summed=summed)
+        if listing is not None:
+            listing += launches
         produced = (x for name, x in results.items() if not name.startswith("the gradient"))
         has_input = not self.entry.mutates or all(
             x.numel() for x in tensors_among(arguments).values()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opsreg.kernels.launch import with_scratch
+from opsreg.launching.launches import with_scratch
 from opsreg.testing.simulation import Launch
 
 
@@ -18,7 +18,7 @@ def milliseconds(launches: Sequence[Launch], repeats: int) -> float:
         graph.capture_begin()
         try:
             for launch in launches:
-                with_scratch("cuda", launch.kernel[launch.grid], **launch.arguments)
+                with_scratch(launch.kernel[launch.grid], **launch.arguments)
         finally:
             graph.capture_end()
     # At its power limit the card slows whatever comes next, which would favour earlier candidates.

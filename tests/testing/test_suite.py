@@ -10,7 +10,7 @@ from torch import Tensor
 
 import opsreg
 from opsreg import testing
-from opsreg.kernels.launch import launch
+from opsreg.launching import launch
 from opsreg.ops.expect import FLOATS, INTEGERS, Shapes
 from opsreg.ops.jagged.rows import locate
 

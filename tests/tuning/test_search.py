@@ -6,7 +6,7 @@ from torch import Tensor
 import opsreg
 from opsreg import targets
 from opsreg.kernels import tables
-from opsreg.kernels.launch import launch
+from opsreg.launching import launch
 from opsreg.nn import HSTUConfig, HSTUStack
 from opsreg.testing import simulation
 from opsreg.tuning import calls, search

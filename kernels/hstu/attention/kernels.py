@@ -8,7 +8,7 @@ The tile that a program holds stays in shared memory. In registers it is no fast
 """
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float, half_silu_gradient, silu_of_half
+from opsreg.kernels.arithmetic import half_silu_gradient, silu_of_half
 from opsreg.kernels.hstu.attention.bias import (
     add_by_bucket,
     diagonals,
@@ -120,7 +120,7 @@ def attention_query_kernel(
     if page_table is not None:
         page_table += read_sequence(plan, tile) * table_width
     q = _load_tile(q_base, q_row, first, queries, MASKED, BLOCK_M, A, SPLIT)
-    half_alpha = 0.5 * as_float(alpha)
+    half_alpha = 0.5 * alpha
     if time_bias is not None:
         q_time = load_times(q_times, q_start, index, queries)
     factor = tl.full((BLOCK_M, 1), 1.0, tl.float32) / tl.cast(divisor, tl.float32)
@@ -243,7 +243,7 @@ def attention_key_kernel(
     grad_base = grad_ptr + q_start * grad_row + head * grad_head
     k = _load_tile(k_base, k_row, first, length, MASKED, BLOCK_N, A, SPLIT)
     v = _load_tile(v_base, v_row, first, length, MASKED, BLOCK_N, V, SPLIT)
-    half_alpha = 0.5 * as_float(alpha)
+    half_alpha = 0.5 * alpha
     if time_bias is not None:
         k_time = load_times(k_times, k_start, j, length)
     d_k, d_v = zero_pieces(BLOCK_N, A, SPLIT), zero_pieces(BLOCK_N, V, SPLIT)

@@ -14,8 +14,6 @@ from opsreg.kernels.hstu.attention.plan import plan_tiles
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.launch import (
     hint,
-    is_first_launch,
-    launch,
     packed,
     power_of_two,
     precision,
@@ -25,6 +23,7 @@ from opsreg.kernels.launch import (
 )
 from opsreg.kernels.paged.pages import paged_arguments
 from opsreg.kernels.tables import Config, Tunable
+from opsreg.launching import launch
 
 _PROGRAMS_TO_FILL_A_CARD = 512
 _FEWEST_KEYS_PER_SPLIT = 256
@@ -140,7 +139,7 @@ class _Shared:
             *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
             *((0, 0) if grad is None else grad.stride()[:2]),
             p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0,
-            varying(p.alpha, p.q), p.divisor, p.window, p.full_tail,
+            varying(p.alpha), p.divisor, p.window, p.full_tail,
         )
         self.constants = {
             "HEADS": heads,
@@ -173,12 +172,9 @@ class _Shared:
         plan = plan_tiles(self.problem, c["held"], c["step"], of_keys=of_keys)
         grid = (plan.shape[0] * (self.constants["HEADS"] * copies),)
         args, constants = (plan, *self.inputs, *outputs, *self.scalars), self.constants | more
-        binary = launch(tunable.kernel, grid, *args, **constants, **_settings(c, of_keys))
-        if is_first_launch(binary):  # Compiles the other class too, so that no later batch waits.
-            other = tunable.look_up(self.target, **self.key | {"long": not self.key["long"]})
-            tunable.kernel.run(
-                *args, grid=grid, warmup=True, **constants, **_settings(other, of_keys)
-            )
+        other = tunable.look_up(self.target, **self.key | {"long": not self.key["long"]})
+        ahead = [_settings(other, of_keys)]
+        launch(tunable.kernel, grid, *args, **constants, **_settings(c, of_keys), ahead=ahead)
 
 
 def _settings(c: Config, of_keys: bool) -> dict[str, int]:

@@ -8,8 +8,9 @@ from opsreg.kernels.arithmetic import block_range, clamp
 from opsreg.kernels.hstu.attention.mask import as_count, group_size, walk_keys, walk_queries
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.jagged.search import span
-from opsreg.kernels.launch import launch, packed
+from opsreg.kernels.launch import packed
 from opsreg.kernels.scheduling import jagged_tile_count, jagged_tiles
+from opsreg.launching import launch
 
 _COLUMNS = 16
 _ROW, _BLOCK = tl.constexpr(_COLUMNS), tl.constexpr(128)

@@ -5,7 +5,7 @@ pages and rows are constants.
 """
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float, block_range, clamp, multiple
+from opsreg.kernels.arithmetic import block_range, clamp, multiple
 from opsreg.kernels.paged.attention.pages import list_pages, locate, whole_tile
 from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored
 from opsreg.kernels.pieces import load_pieces
@@ -50,7 +50,7 @@ def attention_kernel(
     """
     splits, pages = tl.cast(splits, tl.int32), tl.cast(pages, tl.int32)
     left, right = tl.cast(left, tl.int32), tl.cast(right, tl.int32)
-    scale, softcap = as_float(scale), tl.cast(softcap, tl.float32)
+    scale, softcap = scale, tl.cast(softcap, tl.float32)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # Later queries have more keys.
     key_head, split = program % KEY_HEADS, program // KEY_HEADS % splits
     group, start, stop, nth = tile_at(plan, program // KEY_HEADS // splits)

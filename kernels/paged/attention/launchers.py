@@ -11,8 +11,6 @@ from opsreg.kernels.launch import (
     hint,
     is_describable,
     is_multiple,
-    launch,
-    launch_either,
     multiprocessors,
     packed,
     power_of_two,
@@ -29,6 +27,7 @@ from opsreg.kernels.paged.attention.kernels import (
 from opsreg.kernels.pieces import may_split
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.kernels.tiling import plan_tiles
+from opsreg.launching import launch
 from opsreg.targets import Target
 
 WIDEST, WIDEST_LATENT, WIDEST_ROPE = 256, 512, 64
@@ -139,19 +138,18 @@ def attend(
         for n, axis in enumerate(("PAGES", "ROWS"))
     }
     head_strides = [0 if x is None or key_heads == 1 else x.stride(2) for x in (keys, values)]
-    is_first = launch_either(
-        attention_kernel, (room * splits * key_heads,), constants(c), constants(other),
+    launch(
+        attention_kernel, (room * splits * key_heads,),
         *_strided(q), *_strided(q_rope), keys, head_strides[0], values, head_strides[1], ropes,
         plan, packed(lengths), packed(table), packed(slopes), out, parts, log_sums,
-        batch, table.shape[1], keys.shape[0], splits, *window, varying(scale, q), float(softcap),
+        batch, table.shape[1], keys.shape[0], splits, *window, varying(scale), float(softcap),
         **strides, PAGE=page, KEY_HEADS=key_heads, GROUP=group, WIDTH=width,
         VALUE_WIDTH=value_width, ROPE_WIDTH=0 if ropes is None else int(ropes.shape[3]),
         UNIT=8 if all(is_multiple(stride, 8) for stride in head_strides) else 1,
         CAPPED=bool(softcap > 0), POSITIVE=bool(scale > 0), TF32=uses_tf32(q),
         SPLIT=may_split(target) and values is not None, BLOCK_V=block_v,
+        **constants(c), ahead=[constants(other)],
     )
     joining = {"WIDTH": value_width, "BLOCK_V": block_v, "num_warps": 2}
-    if is_first:
-        join_kernel.warmup(parts, log_sums, out, splits, grid=(1,), **joining)
-    launch(join_kernel, (joined,), parts, log_sums, out, splits, **joining)
+    launch(join_kernel, (joined,), parts, log_sums, out, splits, **joining, ahead=[{}])
     return out

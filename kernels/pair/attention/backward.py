@@ -1,7 +1,6 @@
 """A kernel each for the gradients of q, of k and v, and of the bias. None needs atomics."""
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float
 from opsreg.kernels.pair.attention.prepare import bias_tile, key_bias_of, row_plan
 from opsreg.kernels.pair.attention.steps import (
     SIZES,
@@ -69,7 +68,7 @@ def grad_q_kernel(
     v_view = strided(v, v_batch, v_row, v_head, v_token, UNIT)
     g_view = strided(grad, g_batch, g_row, g_head, g_token, UNIT)
     places, matrix, first = own_work(rows, queries, HEADS, GROUP, BLOCK_Q)
-    query, factor = first + tl.arange(0, BLOCK_Q), as_float(scale) * LOG2_E
+    query, factor = first + tl.arange(0, BLOCK_Q), scale * LOG2_E
     held, moments, sums, own_means = (), (), (), ()
     for r in tl.static_range(GROUP):
         at = statistic_at(places[r], rows, queries, query, HEADS)
@@ -105,7 +104,7 @@ def grad_q_kernel(
     )
     view = dense(grad_q, rows, queries, HEADS, WIDTH, HEADS_LAST)
     for r in tl.static_range(GROUP):
-        total = sums[r] * as_float(scale)
+        total = sums[r] * scale
         store_tokens(view, places[r], query, query < queries, total, WIDTH)
 
 
@@ -136,7 +135,7 @@ def grad_kv_kernel(
     g_view = strided(grad, g_batch, g_row, g_head, g_token, UNIT)
     MASKS: tl.constexpr = plans is not None
     places, matrix, first = own_work(rows, keys, HEADS, GROUP, BLOCK_K)
-    key, factor = first + tl.arange(0, BLOCK_K), as_float(scale) * LOG2_E
+    key, factor = first + tl.arange(0, BLOCK_K), scale * LOG2_E
     held, sums = (), ()
     for r in tl.static_range(GROUP):
         own = load_keys(k_view, v_view, key_bias, plans, places[r], rows, key, keys, MASKS, WIDTH)
@@ -170,7 +169,7 @@ def grad_kv_kernel(
     grad_k_view = dense(grad_k, rows, keys, HEADS, WIDTH, HEADS_LAST)
     grad_v_view = dense(grad_v, rows, keys, HEADS, WIDTH, HEADS_LAST)
     for r in tl.static_range(GROUP):
-        total = tl.where(held[r][3], 0.0, sums[r][0] * as_float(scale))
+        total = tl.where(held[r][3], 0.0, sums[r][0] * scale)
         store_tokens(grad_k_view, places[r], key, key < keys, total, WIDTH)
         store_tokens(grad_v_view, places[r], key, key < keys, sums[r][1], WIDTH)
 
@@ -193,7 +192,7 @@ def grad_bias_kernel(
     first_query = tl.cast(program // across % down, tl.int32) * BLOCK_Q
     matrix = tl.cast(program // across // down, tl.int64)
     query, key = first_query + tl.arange(0, BLOCK_Q), first_key + tl.arange(0, BLOCK_K)
-    factor = as_float(scale) * LOG2_E
+    factor = scale * LOG2_E
     shared = bias_tile(bias, matrix, first_query, first_key, queries, keys, BLOCK_Q, BLOCK_K)
     total = tl.zeros((BLOCK_Q, BLOCK_K), tl.float32)
     for row in range(tl.program_id(1), rows, tl.num_programs(1)):

@@ -1,7 +1,6 @@
 """The forward: one online softmax for each row of a program's group."""
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import as_float
 from opsreg.kernels.pair.attention.prepare import bias_tile, row_plan
 from opsreg.kernels.pair.attention.steps import (
     SIZES,
@@ -28,7 +27,7 @@ def forward_kernel(
     k_view = strided(k, k_batch, k_row, k_head, k_token, UNIT)
     v_view = strided(v, v_batch, v_row, v_head, v_token, UNIT)
     places, matrix, first = own_work(rows, queries, HEADS, GROUP, BLOCK_Q)
-    query, factor = first + tl.arange(0, BLOCK_Q), as_float(scale) * LOG2_E
+    query, factor = first + tl.arange(0, BLOCK_Q), scale * LOG2_E
     held, states = (), ()
     for r in tl.static_range(GROUP):
         held += (load_tokens(q_view, places[r], query, query < queries, WIDTH),)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsreg.kernels.launch import ceil_div, hint, is_multiple, launch, packed, unit_stride, varying
+from opsreg.kernels.launch import ceil_div, hint, is_multiple, packed, unit_stride, varying
 from opsreg.kernels.pair.attention import prepare, tiles
 from opsreg.kernels.pair.attention.backward import grad_bias_kernel, grad_kv_kernel, grad_q_kernel
 from opsreg.kernels.pair.attention.forward import forward_kernel
 from opsreg.kernels.products import passes
+from opsreg.launching import launch
 
 WIDEST = 128
 BLANK_SCORE = -1e9
@@ -98,7 +99,7 @@ class Attention:
     ) -> None:
         views = [*map(unit_stride, (self.q, self.k, self.v)), *more_views]
         _, rows, heads, queries, width = self.q.shape
-        scale = int(width) ** -0.5 if self.scale is None else varying(self.scale, self.q)
+        scale = int(width) ** -0.5 if self.scale is None else varying(self.scale)
         aligned = all(is_multiple(stride, 8) for x in views for stride in x.stride()[:4])
         launch(
             kernel, grid, *(part for x in views for part in (x, *x.stride()[:4])), *buffers,

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range
-from opsreg.kernels.launch import ceil_div, launch, packed
+from opsreg.kernels.launch import ceil_div, packed
 from opsreg.kernels.softmax import LOG2_E
+from opsreg.launching import launch
 
 LOW_BIAS = -100.0
 """A query's greatest bias is taken off if under this, or its scores would be rounded away."""

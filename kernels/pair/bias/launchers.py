@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opsreg import targets
-from opsreg.kernels.launch import ceil_div, launch, packed, power_of_two
+from opsreg.kernels.launch import ceil_div, packed, power_of_two
 from opsreg.kernels.pair.bias.kernels import (
     fold_kernel,
     gather_gradients_kernel,
@@ -15,6 +15,7 @@ from opsreg.kernels.pair.bias.kernels import (
 )
 from opsreg.kernels.products import passes
 from opsreg.kernels.tables import Config, Tunable
+from opsreg.launching import launch
 from opsreg.targets import Target
 
 WIDEST, MOST_HEADS = 1024, 64

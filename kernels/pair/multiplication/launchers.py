@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsreg.kernels.launch import launch, packed
+from opsreg.kernels.launch import packed
 from opsreg.kernels.pair.multiplication import stages
 from opsreg.kernels.pair.multiplication.pixels import norm_backward, padded
 from opsreg.kernels.products import BF16X6, PASSES, passes, product
+from opsreg.launching import launch
 
 WIDEST = 512
 _LAYERS = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.launch import ceil_div, launch, power_of_two
+from opsreg.kernels.launch import ceil_div, power_of_two
+from opsreg.launching import launch
 
 _PROGRAMS = 1056
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opsreg import _torch
-from opsreg._torch import loops
+from opsreg._torch import loops, patches
 from opsreg.errors import ArgumentError
 from opsreg.nn.embedding.batches import Batch, joined, moved
 from opsreg.nn.embedding.store import Store
@@ -175,4 +175,4 @@ def _whole(x: Any) -> Tensor:
     return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
-loops.allow_in_foreach(RowGradient)
+patches.allow_in_foreach(RowGradient)

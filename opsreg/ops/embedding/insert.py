@@ -173,7 +173,7 @@ def _(sizes: Tensor | None, bucket_tables: Tensor | None, **rest: Any) -> Iterat
 
 
 _WRITABLE = [*SEARCHABLE, contiguous("scores", "losses", "rows", "sizes")]
-hash_insert.kernel("triton", requires=_WRITABLE)(insert.forward)
+hash_insert.kernel("triton", requires=_WRITABLE, replay=True)(insert.forward)
 
 
 @hash_insert.samples

@@ -75,7 +75,9 @@ def slot_bounds(weight: Tensor, slots: Tensor, **_: Any) -> Iterator[Bound]:
 
 
 embedding_gather.bounds(slot_bounds)
-embedding_gather.kernel("triton", requires=READABLE, backward=gather.backward)(gather.forward)
+embedding_gather.kernel("triton", requires=READABLE, backward=gather.backward, replay=True)(
+    gather.forward
+)
 
 
 @embedding_gather.samples
@@ -121,7 +123,7 @@ def _(weight: Tensor, slots: Tensor, seeds: Tensor, bound: float, state: Tensor 
 
 
 embedding_reset.bounds(slot_bounds)
-embedding_reset.kernel("triton", requires=WRITABLE)(update.reset)
+embedding_reset.kernel("triton", requires=WRITABLE, replay=True)(update.reset)
 
 
 @embedding_reset.samples

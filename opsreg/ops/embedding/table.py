@@ -42,7 +42,7 @@ def _(ids: Tensor, bucket_offsets: Tensor, tables: Tensor | None) -> Tensor:
     return ids.new_empty(ids.shape)
 
 
-hash_buckets.kernel("triton", requires=[gpu()])(find.buckets)
+hash_buckets.kernel("triton", requires=[gpu()], replay=True)(find.buckets)
 
 
 @hash_buckets.samples
@@ -141,7 +141,7 @@ def _samples(make: Any) -> Iterator[Any]:
 for _op, _kernel in (hash_find, find.find), (hash_erase, find.erase):
     _op.fake(_slots_like_ids)
     _op.bounds(bucket_bounds)
-    _op.kernel("triton", requires=SEARCHABLE)(_kernel)
+    _op.kernel("triton", requires=SEARCHABLE, replay=True)(_kernel)
 
 hash_erase.samples(_samples)
 

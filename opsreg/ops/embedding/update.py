@@ -128,7 +128,7 @@ def _(grads: Tensor, sources: Tensor | None, step: Tensor | None, **rest: Any) -
     yield Bound("step", step, 2**53, "the most that is counted", least=1)
 
 
-@embedding_update.kernel("triton", requires=WRITABLE)
+@embedding_update.kernel("triton", requires=WRITABLE, replay=True)
 def _(optimizer: str, **given: Any) -> None:
     update.update(**given)
 

@@ -189,7 +189,9 @@ for _op, _more in (hstu_attention, [equals("dropout", 0.0)]), (hstu_delta_attent
     _op.fake(_fake)
     _op.bounds(lambda **arguments: count_bounds(Problem(**arguments)))
     _op.kernel("blocks", requires=[eager_cpu()], backward="autograd", priority=-1)(_by_blocks)
-    _op.kernel("triton", requires=_TRITON + _more, backward=launchers.backward)(launchers.forward)
+    _op.kernel("triton", requires=_TRITON + _more, backward=launchers.backward, replay=True)(
+        launchers.forward
+    )
 
 
 def _sample(

@@ -154,6 +154,7 @@ hstu_attention_layer.kernel(
     ],
     backward=kernel.backward,
     saves=kernel.SAVES,
+    replay=True,
 )(kernel.forward)
 
 

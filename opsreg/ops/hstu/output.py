@@ -127,6 +127,7 @@ hstu_output.kernel(
     ],
     backward=kernel.backward,
     saves=["seed"],
+    replay=True,
 )(kernel.forward)
 
 

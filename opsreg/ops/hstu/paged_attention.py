@@ -124,6 +124,7 @@ _PAGED = (*CACHES, "page_table", "cached_lengths")
         at_most("q", 2, WIDEST),
         at_most("v", 2, WIDEST),
     ],
+    replay=True,
 )
 def _(**given: Any) -> Tensor:
     return launchers.attend(_problem(**given))

@@ -79,6 +79,7 @@ hstu_position_time.kernel(
     requires=[gpu(), dtypes(*KERNEL_FLOATS), atomic_gradients(*TABLES)],
     backward=kernel.backward,
     saves=["picked"],
+    replay=True,
 )(kernel.forward)
 
 

@@ -90,6 +90,7 @@ hstu_uvqk.kernel(
     ],
     backward=kernel.backward,
     saves=["z"],
+    replay=True,
 )(kernel.forward)
 
 

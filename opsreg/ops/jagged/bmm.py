@@ -44,9 +44,9 @@ def _(offsets: Tensor, max_len: int, **_: Any) -> Iterator[Bound]:
     yield Bound("the length of sequence", offsets.diff(), max_len, "max_len")
 
 
-jagged_bmm.kernel("triton", requires=[gpu(), dtypes(*KERNEL_FLOATS)], backward=kernel.backward)(
-    kernel.forward
-)
+jagged_bmm.kernel(
+    "triton", requires=[gpu(), dtypes(*KERNEL_FLOATS)], backward=kernel.backward, replay=True
+)(kernel.forward)
 
 
 @jagged_bmm.samples

@@ -39,7 +39,9 @@ def _(left: Tensor, right: Tensor, left_offsets: Tensor, right_offsets: Tensor) 
     return left.new_empty(left.shape[0] + right.shape[0], *left.shape[1:])
 
 
-jagged_concat.kernel("triton", requires=COPYABLE, backward=copy.concat_backward)(copy.concat)
+jagged_concat.kernel("triton", requires=COPYABLE, backward=copy.concat_backward, replay=True)(
+    copy.concat
+)
 
 
 @jagged_concat.samples
@@ -91,7 +93,9 @@ def _(values: Tensor, left_rows: int, **_: Any) -> dict[str, tuple[Any, str]]:
     return {"left_offsets": (left_rows, "left_rows"), "right_offsets": others}
 
 
-jagged_split.kernel("triton", requires=COPYABLE, backward=copy.split_backward)(copy.split)
+jagged_split.kernel("triton", requires=COPYABLE, backward=copy.split_backward, replay=True)(
+    copy.split
+)
 
 
 @jagged_split.samples

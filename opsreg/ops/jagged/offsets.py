@@ -46,7 +46,7 @@ def _(lengths: Tensor, total: int | None) -> Iterator[Bound]:
         yield Bound("the sum of lengths", lengths.sum(), total, "total", least=total)
 
 
-@jagged_offsets.kernel("triton", requires=[gpu()])
+@jagged_offsets.kernel("triton", requires=[gpu()], replay=True)
 def _(lengths: Tensor, total: int | None) -> Tensor:
     return kernel.forward(lengths, None if total is None else (_least(total), total))
 

@@ -30,7 +30,7 @@ def _(values: Tensor, offsets: Tensor, length: int, fill: float) -> Tensor:
     return values.new_empty(shapes["batch"], length, *values.shape[1:])
 
 
-jagged_to_padded.kernel("triton", requires=COPYABLE, backward=copy.to_padded_backward)(
+jagged_to_padded.kernel("triton", requires=COPYABLE, backward=copy.to_padded_backward, replay=True)(
     copy.to_padded
 )
 
@@ -60,9 +60,9 @@ def _(padded: Tensor, offsets: Tensor, rows: int) -> Tensor:
 
 
 jagged_from_padded.ends(lambda rows, **_: {"offsets": (rows, "rows")})
-jagged_from_padded.kernel("triton", requires=COPYABLE, backward=copy.from_padded_backward)(
-    copy.from_padded
-)
+jagged_from_padded.kernel(
+    "triton", requires=COPYABLE, backward=copy.from_padded_backward, replay=True
+)(copy.from_padded)
 
 
 @jagged_from_padded.samples

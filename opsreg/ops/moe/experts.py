@@ -60,7 +60,11 @@ def _(
 
 
 moe_experts.kernel(
-    "triton", requires=[gpu(), dtypes(*KERNEL_FLOATS)], backward=kernel.backward, saves=kernel.SAVES
+    "triton",
+    requires=[gpu(), dtypes(*KERNEL_FLOATS)],
+    backward=kernel.backward,
+    saves=kernel.SAVES,
+    replay=True,
 )(kernel.forward)
 
 

@@ -110,6 +110,7 @@ grouped_mm.kernel(
         dtypes(*KERNEL_FLOATS),
         Requirement(lambda call: call["offs"] is not None, "without offs it is a batched product"),
     ],
+    replay=True,
 )(_forward)
 
 

@@ -54,6 +54,7 @@ _TRITON = [gpu(), dtypes(*KERNEL_FLOATS)]
     requires=_TRITON,
     backward=lambda grad, _rows, _offs, rows: {"x": gather_sum(grad, rows)},
     saves="rows",
+    replay=True,
 )
 def _(x: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, ...]:
     by = sort_choices(indices, experts)
@@ -107,7 +108,7 @@ def _backward(
     return grads
 
 
-moe_unpermute.kernel("triton", requires=_TRITON, backward=_backward)(gather_sum)
+moe_unpermute.kernel("triton", requires=_TRITON, backward=_backward, replay=True)(gather_sum)
 
 
 @moe_unpermute.samples

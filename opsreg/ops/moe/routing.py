@@ -48,6 +48,7 @@ topk_softmax.kernel(
     requires=[gpu(), dtypes(*KERNEL_FLOATS), at_most("logits", 1, kernel.MOST_EXPERTS)],
     backward=kernel.backward,
     saves=("shares", "chosen"),
+    replay=True,
 )(kernel.forward)
 
 

@@ -100,6 +100,7 @@ def _(key_cache: Tensor, causal: bool, window_size: Any, **rest: Any) -> None:
         at_most("q", 2, launchers.WIDEST),
         at_most("value_cache", 3, launchers.WIDEST),
     ],
+    replay=True,
 )
 def _(
     q: Tensor, key_cache: Tensor, value_cache: Tensor, cu_seqlens_q: Tensor, seqused_k: Tensor,

@@ -82,6 +82,7 @@ def _(
         at_most("q", 2, launchers.WIDEST_LATENT),
         at_most("q_rope", 2, launchers.WIDEST_ROPE),
     ],
+    replay=True,
 )
 def _(
     q: Tensor, q_rope: Tensor, kv_cache: Tensor, rope_cache: Tensor, cu_seqlens_q: Tensor,

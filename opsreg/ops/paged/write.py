@@ -54,7 +54,7 @@ def _(key_cache: Tensor, slots: Tensor, **_: Any) -> Iterator[Bound]:
     yield Bound("slots", slots, last, "the last slot", least=-1)
 
 
-paged_write.kernel("triton", requires=[*COPYABLE, contiguous(*CACHES)])(kernel.forward)
+paged_write.kernel("triton", requires=[*COPYABLE, contiguous(*CACHES)], replay=True)(kernel.forward)
 
 
 @paged_write.samples

@@ -144,14 +144,16 @@ _TRITON = [
 ]
 
 
-@pair_bias.kernel("triton", requires=_TRITON, backward=_backward, saves=kernel.Saved._fields)
+@pair_bias.kernel(
+    "triton", requires=_TRITON, backward=_backward, saves=kernel.Saved._fields, replay=True
+)
 def _(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Any, ...]:
     out, saved = _forward(needs_grad, **arguments)
     return out, *saved
 
 
 @pair_update_bias.kernel(
-    "triton", requires=_TRITON, backward=_update_backward, saves=kernel.Saved._fields
+    "triton", requires=_TRITON, backward=_update_backward, saves=kernel.Saved._fields, replay=True
 )
 def _(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Any, ...]:
     out, saved = _forward(needs_grad, **arguments)

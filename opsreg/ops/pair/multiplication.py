@@ -180,10 +180,10 @@ _TRITON = [
     ),
 ]
 triangle_multiplication.kernel(
-    "triton", requires=_TRITON, backward=launchers.backward, saves=["t"]
+    "triton", requires=_TRITON, backward=launchers.backward, saves=["t"], replay=True
 )(launchers.forward)
 triangle_multiplication_split.kernel(
-    "triton", requires=_TRITON, backward=_split_backward, saves=["t"]
+    "triton", requires=_TRITON, backward=_split_backward, saves=["t"], replay=True
 )(_split_forward)
 
 triangle_multiplication.spelling(spellings.by_einsum)

@@ -79,7 +79,9 @@ def _backward(
     return grads | {"mask": torch.zeros_like(mask) if "mask" in needs_grad else None}
 
 
-@pair_bias_attention.kernel("triton", requires=TRITON, backward=_backward, saves=Saved._fields)
+@pair_bias_attention.kernel(
+    "triton", requires=TRITON, backward=_backward, saves=Saved._fields, replay=True
+)
 def _(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Any,
     scale: float | None, inf: float, needs_grad: tuple[str, ...],

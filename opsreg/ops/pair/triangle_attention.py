@@ -137,7 +137,7 @@ def _backward(
 
 TRITON = [gpu(), dtypes(*KERNEL_FLOATS), at_most("q", -1, WIDEST)]
 for _op, _back in (triangle_attention, _backward), (triangle_attention_aux, _aux_backward):
-    _op.kernel("triton", requires=TRITON, backward=_back, saves=Saved._fields)(
+    _op.kernel("triton", requires=TRITON, backward=_back, saves=Saved._fields, replay=True)(
         partial(_forward, _op is triangle_attention_aux)
     )
 

@@ -48,8 +48,8 @@ def test_the_layer_gives_way_to_a_pin_or_a_kernel_on_one_of_its_stages(monkeypat
     with opsreg.pin("reference", hstu_attention):
         assert route() == "reference"
     monkeypatch.setattr(hstu_attention._entry, "kernels", hstu_attention._entry.kernels)
-    monkeypatch.setattr(hstu_attention._entry, "plans", {})
-    monkeypatch.setattr(hstu_attention_layer._entry, "plans", {})
+    monkeypatch.setattr(hstu_attention._entry, "prepared", {})
+    monkeypatch.setattr(hstu_attention_layer._entry, "prepared", {})
     calls = []
     hstu_attention.kernel("mine", backward="autograd")(lambda v, **_: calls.append(1) or v.clone())
     with simulation.interpreted():

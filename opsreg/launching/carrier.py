@@ -1,0 +1,228 @@
+"""Carries a launch into a traced graph, so that compiled code and packages run eager's kernel.
+
+Inductor would rebuild a kernel from its source text as plain Triton, without groups of arguments
+or options such as `maxnreg`. So it is handed a stand-in with only the launch's tensors and numbers,
+whose body says which it writes. When Inductor builds that, it gets the binary of an entry point
+with the same parameters, which calls the real kernel with the launch's constants.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg import _torch
+from opsreg._torch import graphs, patches
+from opsreg._triton import tl, triton
+from opsreg.errors import DeclarationError
+from opsreg.launching.launches import Launch, read_by, with_scratch
+from opsreg.launching.source import define
+
+_NUMBERS = int, float, torch.SymInt, torch.SymFloat
+_CHOICE = "CHOICE"
+
+_stand_ins: dict[str, Any] = {}
+_entries: dict[str, list[Any]] = {}
+_written: dict[Any, list[str]] = {}
+
+
+@contextmanager
+def tracing(read_only: Iterable[Any]) -> Iterator[None]:
+    """Puts the block's launches into the graph. It must not write to the tensors in `read_only`."""
+    storages = {graphs.storage(x) for x in read_only if isinstance(x, Tensor)}
+    with read_by(functools.partial(_carry, storages)):
+        yield
+
+
+@dataclass
+class _Call:
+    """A bound launch, as Python that calls its kernel from flat parameters."""
+
+    launch: Launch
+    values: dict[str, Any] = field(default_factory=dict)
+    """What the parameters are given."""
+    scope: dict[str, Any] = field(default_factory=dict)
+    owners: dict[str, str] = field(default_factory=dict)
+    """For each tensor, the kernel's parameter that it is or lies in."""
+
+    def __post_init__(self) -> None:
+        pairs = list(zip(self.launch.kernel.params, self.launch.args, strict=True))
+        self.arguments = ", ".join(self._spell(p, p.name, x) for p, x in pairs)
+        self.options = {name: _fixed(x) for name, x in self.launch.kwargs.items()}
+        self.options |= {"debug": True} if self.launch.kernel.debug else {}
+        self.numbers = [name for name, x in self.values.items() if not isinstance(x, Tensor)]
+        constants = (getattr(x, "value", x) for x in self.scope.values())
+        keys = [getattr(x, "cache_key", None) or getattr(x, "_fields", x) for x in constants]
+        self.identity = repr((self.launch.kernel.cache_key, self.arguments, keys, self.options))
+
+    def entry(self, *, loading: bool = False) -> Any:
+        """With `loading` it takes its numbers from memory."""
+        kernel, digest = self.launch.kernel, hashlib.sha256(self.identity.encode()).hexdigest()
+        loads = "".join(f"    {name} = tl.load({name})\n" for name in self.numbers if loading)
+        source = f"{_head(kernel, self.values)}{loads}    _carried({self.arguments})  # {digest}\n"
+        return type(kernel)(define(source, self.scope | {"_carried": kernel})[kernel.__name__])
+
+    def _spell(self, parameter: Any, name: str, x: Any) -> str:
+        if isinstance(x, tuple):
+            parts = zip(getattr(x, "_fields", range(len(x))), x, strict=True)
+            members = "".join(f"{self._spell(parameter, f'{name}_{n}', y)}, " for n, y in parts)
+            return f"{self._constant(type(x)) if hasattr(x, '_fields') else ''}({members})"
+        if x is None:
+            return "None"
+        if parameter.is_constexpr or isinstance(x, tl.constexpr):
+            return self._constant(tl.constexpr(_fixed(getattr(x, "value", x))))
+        if isinstance(x, bool | torch.SymBool):
+            return f"tl.core.to_tensor({bool(x)})"
+        if not isinstance(x, (Tensor, *_NUMBERS)):
+            raise DeclarationError(
+                f"{self.launch.kernel.__name__} takes a {type(x).__name__} as {parameter.name}, "
+                "but compiled code passes only tensors, numbers and constants; "
+                "make a descriptor inside the kernel, with make_tensor_descriptor"
+            )
+        name += "_" * sum(known.rstrip("_") == name for known in self.values)
+        self.values[name] = x
+        if isinstance(x, Tensor):
+            self.owners[name] = parameter.name
+            return name
+        if isinstance(x, torch.SymFloat):  # By memory, as Inductor would compile in its value.
+            self.values[name] = torch.ones((), dtype=torch.float32, device=_device(self.launch)) * x
+            name = f"tl.load({name})"
+        # Inductor passes floats in 64 bits, and makes a constant of any 1.
+        kind = parameter.annotation_type or ("fp32" if isinstance(x, float) else None)
+        if kind:
+            return f"tl.cast({name}, {self._constant(tl.str_to_ty(kind, None))})"
+        return f"tl.core.to_tensor({name})" if parameter.do_not_specialize else name
+
+    def _constant(self, x: Any) -> str:
+        self.scope[name := f"_{len(self.scope)}"] = x
+        return name
+
+
+def _carry(read_only: set[int], launch: Launch) -> None:
+    calls = [_Call(one) for one in launch.alternatives()]
+    first = calls[0]
+    if any(_parameters(call) != _parameters(first) for call in calls):
+        calls = [first]  # Inductor gives all its configurations the same arguments.
+    if any(call.options.get("num_ctas", 1) > 1 for call in calls) and _torch.wrapping_in_cpp():
+        raise DeclarationError("Inductor's cpp_wrapper cannot launch clusters; turn it off")
+    with read_by(None):
+        written = _writes(calls, read_only)
+        zeroed = [name for name in getattr(launch.kernel, "reset_to_zero", ()) if name in written]
+        stand_in = _stand_in(calls, written, zeroed)
+        grids = [call.launch.grid for call in calls]
+        _torch.trace_launch(stand_in, lambda given: grids[given[_CHOICE]], first.values.values())
+
+
+def _parameters(call: _Call) -> list[Any]:
+    return [(name, id(x) if isinstance(x, Tensor) else str(x)) for name, x in call.values.items()]
+
+
+def _writes(calls: list[_Call], read_only: set[int]) -> list[str]:
+    first, launch = calls[0], calls[0].launch
+    if launch.writes is not None:
+        if unknown := set(launch.writes) - set(launch.kernel.arg_names):
+            raise DeclarationError(f"{launch.kernel.__name__} has no {unknown.pop()!r} to write")
+        return [name for name, owner in first.owners.items() if owner in launch.writes]
+    found = first.owners if launch.kernel.is_gluon() else {n for c in calls for n in _stored(c)}
+    written = [name for name in first.owners if name in found]
+    if len(written) < len(first.owners):
+        return written
+    return [name for name in written if graphs.storage(first.values[name]) not in read_only]
+
+
+def _stored(call: _Call) -> list[str]:
+    """By torch's analysis, which given numbers would follow only the branches that they take."""
+    kinds = {int: torch.int32, torch.SymInt: torch.int32, float: torch.float32}
+    dtypes = {name: kinds.get(type(x)) or x.dtype for name, x in call.values.items()}
+    if (key := (call.identity, *dtypes.items())) not in _written:
+        _written[key] = _torch.stored_to(call.entry(loading=True), dtypes, {_CHOICE: 0})
+    return _written[key]
+
+
+def _stand_in(calls: list[_Call], written: list[str], zeroed: list[str]) -> Any:
+    first = calls[0]
+    facts = [call.identity for call in calls], [*first.values], written, zeroed
+    if (key := hashlib.sha256(repr(facts).encode()).hexdigest()) not in _stand_ins:
+        options = [call.options for call in calls]
+        _entries[key] = [call.entry() for call in calls]
+        # Inductor would fuse the next operation into a kernel with a single store.
+        stores = "".join(f"    tl.store({name}, tl.load({name}))\n" for name in written * 2)
+        head = _head(first.launch.kernel, first.values)
+        function = define(f"{head}{stores}    pass\n", {})[first.launch.kernel.__name__]
+        text = (
+            f"{head}    tl.static_assert(False, 'only opsreg can build this kernel')\n"
+            f"import opsreg.launching.carrier\n"
+            f"opsreg.launching.carrier.adopt(globals(), {key!r}, {options!r})\n"
+        )
+        configs = [triton.Config({_CHOICE: n}) for n in range(len(calls))]
+        tuned = triton.autotune(configs, [], reset_to_zero=zeroed, restore_value=written)
+        _stand_ins[key] = tuned(_stand_in_kind()(function, text, _entries[key], options))
+        patches.launch_whole_from_cpp()
+        patches.provide_scratch()
+    return _stand_ins[key]
+
+
+@functools.cache
+def _stand_in_kind() -> Any:
+    class StandIn(triton.JITFunction):
+        """Torch analyses its function, Inductor copies its `src`, and other backends `run` it."""
+
+        def __init__(self, function: Any, text: str, entries: list[Any], options: Any) -> None:
+            super().__init__(function)
+            self._text, self._entries, self._options = text, entries, options
+
+        @property
+        def src(self) -> str:
+            return self._text
+
+        def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+            own, choice = [given[name] for name in self.arg_names], given[_CHOICE]
+            run = self._entries[choice].run
+            return with_scratch(run, *own, grid=grid, warmup=warmup, **self._options[choice])
+
+    return StandIn
+
+
+def adopt(module: dict[str, Any], key: str, options: list[dict[str, Any]]) -> None:
+    """Inductor's copy of a stand-in's module calls this."""
+    patches.build_instead(module, functools.partial(_build, key, options))
+
+
+def _build(key: str, options: list[dict[str, Any]], stand_in: Any, target: Any) -> Any:
+    """A graph from Inductor's cache comes with its binaries, so it needs no entry point."""
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    given = stand_in.signature, stand_in.constants, stand_in.attrs
+    choice = stand_in.constants[(stand_in.fn.arg_names.index(_CHOICE),)]
+    entry = _entries[key][choice] if key in _entries else stand_in.fn
+    source = (GluonASTSource if entry.is_gluon() else type(stand_in))(entry, *given)
+    source.hash = lambda: hashlib.sha256(repr((key, given)).encode()).hexdigest()
+    if key not in _entries:
+        source.make_ir = _lost
+    own = {"debug": triton.knobs.runtime.debug} | options[choice]
+    return triton.compiler.compile(source, target=target, options=own)
+
+
+def _lost(*_: Any) -> None:
+    raise DeclarationError(
+        "Inductor's cache holds a graph without its binaries; delete TORCHINDUCTOR_CACHE_DIR"
+    )
+
+
+def _head(kernel: Any, parameters: Iterable[str]) -> str:
+    return f"def {kernel.__name__}({', '.join(parameters)}, {_CHOICE}: tl.constexpr):\n"
+
+
+def _device(launch: Launch) -> torch.device:
+    return graphs.tensors_in(launch.args)[0].device
+
+
+def _fixed(x: Any) -> Any:
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(x)](x) if type(x) in kinds else x

@@ -1,0 +1,222 @@
+"""What Inductor builds for a launch is the binary that eager code runs."""
+
+import ast
+import os
+import pickle
+import re
+import shutil
+from unittest.mock import patch
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime import triton_helpers
+
+import opsreg
+from benchmarks.products import product, specialized_kernel
+from opsreg import _torch
+from opsreg._torch import backends
+from opsreg.launching import carrier
+from opsreg.testing import simulation
+
+ROUTES = ["gluon", "capped", "clustered"]
+HOPPER = "DeviceProperties(type='cuda', index=0, multi_processor_count=132, cc=90, warp_size=32)"
+
+
+def operands(rows, device="cpu"):
+    return [torch.randn(n, 256, dtype=torch.float16, device=device) for n in (rows, 256)]
+
+
+def inductors_kernels(function, *args):
+    """The modules that Inductor writes for the launches, as if for Hopper."""
+    torch.compiler.reset()
+    sources = []
+    with (
+        simulation.built_for("sm90"),
+        backends.writing_triton(sources) as backend,
+        patch("torch._inductor.codegen.triton_utils.is_unaligned_buffer", return_value=False),
+    ):
+        torch.compile(function, fullgraph=True, backend=backend)(*args)
+    texts = (n.value for n in ast.walk(ast.parse(sources[0])) if isinstance(n, ast.Constant))
+    own = (text for text in texts if "user_autotune" in str(text))
+    return [re.sub(r"DeviceProperties\([^)]*\)", HOPPER, text) for text in own]
+
+
+def built(source):
+    """Through a worker process's steps, and then this one's."""
+    PyCodeCache.cache_clear()
+    with patch.object(triton_helpers, "set_driver_to_gpu"), patch.dict(os.environ):
+        (tuner,) = (x for x in vars(PyCodeCache.load(source)).values() if hasattr(x, "triton_meta"))
+        tuner.precompile(warm_cache_only=True)
+        tuner.prepare_for_pickle()
+        tuner = pickle.loads(pickle.dumps(tuner))
+        tuner.restore_after_unpickle(None)
+        with torch._inductor.config.patch(use_static_triton_launcher=False):
+            tuner._precompile_worker()
+    return [result.kernel for result in tuner.compile_results]
+
+
+def instructions(binary):
+    """But for those that load the arguments, as a float comes in 64 bits."""
+    found = re.findall(r"^\s*(?:@\S+ )?([a-z][\w.:]*)\s", binary.asm["ptx"], re.MULTILINE)
+    return sorted(x for x in found if not x.startswith(("ld.param", "cvt.rn.f32.f64", "mov")))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_inductor_builds_eagers_binary(route):
+    with opsreg.pin(route, product):
+        (source,) = inductors_kernels(lambda a, b: product(a, b, 0.3), *operands(100))
+        with simulation.built_for("sm90") as eager:
+            product(*operands(100), 0.3)
+    (binary,) = built(source)
+    assert instructions(binary) == instructions(eager[0])
+    for fact in ("maxnreg", "num_ctas", "num_warps", "shared", "global_scratch_size"):
+        assert getattr(binary.metadata, fact) == getattr(eager[0].metadata, fact)
+
+
+def test_a_cached_graph_needs_only_its_binaries(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with opsreg.pin("capped", product):
+        (source,) = inductors_kernels(lambda a, b: product(a, b, 0.3), *operands(100))
+    (first,) = built(source)
+    monkeypatch.setattr(carrier, "_entries", {})
+    assert built(source)[0].asm["cubin"] == first.asm["cubin"]
+    shutil.rmtree(tmp_path)
+    with pytest.raises(opsreg.DeclarationError, match="a graph without its binaries"):
+        built(source)
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK": 32}, num_warps=1), triton.Config({"BLOCK": 64}, maxnreg=40)], key=["n"]
+)
+@triton.heuristics({"WIDE": lambda given: given["BLOCK"] > 32})
+@triton.jit
+def tuned_kernel(x, out, spare, n, BLOCK: tl.constexpr, WIDE: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+    if n > 1000 and WIDE:
+        tl.store(spare, 1.0)
+
+
+def declared(name, launcher):
+    @opsreg.op(name)
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.kernel("triton", requires=[opsreg.gpu()])(launcher)
+    return double
+
+
+def tuned(x):
+    out, n = torch.empty_like(x), x.numel()
+    tuned_kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, out, x.new_empty(1), n)
+    return out
+
+
+def test_each_configuration_keeps_its_options(name):
+    (source,) = inductors_kernels(declared(name, tuned), torch.ones(100))
+    assert [(x.metadata.num_warps, x.metadata.maxnreg) for x in built(source)] == [
+        (1, None),
+        (4, 40),
+    ]
+
+
+def test_a_store_that_only_some_sizes_and_configurations_make_is_seen(name, traced, graphs):
+    double, x = declared(name, tuned), torch.arange(100.0)
+    with simulation.simulated("sm90"):
+        assert torch.equal(traced(double, dynamic=True)(x), 2 * x)
+    ((_, _, written),) = _torch.triton_launches(graphs[0])
+    assert list(written) == ["out", "spare"]
+
+
+@pytest.mark.parametrize(("writes", "due"), [(None, ["b", "out"]), (["out"], ["out"])])
+def test_gluon_writes_what_it_names_or_else_all_but_the_ops_inputs(
+    name, traced, graphs, writes, due
+):
+    def launcher(x):
+        out = torch.empty_like(x)
+        opsreg.launch(specialized_kernel, (1, 2), x, x + 1, out, 256, 1.0, 256, 256, writes=writes)
+        return out
+
+    with simulation.built_for("sm90"):
+        traced(declared(name, launcher))(operands(1)[1])
+    assert [list(written) for *_, written in _torch.triton_launches(graphs[0])] == [due]
+
+
+def test_a_descriptor_made_on_the_host_is_refused(name, traced):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def launcher(x):
+        descriptor = object.__new__(TensorDescriptor)
+        tuned_kernel[(1,)](descriptor, out := torch.empty_like(x), out, 8)
+        return out
+
+    with simulation.built_for("sm90"), pytest.raises(Exception, match="inside the kernel"):
+        traced(declared(name, launcher))(torch.ones(8))
+
+
+SOURCE = """
+@triton.jit
+def generated(x, out):
+    at = tl.arange(0, 8)
+    tl.store(out + at, tl.load(x + at) * FACTOR)
+"""
+
+
+def test_generated_source_is_defined_once_and_compiles(name, traced):
+    factor = tl.constexpr(2.0)
+
+    def launcher(x):
+        kernel = opsreg.kernel_from_source(SOURCE, "generated", FACTOR=factor)
+        assert kernel is opsreg.kernel_from_source(SOURCE, "generated", FACTOR=factor)
+        kernel[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    double, x = declared(name, launcher), torch.arange(8.0)
+    with simulation.simulated("sm90") as launches:
+        assert double(x).tolist() == traced(double)(x).tolist() == (2 * x).tolist()
+    assert len(launches) == 2
+    assert len(built(*inductors_kernels(double, x))) == 1
+    with pytest.raises(opsreg.DeclarationError, match="no kernel named 'other'"):
+        opsreg.kernel_from_source(SOURCE, "other")
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ROUTES)
+def test_eager_compiled_and_packaged_give_the_same_bits(route, tmp_path):
+    if route != "capped" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    model, shapes = Model(lambda a, b: product(a, b, 0.3)), (({0: torch.export.Dim("rows")}, None),)
+    torch.compiler.reset()
+    with opsreg.pin(route, product):
+        path = opsreg.export.package(
+            model, tuple(operands(100, "cuda")), tmp_path / "p.pt2", dynamic_shapes=shapes
+        )
+        others = [torch.compile(model, fullgraph=True, mode=x) for x in (None, "reduce-overhead")]
+        others.append(opsreg.export.load(path))
+        for rows in (3000, 77, 77, 77):
+            a, b = operands(rows, "cuda")
+            eager = model(a, b)
+            torch.testing.assert_close(eager, (0.3 * a.float() @ b.float()).half())
+            assert [torch.equal(other(a, b), eager) for other in others] == [True] * 3
+
+
+@pytest.mark.gpu
+def test_an_autotuned_launcher_compiles_and_packages(name, tmp_path):
+    model, shapes = Model(declared(name, tuned)), (({0: torch.export.Dim("n")},),)
+    example = (torch.ones(100, device="cuda"),)
+    path = opsreg.export.package(model, example, tmp_path / "p.pt2", dynamic_shapes=shapes)
+    for run in (model, torch.compile(model, fullgraph=True), opsreg.export.load(path)):
+        for x in (torch.randn(n, device="cuda") for n in (33, 5000)):
+            assert torch.equal(run(x), 2 * x)
