@@ -24,9 +24,9 @@ class Matrix(NamedTuple):
 
 
 class Tile(NamedTuple):
-    M: Any
-    N: Any
-    K: Any
+    M: tl.constexpr
+    N: tl.constexpr
+    K: tl.constexpr
 
 
 @gluon.jit
@@ -115,7 +115,7 @@ def _(a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 
 def _launcher(tile: Tile, **options: int) -> Any:
-    constants = Tile(*map(tl.constexpr, tile))
+    constants = opsreg.group(Tile, *tile)
 
     def run(a: Tensor, b: Tensor, scale: float) -> Tensor:
         out = a.new_empty(rows := a.shape[0], b.shape[1])

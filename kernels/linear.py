@@ -48,20 +48,20 @@ def _linear_silu_kernel(
 
 
 def _default(target: Target, keeping: bool) -> Config:
-    return {"rows": 128, "columns": 128, "depth": 32, "warps": 4, "stages": 3}
+    return {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
 
 
 def _worth_trying(c: Config, keeping: bool) -> bool:
-    sums = c["rows"] * c["columns"] // (32 * c["warps"])
-    return sums in (64, 128) and c["rows"] >= 16 * c["warps"] and c["columns"] >= 128
+    sums = c["BLOCK_M"] * c["BLOCK_N"] // (32 * c["num_warps"])
+    return sums in (64, 128) and c["BLOCK_M"] >= 16 * c["num_warps"] and c["BLOCK_N"] >= 128
 
 
 _SPACE = {
-    "rows": (64, 128, 256),
-    "columns": (64, 128, 256),
-    "depth": (32, 64),
-    "warps": (4, 8),
-    "stages": (3, 4),
+    "BLOCK_M": (64, 128, 256),
+    "BLOCK_N": (64, 128, 256),
+    "BLOCK_K": (32, 64),
+    "num_warps": (4, 8),
+    "num_stages": (3, 4),
 }
 _TUNABLE = Tunable(
     "linear_silu", _linear_silu_kernel, ("keeping",), _SPACE, _default, _worth_trying
@@ -72,12 +72,13 @@ def linear_silu(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> t
     """z = x @ weight + bias if `keep`, and silu(z)."""
     x, rows, (k, n) = unit_stride(x), x.shape[0], map(int, weight.shape)
     c = _TUNABLE.choose(targets.of(x.device), keeping=keep)
-    block_n, block_k = min(c["columns"], power_of_two(n, 16)), min(c["depth"], power_of_two(k, 16))
+    block_n = min(c["BLOCK_N"], power_of_two(n, 16))
+    block_k = min(c["BLOCK_K"], power_of_two(k, 16))
     z, out = x.new_empty(rows, n) if keep else None, x.new_empty(rows, n)
     launch(
-        _linear_silu_kernel, (ceil_div(rows, c["rows"]) * ceil_div(n, block_n),),
+        _linear_silu_kernel, (ceil_div(rows, c["BLOCK_M"]) * ceil_div(n, block_n),),
         x, weight, packed(bias), out, z, x.stride(0), *weight.stride(), rows,
-        K=k, N=n, FAST=uses_fast_tanh(x), BLOCK_M=c["rows"], BLOCK_N=block_n, BLOCK_K=block_k,
-        num_warps=c["warps"], num_stages=c["stages"],
+        K=k, N=n, FAST=uses_fast_tanh(x), BLOCK_M=c["BLOCK_M"], BLOCK_N=block_n, BLOCK_K=block_k,
+        num_warps=c["num_warps"], num_stages=c["num_stages"],
     )
     return z, out

@@ -21,10 +21,15 @@ from opsreg.errors import TuningError
 from opsreg.launching import replay
 from opsreg.targets import Target
 
-FORMAT = 1
+FORMAT = 2
 SHIPPED = Path(__file__).with_name("tuned.json")
 _LARGEST = 2**24
 _KEY_VALUE = r"(\d+|True|False|16-bit|tf32|float32)"
+_IN_FORMAT_1 = "grouped_mm.", "hstu_", "jagged_", "linear_silu", "paged_", "pair_", "triangle_"
+_RENAMED = {"held": "BLOCK_M", "rows": "BLOCK_M", "step": "BLOCK_N", "columns": "BLOCK_N"}
+_RENAMED |= {"depth": "BLOCK_K", "pixels": "BLOCK_P", "channels": "BLOCK_C", "group": "GROUP"}
+_RENAMED |= {"elements": "BLOCK_SIZE", "peel": "PEEL", "tma": "TMA", "warps": "num_warps"}
+_RENAMED |= {"stages": "num_stages", "programs": "programs_per_sm"}
 
 Config = Mapping[str, int]
 Table = dict[str, dict[str, dict[str, Config]]]
@@ -149,21 +154,35 @@ def _read_bytes(path: Path) -> bytes:
 def _parse(path: Path, data: bytes) -> Table:
     try:
         fields = _mapping("the file", json.loads(data))
-        if fields.get("format") != FORMAT:
-            raise ValueError(
-                f"its format is {fields.get('format')}, but this opsreg reads {FORMAT}"
-            )
+        if (version := fields.get("format")) not in (1, FORMAT):
+            raise ValueError(f"its format is {version}, but this opsreg reads 1 and {FORMAT}")
         for target, kernels in _mapping('"targets"', fields.get("targets")).items():
             if not (target.startswith("sm") and target[2:].isdigit()):
                 raise ValueError(f"the target is {target!r}, but must be like 'sm90'")
             for name, entries in _mapping(target, kernels).items():
-                _check_entries(name, entries)
+                kernels[name] = entries if version == FORMAT else _migrated(name, entries)
+                _check_entries(name, kernels[name])
     except (ValueError, RecursionError) as error:
         raise TuningError(
             f"the tuning table {path} cannot be used: {error}. Mend it, or remove it and run "
             "`opsreg tune` again"
         ) from None
     return fields["targets"]
+
+
+def _migrated(name: str, entries: Any) -> Any:
+    """From format 1, which had other names for the settings of opsreg's own kernels."""
+    if not name.startswith(_IN_FORMAT_1):
+        return entries
+    names = dict(_RENAMED)
+    if name.endswith(".grad_kv"):
+        names |= {"held": "BLOCK_N", "step": "BLOCK_M"}
+    if name.startswith("pair_bias"):
+        names |= {"columns": "BLOCK_C"}
+    return {
+        key: {names.get(n, n): x for n, x in _mapping(f"{name} for {key}", c).items() if n != "lag"}
+        for key, c in _mapping(name, entries).items()
+    }
 
 
 def _check_entries(name: str, entries: Any) -> None:

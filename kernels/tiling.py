@@ -23,7 +23,9 @@ def _extent(before, end, rows, log_size, UNIT: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["groups", "rows", "room", "log_size"])
-def _plan_kernel(ends, plan, groups, rows, room, log_size, UNIT: tl.constexpr, BLOCK: tl.constexpr):
+def _schedule_kernel(
+    ends, schedule, groups, rows, room, log_size, UNIT: tl.constexpr, BLOCK: tl.constexpr
+):
     own, earlier = tl.program_id(0), tl.zeros((BLOCK,), tl.int64)
     before = tl.load(ends + own - 1, own > 0, other=0)
     end = tl.load(ends + own, own < groups, other=0)
@@ -36,11 +38,11 @@ def _plan_kernel(ends, plan, groups, rows, room, log_size, UNIT: tl.constexpr, B
     begin = tl.minimum(tl.sum(earlier), room)
     finish = tl.minimum(begin + count, room)
     if own == groups:
-        tl.store(plan, begin)
-        tl.store(plan + 1, finish)
+        tl.store(schedule, begin)
+        tl.store(schedule + 1, finish)
     for first in range(begin, tl.where(own == groups, room, finish), BLOCK):
         tile = block_range(first, BLOCK)
-        at, inside = plan + 2 + 4 * tile, tile < tl.where(own == groups, room, finish)
+        at, inside = schedule + 2 + 4 * tile, tile < tl.where(own == groups, room, finish)
         tl.store(at, own, inside)
         tl.store(at + 1, start, inside)
         tl.store(at + 2, tl.where(tile < finish, stop, start), inside)
@@ -48,24 +50,25 @@ def _plan_kernel(ends, plan, groups, rows, room, log_size, UNIT: tl.constexpr, B
 
 
 @triton.jit
-def tile_counts(plan):
+def tile_counts(schedule):
     """Of the tiles in groups, which come first, and of all."""
-    return tl.load(plan), tl.load(plan + 1)
+    return tl.load(schedule), tl.load(schedule + 1)
 
 
 @triton.jit
-def tile_at(plan, tile):
+def tile_at(schedule, tile):
     """Its group, the group's start and stop, and its number there. A spare tile has no rows."""
-    at = plan + 2 + 4 * tl.cast(tile, tl.int64)
+    at = schedule + 2 + 4 * tl.cast(tile, tl.int64)
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
 
 
-def plan_tiles(ends: Tensor, rows: Any, size: int, unit: int = 1) -> tuple[Tensor, Any]:
-    """The plan, and how many tiles it has room for. A tile has `size` places, and a row `unit`."""
+def schedule_tiles(ends: Tensor, rows: Any, size: int, unit: int = 1) -> tuple[Tensor, Any]:
+    """The schedule, and its room in tiles. A tile has `size` places, and a row `unit`."""
     room = rows * unit // size + ends.shape[0] + 1
-    plan = ends.new_empty(2 + 4 * room, dtype=torch.int32)
+    schedule = ends.new_empty(2 + 4 * room, dtype=torch.int32)
     launch(
-        _plan_kernel, (ends.shape[0] + 1,),
-        packed(ends), plan, ends.shape[0], rows, room, size.bit_length() - 1, UNIT=unit, BLOCK=256,
+        _schedule_kernel, (ends.shape[0] + 1,),
+        packed(ends), schedule, ends.shape[0], rows, room, size.bit_length() - 1,
+        UNIT=unit, BLOCK=256,
     )
-    return plan, room
+    return schedule, room

@@ -18,7 +18,7 @@ from opsreg.errors import (
     RouteError,
     TuningError,
 )
-from opsreg.launching import kernel_from_source, launch
+from opsreg.launching import group, grouped, kernel_from_source, launch
 from opsreg.lowering.validation import checked
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import (
@@ -54,6 +54,8 @@ __all__ = [
     "equals",
     "export",
     "gpu",
+    "group",
+    "grouped",
     "kernel_from_source",
     "launch",
     "multiple_of",

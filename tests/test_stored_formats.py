@@ -302,7 +302,21 @@ def test_a_tuning_table_of_format_1(tmp_path):
         tile |= {"peel": 1, "lag": 1, "tma": 1}
         kernels[name] = {"bytes=2 width=128 few=False long_pages=True": tile}
     (tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"sm90": kernels}}))
-    assert tables.read(tmp_path / "tuning.json") == {"sm90": kernels}
+    read = tables.read(tmp_path / "tuning.json")["sm90"]
+    configs = {name: next(iter(entries.values())) for name, entries in read.items()}
+    for name, entries in kernels.items():
+        ((key, old),) = entries.items()
+        assert list(read[name][key].values()) == [x for n, x in old.items() if n != "lag"]
+    tiles = {name: (c.get("BLOCK_M"), c.get("BLOCK_N")) for name, c in configs.items()}
+    assert tiles["hstu_attention.grad_q"] == tiles["hstu_attention.grad_kv"][::-1] == (128, 64)
+    assert tiles["pair_attention.grad_q"] == tiles["pair_attention.grad_kv"][::-1] == (64, 32)
+    assert tiles["linear_silu"] == (128, 256)
+    assert configs["pair_bias.forward"] == {
+        "BLOCK_P": 128,
+        "BLOCK_C": 128,
+        "num_warps": 4,
+        "num_stages": 3,
+    }
 
 
 def test_a_lock_of_format_1(tmp_path):

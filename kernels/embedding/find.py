@@ -4,7 +4,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
-from opsreg.kernels.embedding.hashing import mix, tag_of, top
+from opsreg.kernels.embedding.hashing import high_bits, mix, tag_of
 from opsreg.kernels.launch import ceil_div, packed
 from opsreg.launching import launch
 
@@ -23,7 +23,7 @@ def _buckets_kernel(ids, offsets, tables, out, count, table_count, BLOCK: tl.con
     known = (table >= 0) & (table < table_count)
     first = tl.load(offsets + table, known, other=0).to(tl.int64)
     buckets = tl.load(offsets + table + 1, known, other=0) - first
-    share = top(mix(tl.load(ids + at, at < count, other=0)), 32)
+    share = high_bits(mix(tl.load(ids + at, at < count, other=0)), 32)
     tl.store(out + at, tl.where(buckets > 0, first + (share * buckets >> 32), -1), at < count)
 
 

@@ -52,12 +52,12 @@ def _pool_kernel(
     bag, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     begin = clamp(tl.load(offsets + bag).to(tl.int64), 0, count)
     end = clamp(tl.load(offsets + bag + 1).to(tl.int64), begin, count)
-    total = tl.zeros((COLUMNS,), tl.float32)
+    acc = tl.zeros((COLUMNS,), tl.float32)
     for first in range(begin, end, ROWS):
         at = block_range(first, ROWS)[:, None]
         tile = _read(weight, stride, rows, slots, seeds, bound, at, at < end, column[None, :], DIM)
-        total += tl.sum(tile.to(tl.float32), 0)
-    tl.store(out + bag * DIM + column, total, column < DIM)
+        acc += tl.sum(tile.to(tl.float32), 0)
+    tl.store(out + bag * DIM + column, acc, column < DIM)
 
 
 def forward(
@@ -94,10 +94,10 @@ def _zero_kernel(x, count, BLOCK: tl.constexpr):
 
 
 def backward(grad: Tensor, slots: Tensor, offsets: Tensor | None, weight_shape: Any) -> Tensor:
-    total = grad.new_empty(math.prod(weight_shape[:-1]), 1, weight_shape[-1])
+    acc = grad.new_empty(math.prod(weight_shape[:-1]), 1, weight_shape[-1])
     # Torch 2.11 merges equal `zeros`, and then fails to copy one of a dynamic size for a kernel.
-    count = total.numel()
-    launch(_zero_kernel, (ceil_div(count, _ELEMENTS),), total, count, BLOCK=_ELEMENTS)
+    count = acc.numel()
+    launch(_zero_kernel, (ceil_div(count, _ELEMENTS),), acc, count, BLOCK=_ELEMENTS)
     sources = None if offsets is None else bags_of(offsets, slots.shape[0])
-    update(total, slots, grad, sources=sources, lr=-1.0)
-    return total.view(weight_shape)
+    update(acc, slots, grad, sources=sources, lr=-1.0)
+    return acc.view(weight_shape)

@@ -40,15 +40,15 @@ def random_bits(seeds: Tensor, columns: int) -> Tensor:
 
 
 @triton.jit
-def top(x, BITS: tl.constexpr):
+def high_bits(x, BITS: tl.constexpr):
     return (x.to(tl.uint64) >> (64 - BITS)).to(tl.int64)
 
 
 @triton.jit
 def mix(x):
-    x = (x ^ top(x, 31)) * _FIRST_FACTOR
-    x = (x ^ top(x, 31)) * _SECOND_FACTOR
-    return x ^ top(x, 31)
+    x = (x ^ high_bits(x, 31)) * _FIRST_FACTOR
+    x = (x ^ high_bits(x, 31)) * _SECOND_FACTOR
+    return x ^ high_bits(x, 31)
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def tag_of(key):
 
 @triton.jit
 def bits_of(seed, column):
-    return top(mix(mix(seed) + 1 + column), 24).to(tl.int32).to(tl.float32)
+    return high_bits(mix(mix(seed) + 1 + column), 24).to(tl.int32).to(tl.float32)
 
 
 @triton.jit

@@ -65,9 +65,9 @@ def _serve_bucket(
     """Serves the bucket's runs from `begin` on, and gives where they end."""
     lane = tl.arange(0, LANES)
     slot, free = bucket * SIZE + lane, lane < SIZE
-    held = tl.load(keys + slot, free, other=0)
-    held_tags = tl.load(tags + slot, free, other=0)
-    held_scores = tl.load(scores + slot, free, other=0)
+    slot_keys = tl.load(keys + slot, free, other=0)
+    slot_tags = tl.load(tags + slot, free, other=0)
+    slot_scores = tl.load(scores + slot, free, other=0)
     may_evict = bucket >= 0
     if evicting is not None:
         may_evict = tl.load(evicting + bucket) != 0
@@ -75,32 +75,32 @@ def _serve_bucket(
     end = begin
     while tl.load(run_buckets + end) == bucket:
         key = tl.load(run_ids + end)
-        free &= lane != _first((held == key) & (held_tags == tag_of(key)))
+        free &= lane != _first((slot_keys == key) & (slot_tags == tag_of(key)))
         end += 1
 
     filled, evicted, unplaced = 0, 0, 0
     for run in range(begin, end):
         key = tl.load(run_ids + run)
         tag = tag_of(key)
-        place = _first((held == key) & (held_tags == tag))
+        place = _first((slot_keys == key) & (slot_tags == tag))
         is_new, fills = place == LANES, 0
         if is_new:
-            empty = free & (held_tags == 0)
+            empty = free & (slot_tags == 0)
             if sizes is not None:
                 empty &= tl.load(run_admitted + run) != 0
             place = _first(empty)
             fills = (place < LANES).to(tl.int32)
             if (place == LANES) & may_evict:
-                place = _first(_least(held, _least(held_scores, free & (held_tags != 0))))
+                place = _first(_least(slot_keys, _least(slot_scores, free & (slot_tags != 0))))
                 evicted += (place < LANES).to(tl.int32)
             filled += fills
             unplaced += (place == LANES).to(tl.int32)
             free &= lane != place
             tl.store(keys + slot, key, lane == place)
             tl.store(tags + slot, tag, lane == place)
-        score = tl.load(run_scores + run) + tl.zeros_like(held_scores)
+        score = tl.load(run_scores + run) + tl.zeros_like(slot_scores)
         if COUNTS:
-            score += tl.where(is_new, 0, held_scores) - tl.load(run_scores + run - 1, run > 0, 0)
+            score += tl.where(is_new, 0, slot_scores) - tl.load(run_scores + run - 1, run > 0, 0)
         tl.store(scores + slot, score, lane == place)
         answer = _SLOT * (bucket * SIZE + place) + _FILLED * fills + _NEW * is_new.to(tl.int32)
         tl.store(answers + run, answer, place < LANES)

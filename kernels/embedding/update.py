@@ -63,7 +63,7 @@ def _sum_rows(
     ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ):
     """Of `rows[index[begin:end]]`, or without an index of `rows[begin:end]`, where those exist."""
-    column, total = tl.arange(0, COLUMNS)[None, :], tl.zeros((COLUMNS,), tl.float32)
+    column, acc = tl.arange(0, COLUMNS)[None, :], tl.zeros((COLUMNS,), tl.float32)
     for first in range(begin, end, ROWS):
         row = block_range(first, ROWS)
         wanted = row < end
@@ -71,8 +71,8 @@ def _sum_rows(
             row = tl.load(index + row, wanted, other=-1).to(tl.int64)
             wanted = (row >= 0) & (row < row_count)
         tile = tl.load(rows + row[:, None] * stride + column, wanted[:, None] & (column < DIM), 0.0)
-        total += tl.sum(tile.to(tl.float32), 0)
-    return total
+        acc += tl.sum(tile.to(tl.float32), 0)
+    return acc
 
 
 @triton.jit(do_not_specialize=["count", "rows"])
@@ -83,8 +83,8 @@ def _block_sums_kernel(
     block, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     begin = block * BLOCK
     if (tl.load(slots + begin) >= 0) & (tl.load(ends + begin) >= begin + BLOCK):
-        total = _sum_rows(grads, stride, rows, sources, begin, begin + BLOCK, ROWS, DIM, COLUMNS)
-        tl.store(sums + block * DIM + column, total, column < DIM)
+        acc = _sum_rows(grads, stride, rows, sources, begin, begin + BLOCK, ROWS, DIM, COLUMNS)
+        tl.store(sums + block * DIM + column, acc, column < DIM)
 
 
 @triton.jit

@@ -188,15 +188,15 @@ def _norm_backward_kernel(
 
 
 def _default(target: Target, width: int, **_: Any) -> Config:
-    return {"elements": 1024, "warps": min(max(width // 256, 4), 16)}
+    return {"BLOCK_SIZE": 1024, "num_warps": min(max(width // 256, 4), 16)}
 
 
 def _worth_trying(c: Config, width: int, **_: Any) -> bool:
-    per_thread = max(c["elements"], width) // (32 * c["warps"])
-    return c["elements"] >= min(width, 4096) and 4 <= per_thread <= 32
+    per_thread = max(c["BLOCK_SIZE"], width) // (32 * c["num_warps"])
+    return c["BLOCK_SIZE"] >= min(width, 4096) and 4 <= per_thread <= 32
 
 
-_SPACE = {"elements": (512, 1024, 2048, 4096), "warps": (1, 2, 4, 8, 16)}
+_SPACE = {"BLOCK_SIZE": (512, 1024, 2048, 4096), "num_warps": (1, 2, 4, 8, 16)}
 _SEARCH = ("bytes", "width", "gated"), _SPACE, _default, _worth_trying
 _FORWARD = Tunable("hstu_norm.forward", _norm_forward_kernel, *_SEARCH)
 _BACKWARD = Tunable("hstu_norm.backward", _norm_backward_kernel, *_SEARCH)
@@ -279,9 +279,9 @@ class Norm:
             "ACTIVATION": ("none", "silu", "sigmoid").index(self.activation),
             "CONCAT_U": int(self.concat_u),
             "CONCAT_X": (None, "raw", "normalized").index(self.concat_x),
-            "BLOCK_R": min(max(config["elements"] // block_w, 1), 64),
+            "BLOCK_R": min(max(config["BLOCK_SIZE"] // block_w, 1), 64),
             "BLOCK_W": block_w,
-            "num_warps": config["warps"],
+            "num_warps": config["num_warps"],
         }
         inputs = x, u, packed(self.weight), packed(self.bias), self.seed
         u_stride = 0 if u is None else u.stride(0)

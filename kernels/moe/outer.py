@@ -45,20 +45,20 @@ def _outer_kernel(
 
 def _default(target: Target, bytes: int) -> Config:
     side = 128 if bytes == 2 else 64
-    return {"rows": side, "columns": side, "depth": 32, "warps": 4, "stages": 3}
+    return {"BLOCK_M": side, "BLOCK_N": side, "BLOCK_K": 32, "num_warps": 4, "num_stages": 3}
 
 
 def _worth_trying(c: Config, bytes: int) -> bool:
-    sums = c["rows"] * c["columns"] // (32 * c["warps"])
-    return sums in ((64, 128) if bytes == 2 else (32,)) and c["rows"] >= 16 * c["warps"]
+    sums = c["BLOCK_M"] * c["BLOCK_N"] // (32 * c["num_warps"])
+    return sums in ((64, 128) if bytes == 2 else (32,)) and c["BLOCK_M"] >= 16 * c["num_warps"]
 
 
 _SPACE = {
-    "rows": (64, 128),
-    "columns": (64, 128, 256),
-    "depth": (32, 64),
-    "warps": (4, 8),
-    "stages": (3, 4),
+    "BLOCK_M": (64, 128),
+    "BLOCK_N": (64, 128, 256),
+    "BLOCK_K": (32, 64),
+    "num_warps": (4, 8),
+    "num_stages": (3, 4),
 }
 _TUNABLE = Tunable("grouped_mm.outer", _outer_kernel, ("bytes",), _SPACE, _default, _worth_trying)
 
@@ -66,14 +66,15 @@ _TUNABLE = Tunable("grouped_mm.outer", _outer_kernel, ("bytes",), _SPACE, _defau
 def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     a, b, m, n = unit_stride(a), unit_stride(b), int(a.shape[1]), int(b.shape[1])
     c = _TUNABLE.choose(targets.of(a.device), bytes=a.element_size())
-    block_m, block_n = min(c["rows"], power_of_two(m, 16)), min(c["columns"], power_of_two(n, 16))
+    block_m = min(c["BLOCK_M"], power_of_two(m, 16))
+    block_n = min(c["BLOCK_N"], power_of_two(n, 16))
     out = a.new_empty(ends.shape[0], m, n)
     launch(
         _outer_kernel, (ends.shape[0] * ceil_div(m, block_m) * ceil_div(n, block_n),),
         a, a.stride(0), b, b.stride(0), packed(ends), out, a.shape[0], M=m, N=n,
         UNIT=8 if all(is_multiple(x.stride(0), 8) for x in (a, b)) else 1, TF32=uses_tf32(a),
-        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=c["depth"],
-        num_warps=c["warps"], num_stages=c["stages"],
+        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=c["BLOCK_K"],
+        num_warps=c["num_warps"], num_stages=c["num_stages"],
     )
     return out
 

@@ -24,7 +24,7 @@ from opsreg.kernels.moe.gates import ACTIVATIONS, activate
 from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import persistent_tiles, swizzled
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.kernels.tiling import plan_tiles, tile_at, tile_counts
+from opsreg.kernels.tiling import schedule_tiles, tile_at, tile_counts
 from opsreg.launching import launch
 from opsreg.targets import Target
 
@@ -57,7 +57,7 @@ def _store(out, row, column, values, real, WIDTH: tl.constexpr, END: tl.constexp
 
 @triton.jit(do_not_specialize=["rows", "groups"])
 def _product_kernel(
-    a, a_stride, b, group_stride, b_stride, plan, sources, destinations, weights, out, before,
+    a, a_stride, b, group_stride, b_stride, schedule, sources, destinations, weights, out, before,
     rows, groups, K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr, UNIT: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -79,11 +79,11 @@ def _product_kernel(
         b = tl.make_tensor_descriptor(
             b, [groups, K, B_COLUMNS], [group_stride, b_stride, 1], [1, BLOCK_K, BLOCK_N]
         )
-    row_tiles, all_row_tiles = tile_counts(plan)
+    row_tiles, all_row_tiles = tile_counts(schedule)
     first_tile, tiles, step = persistent_tiles(row_tiles * COLUMN_TILES)
     for tile in range(first_tile, tiles, step):
         row_tile, column_tile = swizzled(tile, row_tiles, COLUMN_TILES, 8, False)
-        group, start, stop, nth = tile_at(plan, row_tile)
+        group, start, stop, nth = tile_at(schedule, row_tile)
         first_row, first_column = start + nth * BLOCK_M, column_tile * BLOCK_N
         source = tl.minimum(block_range(first_row, BLOCK_M), stop - 1)
         if sources is not None:
@@ -121,7 +121,7 @@ def _product_kernel(
 
     zeros = tl.zeros((BLOCK_M, 32), out.dtype.element_ty)
     for spare in range(row_tiles + first_tile, all_row_tiles, step):
-        _, spare_start, _, spare_nth = tile_at(plan, spare)
+        _, spare_start, _, spare_nth = tile_at(schedule, spare)
         unowned = block_range(spare_start + spare_nth * BLOCK_M, BLOCK_M)
         inside = unowned < rows
         if destinations is not None:
@@ -133,29 +133,30 @@ def _product_kernel(
 
 
 def _default(target: Target, bytes: int, few: bool, gated: bool) -> Config:
-    rest = {"warps": 4, "stages": 3, "programs": 2, "tma": 0}
+    rest = {"num_warps": 4, "num_stages": 3, "programs_per_sm": 2, "TMA": 0}
     if bytes == 4:
-        return {"rows": 16 if few else 64, "columns": 64, "depth": 32, **rest}
-    return {"rows": 16 if few else 128, "columns": 64 if gated else 128, "depth": 64, **rest}
+        return {"BLOCK_M": 16 if few else 64, "BLOCK_N": 64, "BLOCK_K": 32, **rest}
+    return {"BLOCK_M": 16 if few else 128, "BLOCK_N": 64 if gated else 128, "BLOCK_K": 64, **rest}
 
 
 def _worth_trying(c: Config, bytes: int, few: bool, gated: bool) -> bool:
-    columns = c["columns"] * (1 + gated)
-    sums = c["rows"] * columns // (32 * c["warps"])
-    shared = (c["rows"] + columns) * c["depth"] * bytes * c["stages"] * c["programs"] // 1024
+    columns = c["BLOCK_N"] * (1 + gated)
+    sums = c["BLOCK_M"] * columns // (32 * c["num_warps"])
+    stage = (c["BLOCK_M"] + columns) * c["BLOCK_K"] * bytes
+    shared = stage * c["num_stages"] * c["programs_per_sm"] // 1024
     if few:
-        return c["rows"] == 16 and c["warps"] == 4 and not c["tma"] and 100 <= shared <= 160
-    return c["rows"] == 128 and sums == 128 and c["depth"] == 64 and 140 <= shared <= 220
+        return c["BLOCK_M"] == 16 and c["num_warps"] == 4 and not c["TMA"] and 100 <= shared <= 160
+    return c["BLOCK_M"] == 128 and sums == 128 and c["BLOCK_K"] == 64 and 140 <= shared <= 220
 
 
 _SPACE = {
-    "rows": (16, 32, 64, 128),
-    "columns": (32, 64, 128, 256),
-    "depth": (32, 64, 128),
-    "warps": (4, 8),
-    "stages": (3, 4, 5),
-    "programs": (1, 2, 3, 4),
-    "tma": (0, 1),
+    "BLOCK_M": (16, 32, 64, 128),
+    "BLOCK_N": (32, 64, 128, 256),
+    "BLOCK_K": (32, 64, 128),
+    "num_warps": (4, 8),
+    "num_stages": (3, 4, 5),
+    "programs_per_sm": (1, 2, 3, 4),
+    "TMA": (0, 1),
 }
 _KEY = "bytes", "few", "gated"
 _TUNABLE = Tunable("grouped_mm.product", _product_kernel, _KEY, _SPACE, _default, _worth_trying)
@@ -184,22 +185,22 @@ def grouped_product(
 
     def constants(c: Config) -> dict[str, Any]:
         return {
-            "TMA": bool(c["tma"]) and describable,
-            "BLOCK_M": c["rows"],
-            "BLOCK_N": min(c["columns"], power_of_two(n, 16)),
-            "BLOCK_K": min(c["depth"], power_of_two(k, 16)),
-            "num_warps": c["warps"],
-            "num_stages": c["stages"],
+            "TMA": bool(c["TMA"]) and describable,
+            "BLOCK_M": c["BLOCK_M"],
+            "BLOCK_N": min(c["BLOCK_N"], power_of_two(n, 16)),
+            "BLOCK_K": min(c["BLOCK_K"], power_of_two(k, 16)),
+            "num_warps": c["num_warps"],
+            "num_stages": c["num_stages"],
         }
 
     few = hint(rows) < _FEW_ROWS * hint(groups)
     key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
     c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
-    plan, _ = plan_tiles(ends, rows, c["rows"])
-    programs = multiprocessors(a.device) * c["programs"]
+    schedule, _ = schedule_tiles(ends, rows, c["BLOCK_M"])
+    programs = multiprocessors(a.device) * c["programs_per_sm"]
     launch(
         _product_kernel, (programs,),
-        a, strides[0], b, *strides[1:], plan, sources, destinations, weights, out, before,
+        a, strides[0], b, *strides[1:], schedule, sources, destinations, weights, out, before,
         rows, groups, K=k, N=n, BY_COLUMN=bool(by_column), UNIT=8 if aligned else 1,
         ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
         **constants(c), ahead=[constants(other)],

@@ -7,6 +7,7 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.launch import packed
 from opsreg.kernels.pieces import load_pieces
+from opsreg.launching import group
 
 
 class Paged(NamedTuple):
@@ -21,6 +22,18 @@ class Paged(NamedTuple):
     def capacity(self) -> Any:
         """The rows that the table can list for one sequence."""
         return self.table.shape[1] * self.keys.shape[1]
+
+
+class Cache(NamedTuple):
+    """What a kernel takes of a `Paged`."""
+
+    keys: Any
+    entries: Any
+    """The values. Triton's own tuples have an attribute of that name."""
+    table: Any
+    table_width: Any
+    pages: Any
+    PAGE: tl.constexpr
 
 
 @triton.jit
@@ -63,10 +76,8 @@ def load_cached_or_new(
     return load_pieces(rows, 0, mask, WIDTH, SPLIT)
 
 
-def paged_arguments(paged: Paged | None) -> dict[str, Any]:
-    """What a kernel takes to call `slots_of`, or as many Nones."""
-    names = "key_cache", "value_cache", "page_table", "table_width", "pages", "PAGE"
+def cache_of(paged: Paged | None) -> Cache | None:
     if paged is None:
-        return dict.fromkeys(names)
+        return None
     sizes = paged.table.shape[1], paged.keys.shape[0], int(paged.keys.shape[1])
-    return dict(zip(names, (*map(packed, paged[:3]), *sizes), strict=True))
+    return group(Cache, *map(packed, paged[:3]), *sizes)

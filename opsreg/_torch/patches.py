@@ -35,6 +35,31 @@ def intercepting_launches(run: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+def unspecialize_groups(kernel: Any) -> None:
+    """Makes this kernel's `do_not_specialize` reach the integers in tuples. Triton's does not."""
+    from triton.runtime.jit import native_specialize_impl
+
+    def create_binder() -> tuple[Any, ...]:
+        *others, backend, binder = kernel.create_binder()
+
+        def kind(x: Any) -> tuple[Any, Any]:
+            if not isinstance(x, tuple):
+                return native_specialize_impl(backend, x, False, not isinstance(x, int), True)
+            make = getattr(type(x), "_make", tuple)
+            return make(kind(member)[0] for member in x), make(kind(member)[1] for member in x)
+
+        def bind(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            arguments, kinds, options = binder(*args, **kwargs)
+            for parameter in kernel.params:
+                if parameter.do_not_specialize and isinstance(arguments[parameter.name], tuple):
+                    kinds[parameter.num] = kind(arguments[parameter.name])
+            return arguments, kinds, options
+
+        return *others, backend, bind
+
+    kernel.device_caches.default_factory = create_binder
+
+
 def build_instead(module: dict[str, Any], build: Callable[[Any, Any], Any]) -> None:
     """Has the kernel in a module of Inductor's take its binaries from `build(source, target)`.
 

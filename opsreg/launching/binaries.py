@@ -9,7 +9,8 @@ import torch
 
 from opsreg._triton import tl, triton
 from opsreg.launching import numbers
-from opsreg.launching.launches import Launch, leaves, mapped, with_scratch
+from opsreg.launching.groups import leaves, mapped
+from opsreg.launching.launches import Launch, with_scratch
 
 _TRITONS_RUN = triton.JITFunction.run
 _PLAIN = torch.Tensor, int, float, type(None), tl.constexpr

@@ -98,8 +98,8 @@ def launch(
     """`kernel[grid](*args, **kwargs)`, with memory for its descriptors and two more options.
 
     Args:
-        writes: names of the parameters that the kernel writes through. The compiler finds those of a Triton
-            kernel itself, and takes a Gluon kernel to write all that its route may write.
+        writes: names of the parameters that the kernel writes through. The compiler finds a Triton
+            kernel's itself, and takes a Gluon kernel to write all that its route may write.
         ahead: dicts with other values of some constants and options. The first eager launch builds
             those binaries too, even if its grid is empty, so that no later size has to wait.
     """
@@ -131,15 +131,3 @@ def with_scratch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     return contextvars.copy_context().run(run)
-
-
-def leaves(x: Any) -> list[Any]:
-    """An argument, or the members of a group of arguments."""
-    return [leaf for member in x for leaf in leaves(member)] if isinstance(x, tuple) else [x]
-
-
-def mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    """An argument or a group of the same kind, with `function` applied to each of its leaves."""
-    if not isinstance(x, tuple):
-        return function(x)
-    return getattr(type(x), "_make", tuple)([mapped(function, member) for member in x])

@@ -17,7 +17,8 @@ from torch import Tensor
 from opsreg import _torch
 from opsreg._torch import graphs
 from opsreg.launching import binaries, numbers
-from opsreg.launching.launches import Launch, leaves, read_by
+from opsreg.launching.groups import leaves
+from opsreg.launching.launches import Launch, read_by
 from opsreg.launching.numbers import Number, value_of
 
 _STATIC = {"dtype", "device", "ndim", "dim", "itemsize", "element_size", "requires_grad"}

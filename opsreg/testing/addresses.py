@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from opsreg._triton import tl, triton
-from opsreg.launching.launches import mapped
+from opsreg.launching.groups import mapped
 from opsreg.testing.accuracy import NotRun, require
 
 GRID_LIMIT = 65_535

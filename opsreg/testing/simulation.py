@@ -19,7 +19,7 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.jagged.spoil import spoil_kernel
 from opsreg.launching import launches as launches_
 from opsreg.launching import replay
-from opsreg.launching.launches import leaves
+from opsreg.launching.groups import leaves
 from opsreg.testing import addresses, arithmetic, libdevice
 from opsreg.testing.accuracy import NotRun
 

@@ -6,11 +6,13 @@ import multiprocessing
 from collections.abc import Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any, Self
 
 import torch
 
 from opsreg import targets
+from opsreg.launching.groups import mapped
 from opsreg.testing import races, simulation
 from opsreg.testing.simulation import Launch
 
@@ -38,9 +40,9 @@ class Builder:
             """As little as decides the binary, so that workloads share a build."""
             if isinstance(x, torch.Tensor):
                 return x.dtype
-            return 0 if name in unspecialized and x is not None and x < 2**31 else x
+            return 0 if name in unspecialized and type(x) is int and x < 2**31 else x
 
-        arguments = {name: stand_in(name, x) for name, x in launch.arguments.items()}
+        arguments = {n: mapped(partial(stand_in, n), x) for n, x in launch.arguments.items()}
         job = launch.kernel.fn.__module__, launch.kernel.fn.__name__, arguments, self._target.name
         key = repr(job)
         if key not in self._started:
@@ -50,10 +52,11 @@ class Builder:
 
 def _build(module: str, name: str, arguments: dict[str, Any], target: str) -> str | None:
     kernel = getattr(importlib.import_module(module), name)
-    given = {
-        n: torch.empty(1, dtype=x) if isinstance(x, torch.dtype) else x
-        for n, x in arguments.items()
-    }
+
+    def made(x: Any) -> Any:
+        return torch.empty(1, dtype=x) if isinstance(x, torch.dtype) else x
+
+    given = {n: mapped(made, x) for n, x in arguments.items()}
     try:
         # On a failure Triton prints the whole program.
         with simulation.built_for(target) as binaries, redirect_stdout(io.StringIO()):

@@ -27,7 +27,7 @@ def install(tmp_path, monkeypatch):
 
 
 def table(settings, kernel="hstu_attention.forward", target="sm90"):
-    return {"format": 1, "targets": {target: {kernel: {KEY: settings}}}}
+    return {"format": 2, "targets": {target: {kernel: {KEY: settings}}}}
 
 
 def tile_launched(attend=opsreg.ops.hstu_attention, tokens=40):
@@ -38,11 +38,11 @@ def tile_launched(attend=opsreg.ops.hstu_attention, tokens=40):
 
 
 def test_a_users_entry_overrides_ours_eager_and_compiled_at_any_size(install, traced):
-    install(table({"held": 64}))
+    install(table({"BLOCK_M": 64}))
     assert tile_launched() == tile_launched(tokens=3) == [64, 32]
     assert tile_launched(traced(opsreg.ops.hstu_attention)) == [64, 32]
     before = dict(config.unsafe_marked_cacheable_functions)
-    install(table({"held": 64}, target="sm80"))
+    install(table({"BLOCK_M": 64}, target="sm80"))
     assert tile_launched() == [32, 32]
     torch.compiler.reset()
     assert tile_launched(traced(opsreg.ops.hstu_attention)) == [32, 32]
@@ -50,14 +50,14 @@ def test_a_users_entry_overrides_ours_eager_and_compiled_at_any_size(install, tr
 
 
 def test_an_entry_for_a_kernel_that_is_not_imported_is_left_alone(install):
-    content = table({"held": 64})
+    content = table({"BLOCK_M": 64})
     content["targets"]["sm90"]["mylib.kernel"] = {"width=8": {"block": 3}}
     install(content)
     assert tile_launched() == [64, 32]
 
 
 def test_a_users_table_leaves_our_other_entries_in_force(install):
-    install(table({"held": 64}))
+    install(table({"BLOCK_M": 64}))
     key = {"precision": "16-bit", "width": 128, "bias": False, "long": True}
     shipped = tables.read(tables.SHIPPED)["sm90"][tiles.FORWARD.name][tables.key_text(key)]
     assert tiles.FORWARD.choose(targets.named("sm90"), **key) == shipped
@@ -66,12 +66,12 @@ def test_a_users_table_leaves_our_other_entries_in_force(install):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (json.dumps(table({"held": 64}))[:-5], "Expecting"),
+        (json.dumps(table({"BLOCK_M": 64}))[:-5], "Expecting"),
         ("[]", "the file holds list"),
-        ({"format": 2}, "its format is 2, but this opsreg reads 1"),
-        (table({"held": 48}), r"has held 48, but needs one of \(16, 32"),
-        (table({"held": 64.0}), "has held 64.0"),
-        (table({"hold": 64}), "has 'hold', but takes only held, step"),
+        ({"format": 3}, "its format is 3, but this opsreg reads 1 and 2"),
+        (table({"BLOCK_M": 48}), r"has BLOCK_M 48, but needs one of \(16, 32"),
+        (table({"BLOCK_M": 64.0}), "has BLOCK_M 64.0"),
+        (table({"hold": 64}), "has 'hold', but takes only BLOCK_M, BLOCK_N"),
         (json.dumps(table({})).replace("width=", "widht="), "its keys are like 'precision="),
         (table({}, target="H100"), "the target is 'H100'"),
     ],
@@ -104,7 +104,7 @@ def test_a_named_table_that_is_missing_is_an_error(install):
 
 
 def test_a_table_survives_writing_and_reading(tmp_path):
-    entries = table({"held": 64, "step": 16})["targets"] | {"sm80": {}}
+    entries = table({"BLOCK_M": 64, "BLOCK_N": 16})["targets"] | {"sm80": {}}
     tables.write(tmp_path / "new" / "tuning.json", entries)
     assert tables.read(tmp_path / "new" / "tuning.json") == entries
     assert len(list((tmp_path / "new").iterdir())) == 1

@@ -14,7 +14,8 @@ from torch import Tensor
 import opsreg
 from opsreg import _torch, targets
 from opsreg.launching import binaries, replay
-from opsreg.launching.launches import Launch, leaves, mapped
+from opsreg.launching.groups import leaves, mapped
+from opsreg.launching.launches import Launch
 from opsreg.launching.replay import Replay
 from opsreg.testing import simulation
 
@@ -159,11 +160,8 @@ def made():
 
     def make(launch):
         one = launch.bound()
-        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-        backend, kernel = triton.compiler.make_backend(target), one.kernel
-        binder = triton.runtime.jit.create_function_from_signature(
-            kernel.signature, kernel.params, backend
-        )
+        kernel = one.kernel
+        binder = kernel.device_caches["sm90"][-1]
         binary = str(binder(*one.args)[1]), one.kwargs
 
         def run(x, y, z, *rest, is_direct=True):
@@ -248,3 +246,15 @@ def test_our_launchers_replay_their_own_launches_at_every_size(made, call):
     got, share_direct = launches()
     assert got == expected
     assert share_direct > 0.6
+
+
+def test_a_group_that_is_not_to_be_specialized_keeps_one_binary():
+    source = "@triton.jit(do_not_specialize=['group'])\ndef kernel(group):\n    pass\n"
+    plain, ours = (opsreg.kernel_from_source(source + end, "kernel") for end in ("", "\n"))
+    counts = []
+    for kernel in (plain, opsreg.grouped(ours)):
+        with simulation.built_for("sm90") as built:
+            for size in (1, 16, 17):
+                kernel[(1,)]((torch.zeros(4), (size, None)))
+        counts.append(len({binary.hash for binary in built}))
+    assert counts == [3, 1]

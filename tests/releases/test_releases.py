@@ -64,7 +64,9 @@ def test_tables_keep_their_scores_and_counts(writer):
 
 
 def test_the_tuning_table_the_lock_and_the_report(writer):
-    assert tables.read(FILES / "tuning.json") == writer.TUNED
+    assert tables.read(FILES / "tuning.json") == {
+        "sm90": {"hstu_norm.forward": {"bytes=2 width=512 gated=True": {"num_warps": 2}}}
+    }
     report = writer.report(writer.made()[0])
     assert locks.regressions(locks.read(FILES / "routes.lock"), report) == []
     old, new = json.loads((FILES / "report.json").read_text()), report.as_json()

@@ -8,10 +8,11 @@ from torch import Tensor
 from opsreg import targets
 from opsreg.kernels import pieces
 from opsreg.kernels.hstu.attention import tiles
+from opsreg.kernels.hstu.attention.arguments import Bias, Form, Output, Rows, SmallGradients, Splits
 from opsreg.kernels.hstu.attention.bias import bucket_edges
 from opsreg.kernels.hstu.attention.mask import group_size
-from opsreg.kernels.hstu.attention.plan import plan_tiles
 from opsreg.kernels.hstu.attention.problem import Problem
+from opsreg.kernels.hstu.attention.schedule import schedule_tiles
 from opsreg.kernels.launch import (
     hint,
     packed,
@@ -21,9 +22,9 @@ from opsreg.kernels.launch import (
     uses_fast_tanh,
     varying,
 )
-from opsreg.kernels.paged.pages import paged_arguments
+from opsreg.kernels.paged.pages import cache_of
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.launching import launch
+from opsreg.launching import group, launch
 
 _PROGRAMS_TO_FILL_A_CARD = 512
 _FEWEST_KEYS_PER_SPLIT = 256
@@ -51,13 +52,13 @@ def attend(p: Problem) -> Tensor:
     shared, shape = _Shared(p, None), (p.q.shape[0], *p.v.shape[1:])
     out = p.q.new_empty(shape)
     if p.query_offsets is None:
-        shared.over_queries(tiles.FORWARD, out, row=shared.hv)
+        shared.over_queries(tiles.FORWARD, _output(out, shared.hv))
         return out
-    splits = _splits(p)
-    parts = p.q.new_empty((splits, *shape) if splits > 1 else (1,), dtype=torch.float32)
+    count = _splits(p)
+    parts = p.q.new_empty((count, *shape) if count > 1 else (1,), dtype=torch.float32)
     tunable = tiles.FORWARD if p.paged is None else tiles.PAGED
-    shared.over_queries(tunable, out, row=shared.hv, parts=parts, splits=splits)
-    return parts.sum(0).to(out.dtype) if splits > 1 else out
+    shared.over_queries(tunable, _output(out, shared.hv), splits=Splits(count, parts, shape[0]))
+    return parts.sum(0).to(out.dtype) if count > 1 else out
 
 
 def gradients(
@@ -68,12 +69,10 @@ def gradients(
     grads: dict[str, Any] = {}
     if into is not None:
         row = 2 * (hv + ha)
-        shared.over_keys(
-            into.grad, None, into.before_silu, DK_ROW=row, DV_ROW=row, DK_AT=row - ha, DV_AT=hv
-        )
+        shared.over_keys(group(Output, *into, row, row - ha), _output(None, row, hv))
     elif "k" in needs_grad or "v" in needs_grad:
         grads["k"], grads["v"] = p.k.new_empty(p.k.shape), p.v.new_empty(p.v.shape)
-        shared.over_keys(grads["k"], grads["v"], None, DK_ROW=ha, DV_ROW=hv, DK_AT=0, DV_AT=0)
+        shared.over_keys(_output(grads["k"], ha), _output(grads["v"], hv))
     if into is None and set(needs_grad) <= {"k", "v"}:
         return grads
 
@@ -84,15 +83,21 @@ def gradients(
             grads[table] = p.q.new_zeros(getattr(p, table).shape, dtype=torch.float32)
     small = tuple(grads.get(name) for name in ("scale", "position_bias", "time_bias"))
     if into is not None:
-        shared.over_queries(
-            tiles.GRAD_Q, into.grad, row=row, at=2 * hv, before_silu=into.before_silu, small=small
-        )
+        shared.over_queries(tiles.GRAD_Q, group(Output, *into, row, 2 * hv), small)
     else:
         grads["q"] = p.q.new_empty(p.q.shape)
-        shared.over_queries(tiles.GRAD_Q, grads["q"], small=small, row=ha)
+        shared.over_queries(tiles.GRAD_Q, _output(grads["q"], ha), small)
     if "scale" in needs_grad and p.scale is not None:
         grads["scale"] = grads["scale"].sum(1 if p.scale.ndim else (0, 1))
     return grads
+
+
+def _output(x: Tensor | None, row: int, at: int = 0) -> Output:
+    return group(Output, x, None, row, at)
+
+
+def _rows(x: Tensor) -> Rows:
+    return Rows(x := unit_stride(x), *x.stride()[:2])
 
 
 def _splits(p: Problem) -> int:
@@ -116,69 +121,56 @@ def _is_long(p: Problem, heads: int) -> bool:
 
 
 class _Shared:
-    """The arguments that both kernels take before and after their outputs."""
+    """The arguments that both kernels take before their outputs."""
 
     def __init__(self, p: Problem, grad: Tensor | None) -> None:
-        q, k, v = unit_stride(p.q), unit_stride(p.k), unit_stride(p.v)
-        grad = None if grad is None else unit_stride(grad)
-        heads, a, width = int(q.shape[1]), int(q.shape[2]), int(v.shape[2])
-        edges = None if p.time_bias is None else bucket_edges(p.time_bias)
-        self.problem, self.ha, self.hv = p, heads * a, heads * width
-        self.target = targets.of(q.device)
+        heads, a, v = int(p.q.shape[1]), int(p.q.shape[2]), int(p.v.shape[2])
+        self.problem, self.heads, self.ha, self.hv = p, heads, heads * a, heads * v
+        self.target = targets.of(p.q.device)
         self.key: dict[str, Any] = {
-            "precision": precision(q),
-            "width": next(w for w in tiles.WIDTHS if w >= max(a, width)),
+            "precision": precision(p.q),
+            "width": next(w for w in tiles.WIDTHS if w >= max(a, v)),
             "bias": p.position_bias is not None or p.time_bias is not None,
             "long": _is_long(p, heads),
         }
-        self.inputs = (
-            q, k, v, p.scale, packed(p.position_bias), packed(p.time_bias), edges,
-            packed(p.q_times), packed(p.timestamps), grad,
+        form = group(
+            Form, heads, a, v, GROUP=group_size(p), FAST=uses_fast_tanh(p.q),
+            TF32=self.key["precision"] == "tf32", SPLIT=pieces.may_split(self.target),
         )
-        self.scalars = (
-            *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
-            *((0, 0) if grad is None else grad.stride()[:2]),
-            p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0,
+        self.buckets = 0 if p.time_bias is None else int(p.time_bias.shape[0])
+        bias = group(
+            Bias, packed(p.position_bias), packed(p.time_bias),
+            None if p.time_bias is None else bucket_edges(p.time_bias),
+            packed(p.q_times), packed(p.timestamps),
+            POSITIONS=0 if p.position_bias is None else int(p.position_bias.shape[0]),
+            BUCKETS=self.buckets,
+        )
+        self.arguments = (
+            form, *map(_rows, (p.q, p.k, p.v)), None if grad is None else _rows(grad), bias,
+            p.scale, p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0,
             varying(p.alpha), p.divisor, p.window, p.full_tail,
         )
-        self.constants = {
-            "HEADS": heads,
-            "A": a,
-            "V": width,
-            "GROUP": group_size(p),
-            "POSITIONS": 0 if p.position_bias is None else int(p.position_bias.shape[0]),
-            "BUCKETS": 0 if p.time_bias is None else int(p.time_bias.shape[0]),
-            "FAST": uses_fast_tanh(q),
-            "TF32": self.key["precision"] == "tf32",
-            "SPLIT": pieces.may_split(self.target),
-        }
 
     def over_queries(
-        self, tunable: Tunable, out: Tensor, *, row: int, at: int = 0,
-        before_silu: Tensor | None = None, small: tuple[Tensor | None, ...] = (None,) * 3,
-        parts: Tensor | None = None, splits: int | None = None,
+        self, tunable: Tunable, out: Output, small: tuple[Tensor | None, ...] = (None,) * 3,
+        splits: Splits | None = None,
     ) -> None:
-        self._launch(
-            tunable, (out, parts, before_silu, *small), splits or 1,
-            splits=splits, q_rows=self.problem.q.shape[0], **paged_arguments(self.problem.paged),
-            OUT_ROW=row, OUT_AT=at, BLOCK_BUCKETS=power_of_two(self.constants["BUCKETS"]),
-        )
+        gradients = group(SmallGradients, *small, power_of_two(self.buckets))
+        copies = 1 if splits is None else splits.programs
+        self._launch(tunable, copies, out, gradients, splits, cache_of(self.problem.paged))
 
-    def over_keys(self, *outputs: Tensor | None, **layout: int) -> None:
-        self._launch(tiles.GRAD_KV, outputs, 1, **layout)
+    def over_keys(self, grad_k: Output, grad_v: Output) -> None:
+        self._launch(tiles.GRAD_KV, 1, grad_k, grad_v)
 
-    def _launch(self, tunable: Tunable, outputs: Any, copies: int, /, **more: Any) -> None:
+    def _launch(self, tunable: Tunable, copies: int, *own: Any) -> None:
+        def settings(c: Config) -> dict[str, int]:
+            return {**c} if of_keys else {**c, "STAGES": c["num_stages"]}
+
         c, of_keys = tunable.choose(self.target, **self.key), tunable is tiles.GRAD_KV
-        plan = plan_tiles(self.problem, c["held"], c["step"], of_keys=of_keys)
-        grid = (plan.shape[0] * (self.constants["HEADS"] * copies),)
-        args, constants = (plan, *self.inputs, *outputs, *self.scalars), self.constants | more
         other = tunable.look_up(self.target, **self.key | {"long": not self.key["long"]})
-        ahead = [_settings(other, of_keys)]
-        launch(tunable.kernel, grid, *args, **constants, **_settings(c, of_keys), ahead=ahead)
-
-
-def _settings(c: Config, of_keys: bool) -> dict[str, int]:
-    queries, keys = (c["step"], c["held"]) if of_keys else (c["held"], c["step"])
-    tile = {"BLOCK_M": queries, "BLOCK_N": keys, "PEEL": c["peel"]}
-    tile |= {} if of_keys else {"STAGES": c["stages"]}
-    return tile | {"num_warps": c["warps"], "num_stages": c["stages"]}
+        sides = (c["BLOCK_N"], c["BLOCK_M"]) if of_keys else (c["BLOCK_M"], c["BLOCK_N"])
+        schedule = schedule_tiles(self.problem, *sides, of_keys=of_keys)
+        launch(
+            tunable.kernel, (schedule.shape[0] * (self.heads * copies),),
+            schedule, *self.arguments, *own, **settings(c), ahead=[settings(other)],
+        )

@@ -1,7 +1,7 @@
 """The attention kernels' search spaces, and defaults for what no tuning table has.
 
-A program holds `held` rows, of queries or for dk and dv of keys, and walks the other side `step`
-rows at a time. With `peel` the tiles that need no mask get a loop of their own.
+A tile has BLOCK_M queries and BLOCK_N keys. A program owns one tile's queries, or for dk and dv its
+keys, and walks the other side. With PEEL the tiles that need no mask get a loop of their own.
 """
 
 from typing import Any
@@ -17,16 +17,17 @@ MOST_BUCKETS = 1024
 
 _KEY = ("precision", "width", "bias", "long")
 _SPACE = {
-    "held": (16, 32, 64, 128),
-    "step": (16, 32, 64, 128),
-    "warps": (4, 8),
-    "stages": (1, 2, 3, 4),
-    "peel": (0, 1),
+    "BLOCK_M": (16, 32, 64, 128),
+    "BLOCK_N": (16, 32, 64, 128),
+    "num_warps": (4, 8),
+    "num_stages": (1, 2, 3, 4),
+    "PEEL": (0, 1),
 }
 
 
 def _tunable(name: str, kernel: Any, operands: int, sums: int, paged: bool = False) -> Tunable:
     """A program holds this many operands, and this many sums in registers."""
+    sides = ("BLOCK_N", "BLOCK_M") if kernel is attention_key_kernel else ("BLOCK_M", "BLOCK_N")
 
     def default(target: Target, precision: str, width: int, bias: bool, long: bool) -> Config:
         if precision != "16-bit":
@@ -35,19 +36,19 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int, paged: bool = Fal
             tile = (32, 32, 4, 2) if width <= 128 else (16, 16, 4, 1)
         else:
             tile = (64, 32, 4, 3) if width <= 128 else (64, 32, 4 * sums, 2)
-        return dict(zip(_SPACE, (*tile, int(paged)), strict=True))
+        return dict(zip((*sides, "num_warps", "num_stages"), tile, strict=True), PEEL=int(paged))
 
     def worth_trying(c: Config, precision: str, width: int, bias: bool, long: bool) -> bool:
-        held, step, warps, stages = c["held"], c["step"], c["warps"], c["stages"]
-        registers = held * (sums * width + operands * step) / (32 * warps)
-        if paged and not c["peel"]:  # Then every tile would find each row's page.
+        owned, step, warps, stages = c[sides[0]], c[sides[1]], c["num_warps"], c["num_stages"]
+        registers = owned * (sums * width + operands * step) / (32 * warps)
+        if paged and not c["PEEL"]:  # Then every tile would find each row's page.
             return False
         if precision != "16-bit" or bias:
-            small = step <= 32 <= held <= 64 and registers <= 170
-            return small and c["peel"] == paged and stages == 2
-        whole_groups = held == 16 * warps or (width > 128 and held == 64)
+            small = step <= 32 <= owned <= 64 and registers <= 170
+            return small and c["PEEL"] == paged and stages == 2
+        whole_groups = owned == 16 * warps or (width > 128 and owned == 64)
         deep = stages >= (2 if width * step >= 96 * 64 else 3)
-        fits = registers <= 230 and width * (2 * stages * step + operands * held) <= 227 * 512
+        fits = registers <= 230 and width * (2 * stages * step + operands * owned) <= 227 * 512
         return whole_groups and deep and fits and step in (32, 64)
 
     return Tunable(name, kernel, _KEY, _SPACE, default, worth_trying)

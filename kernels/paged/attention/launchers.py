@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsreg import targets
+from opsreg import launching, targets
 from opsreg.kernels.launch import (
     ceil_div,
     hint,
@@ -18,6 +18,7 @@ from opsreg.kernels.launch import (
     uses_tf32,
     varying,
 )
+from opsreg.kernels.paged.attention.arguments import Pages, Queries, Scoring, Sequences
 from opsreg.kernels.paged.attention.kernels import (
     MOST_SPLITS,
     SHORTEST_SPLIT,
@@ -26,7 +27,7 @@ from opsreg.kernels.paged.attention.kernels import (
 )
 from opsreg.kernels.pieces import may_split
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.kernels.tiling import plan_tiles
+from opsreg.kernels.tiling import schedule_tiles
 from opsreg.launching import launch
 from opsreg.targets import Target
 
@@ -40,42 +41,43 @@ _LONG_PAGE = 64
 
 
 def _default(target: Target, bytes: int, width: int, few: bool, long_pages: bool) -> Config:
-    step = min(max(16384 // (bytes * width), 16), 64 if bytes == 2 else 32)
-    held = 16 if few else step if bytes == 4 or width > 256 else 64
+    block_n = min(max(16384 // (bytes * width), 16), 64 if bytes == 2 else 32)
+    block_m = 16 if few else block_n if bytes == 4 or width > 256 else 64
     cramped = width == 256 and target.shared_memory < 2**17
     stages = 1 if bytes * width > 1024 else 2 if cramped else 3
-    tile = {"held": held, "step": step, "warps": 4, "stages": stages}
-    return tile | {"programs": 4 if few else 2, "peel": 0, "lag": 0, "tma": 0}
+    tile = {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": 4, "num_stages": stages}
+    return tile | {"programs_per_sm": 4 if few else 2, "PEEL": 0, "TMA": 0}
 
 
 def _worth_trying(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> bool:
     if few:
-        tile = c["step"] * width * bytes // 1024
-        plain = c["held"] == 16 and c["warps"] == 4 and not (c["peel"] or c["lag"] or c["tma"])
-        return plain and 8 <= tile <= 32 and c["programs"] >= 2 and c["stages"] == 3
-    registers = c["held"] * (width + c["step"]) // (32 * c["warps"])
-    fits = 32 <= registers <= 192 and c["held"] >= min(16 * c["warps"], 64) and c["step"] >= 32
-    loads = c["stages"] in ((2, 3) if width == 256 else (3, 4)) and (long_pages or not c["tma"])
-    return fits and loads and c["peel"] == 1 and not c["lag"] and c["programs"] == 2
+        tile = c["BLOCK_N"] * width * bytes // 1024
+        plain = c["BLOCK_M"] == 16 and c["num_warps"] == 4 and not (c["PEEL"] or c["TMA"])
+        return plain and 8 <= tile <= 32 and c["programs_per_sm"] >= 2 and c["num_stages"] == 3
+    registers = c["BLOCK_M"] * (width + c["BLOCK_N"]) // (32 * c["num_warps"])
+    large = c["BLOCK_M"] >= min(16 * c["num_warps"], 64) and c["BLOCK_N"] >= 32
+    fits = large and 32 <= registers <= 192
+    loads = c["num_stages"] in ((2, 3) if width == 256 else (3, 4)) and (long_pages or not c["TMA"])
+    return fits and loads and c["PEEL"] == 1 and c["programs_per_sm"] == 2
 
 
 def _worth_trying_for_mla(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> bool:
     """It has only the loop that masks."""
     if few:
         return _worth_trying(c, bytes, width, few, long_pages)
-    plain = not (c["peel"] or c["lag"] or c["tma"]) and c["programs"] == 2 and c["stages"] in (2, 3)
-    return plain and c["held"] * width // (32 * c["warps"]) in (64, 128) and c["step"] <= 64
+    plain = not (c["PEEL"] or c["TMA"]) and c["programs_per_sm"] == 2 and c["num_stages"] in (2, 3)
+    registers = c["BLOCK_M"] * width // (32 * c["num_warps"])
+    return plain and registers in (64, 128) and c["BLOCK_N"] <= 64
 
 
 _SPACE = {
-    "held": (16, 32, 64, 128),
-    "step": (16, 32, 64, 128),
-    "warps": (4, 8),
-    "stages": (1, 2, 3, 4, 5),
-    "programs": (1, 2, 4, 8),
-    "peel": (0, 1),
-    "lag": (0, 1),  # It has no effect, but users' tables hold it.
-    "tma": (0, 1),
+    "BLOCK_M": (16, 32, 64, 128),
+    "BLOCK_N": (16, 32, 64, 128),
+    "num_warps": (4, 8),
+    "num_stages": (1, 2, 3, 4, 5),
+    "programs_per_sm": (1, 2, 4, 8),
+    "PEEL": (0, 1),
+    "TMA": (0, 1),
 }
 _SEARCH = attention_kernel, ("bytes", "width", "few", "long_pages"), _SPACE, _default
 _ATTENTION = Tunable("paged_attention", *_SEARCH, _worth_trying)
@@ -95,8 +97,14 @@ def _splits(programs: int, busy: Any, keys: Any) -> Any:
     return torch.sym_max(torch.sym_min(splits, MOST_SPLITS), 1)
 
 
-def _strided(x: Tensor | None) -> tuple[Any, Any, Any]:
-    return (None, None, None) if x is None else (x, x.stride(0), x.stride(1))
+def _queries(x: Tensor | None) -> Queries | None:
+    return None if x is None else launching.group(Queries, x, *x.stride()[:2], int(x.shape[2]))
+
+
+def _pages(x: Tensor | None, head_stride: Any = 0) -> Pages | None:
+    if x is None:
+        return None
+    return launching.group(Pages, x, head_stride, *map(int, (*x.stride()[:2], x.shape[3])))
 
 
 def attend(
@@ -117,37 +125,31 @@ def attend(
     c, other = tunable.choose(target, **key), tunable.look_up(target, **key | {"few": not few})
 
     def constants(c: Config) -> dict[str, Any]:
-        peel = bool(c["peel"]) and values is not None
-        tma = c["tma"] and peel and page % c["step"] == 0 and _has_plain_tiles(keys, values)
-        tile = {"BLOCK_M": c["held"], "BLOCK_N": c["step"], "PEEL": peel, "TMA": bool(tma)}
-        return tile | {"num_warps": c["warps"], "num_stages": c["stages"]}
+        peel = bool(c["PEEL"]) and values is not None
+        tma = c["TMA"] and peel and page % c["BLOCK_N"] == 0 and _has_plain_tiles(keys, values)
+        tile = {"BLOCK_M": c["BLOCK_M"], "BLOCK_N": c["BLOCK_N"], "PEEL": peel, "TMA": bool(tma)}
+        return tile | {"num_warps": c["num_warps"], "num_stages": c["num_stages"]}
 
-    plan, room = plan_tiles(offsets, tokens, c["held"], group)
-    busy = torch.sym_max(torch.sym_max(tokens * group // c["held"], batch), 1) * key_heads
-    splits = _splits(multiprocessors(q.device) * c["programs"], busy, table.shape[1] * page)
+    schedule, room = schedule_tiles(offsets, tokens, c["BLOCK_M"], group)
+    busy = torch.sym_max(torch.sym_max(tokens * group // c["BLOCK_M"], batch), 1) * key_heads
+    splits = _splits(multiprocessors(q.device) * c["programs_per_sm"], busy, table.shape[1] * page)
     joined = tokens * heads * torch.sym_min(splits - 1, 1)
     out, block_v = q.new_empty(tokens, heads, value_width), power_of_two(value_width, 16)
     parts, log_sums = (  # Never empty, so that tracing need not ask whether they are.
         q.new_empty(joined * splits * n + 4, dtype=torch.float32) for n in (value_width, 1)
     )
 
-    caches = {"KEY": keys, "VALUE": values, "ROPE": ropes}
-    strides = {
-        f"{name}_{axis}": 0 if x is None else int(x.stride(n))
-        for name, x in caches.items()
-        for n, axis in enumerate(("PAGES", "ROWS"))
-    }
     head_strides = [0 if x is None or key_heads == 1 else x.stride(2) for x in (keys, values)]
+    scoring = launching.group(
+        Scoring, varying(scale), float(softcap), packed(slopes), bool(softcap > 0), bool(scale > 0)
+    )
     launch(
         attention_kernel, (room * splits * key_heads,),
-        *_strided(q), *_strided(q_rope), keys, head_strides[0], values, head_strides[1], ropes,
-        plan, packed(lengths), packed(table), packed(slopes), out, parts, log_sums,
-        batch, table.shape[1], keys.shape[0], splits, *window, varying(scale), float(softcap),
-        **strides, PAGE=page, KEY_HEADS=key_heads, GROUP=group, WIDTH=width,
-        VALUE_WIDTH=value_width, ROPE_WIDTH=0 if ropes is None else int(ropes.shape[3]),
+        _queries(q), _queries(q_rope), *map(_pages, (keys, values), head_strides), _pages(ropes),
+        schedule, Sequences(packed(lengths), packed(table), batch, table.shape[1], keys.shape[0]),
+        window, scoring, out, parts, log_sums, splits, PAGE=page, KEY_HEADS=key_heads, GROUP=group,
         UNIT=8 if all(is_multiple(stride, 8) for stride in head_strides) else 1,
-        CAPPED=bool(softcap > 0), POSITIVE=bool(scale > 0), TF32=uses_tf32(q),
-        SPLIT=may_split(target) and values is not None, BLOCK_V=block_v,
+        TF32=uses_tf32(q), SPLIT=may_split(target) and values is not None, BLOCK_V=block_v,
         **constants(c), ahead=[constants(other)],
     )
     joining = {"WIDTH": value_width, "BLOCK_V": block_v, "num_warps": 2}

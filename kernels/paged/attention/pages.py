@@ -38,13 +38,33 @@ def locate(listed, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
-def whole_tile(
-    cache, listed, first, pages, PAGE: tl.constexpr, PAGES: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr, SPLIT: tl.constexpr, TMA: tl.constexpr, BLOCK: tl.constexpr,
-):
-    """In pieces, with whatever its slots hold. With TMA, `cache` is a descriptor."""
+def load_rows(head, cache, page, row, found, SPLIT: tl.constexpr):
+    """In pieces. `head` points to one head of `cache`, a `Pages`."""
+    at = page * cache.PAGE_STRIDE + row * cache.ROW_STRIDE
+    return load_pieces(head, at, found, cache.WIDTH, SPLIT)
+
+
+@triton.jit
+def tile_source(head, cache, pages, PAGE: tl.constexpr, TMA: tl.constexpr, BLOCK: tl.constexpr):
+    """What `whole_tile` loads from."""
     if TMA:
-        return (tl.reshape(cache.load([listed[0], first % PAGE, 0]), (BLOCK, WIDTH)),)
+        return tl.make_tensor_descriptor(
+            head, [pages, PAGE, cache.WIDTH], [cache.PAGE_STRIDE, cache.ROW_STRIDE, 1],
+            [1, BLOCK, cache.WIDTH],
+        )
+    else:
+        return head
+
+
+@triton.jit
+def whole_tile(
+    source, cache, tile, PAGE: tl.constexpr, SPLIT: tl.constexpr, TMA: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """In pieces, with whatever its slots hold."""
+    listed, first, pages = tile
+    if TMA:
+        return (tl.reshape(source.load([listed[0], first % PAGE, 0]), (BLOCK, cache.WIDTH)),)
     else:
         page, row, found = locate(listed, first, pages, PAGE, BLOCK)
-        return load_pieces(cache, page * PAGES + row * ROWS, found, WIDTH, SPLIT)
+        return load_rows(source, cache, page, row, found, SPLIT)

@@ -1,4 +1,4 @@
-"""A tile's scores, with their soft cap and slopes."""
+"""A tile's scores, with the soft cap and slopes of a `Scoring`."""
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.pieces import row_products
@@ -31,24 +31,22 @@ def _tanh(x):
 
 
 @triton.jit
-def score_factor(scale, softcap, slopes, CAPPED: tl.constexpr, POSITIVE: tl.constexpr):
+def score_factor(s):
     """What `scored` leaves to the softmax, where a positive factor costs nothing."""
-    if slopes is not None or not POSITIVE:
+    if s.slopes is not None or not s.POSITIVE:
         return 1.0
     else:
-        return (softcap if CAPPED else scale) * LOG2_E
+        return (s.softcap if s.CAPPED else s.scale) * LOG2_E
 
 
 @triton.jit
-def scored(
-    products, scale, softcap, slopes, head, behind, CAPPED: tl.constexpr, POSITIVE: tl.constexpr
-):
+def scored(products, s, head, behind):
     """In base 2, but for `score_factor`. The first key is so far `behind` each query."""
-    scores = _tanh(products * (scale / softcap)) if CAPPED else products
-    if slopes is not None or not POSITIVE:
-        scores *= (softcap if CAPPED else scale) * LOG2_E
-    if slopes is not None:
-        slope = tl.load(slopes + head).to(tl.float32) * LOG2_E
+    scores = _tanh(products * (s.scale / s.softcap)) if s.CAPPED else products
+    if s.slopes is not None or not s.POSITIVE:
+        scores *= (s.softcap if s.CAPPED else s.scale) * LOG2_E
+    if s.slopes is not None:
+        slope = tl.load(s.slopes + head).to(tl.float32) * LOG2_E
         distance = tl.abs(behind[:, None] - tl.arange(0, scores.shape[1])[None, :])
         scores -= slope[:, None] * distance.to(tl.float32)
     return scores

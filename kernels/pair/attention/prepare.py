@@ -4,9 +4,9 @@ The **packed bias** is float32, in base 2, and in blocks of 16 queries by 8 keys
 has the order in which a warp holds the scores, so a tile goes to its registers with no shuffle, at
 any N and whatever the caller's strides. Keys past the end are -∞, and there is a block of those.
 
-A row's **key bias** is added to the scores of its keys, and -∞ hides a key. Its **plan** says where
-the key bias is first not zero, where the last key that is not hidden ends, and whether the row is
-*blank*: masked whole, so that all its keys score alike.
+A row's **key bias** is added to the scores of its keys, and -∞ hides a key. Its **extent** says
+where the key bias is first not zero, where the last key that is not hidden ends, and whether the
+row is *blank*: masked whole, so that all its keys score alike.
 """
 
 from typing import Any
@@ -38,12 +38,12 @@ def _pack_bias_kernel(
     matrix, block = tl.program_id(0).to(tl.int64) // down, tl.program_id(0) % down
     query = block_range(block * 16, 16)[:, None]
     bias += matrix // HEADS * batch_stride + matrix % HEADS * head_stride + query * query_stride
-    top = tl.full((16, BLOCK), -float("inf"), tl.float32)
+    row_max = tl.full((16, BLOCK), -float("inf"), tl.float32)
     for start in range(0, keys, BLOCK):
         key = block_range(start, BLOCK)[None, :]
         tile = tl.load(bias + key * key_stride, (query < queries) & (key < keys), -float("inf"))
-        top = tl.where(tile > top, tile.to(tl.float32), top)
-    greatest = tl.max(top, 1)[:, None]
+        row_max = tl.where(tile > row_max, tile.to(tl.float32), row_max)
+    greatest = tl.max(row_max, 1)[:, None]
     lift = tl.where((greatest < LOW) & (greatest > -float("inf")), greatest, 0.0)
     if lifts is not None:
         tl.store(lifts + matrix * queries + query, lift, query < queries)
@@ -96,7 +96,7 @@ def _key_bias_of(mask, lengths, added, row, key, keys):
 
 
 @triton.jit(do_not_specialize=["keys"])
-def _plan_rows_kernel(mask, lengths, added, key_bias, plans, keys, BLOCK: tl.constexpr):
+def _key_masks_kernel(mask, lengths, added, key_bias, extents, keys, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     plain, stop = tl.full((BLOCK,), 2**30, tl.int32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, keys, BLOCK):
@@ -106,9 +106,9 @@ def _plan_rows_kernel(mask, lengths, added, key_bias, plans, keys, BLOCK: tl.con
         stop = tl.where(bias != -float("inf"), key + 1, stop)
     end = tl.max(stop)
     blank = (end == 0) & (mask is not None)
-    tl.store(plans + row * 3, tl.min(plain))
-    tl.store(plans + row * 3 + 1, tl.where(blank, keys, end))
-    tl.store(plans + row * 3 + 2, blank.to(tl.int32))
+    tl.store(extents + row * 3, tl.min(plain))
+    tl.store(extents + row * 3 + 1, tl.where(blank, keys, end))
+    tl.store(extents + row * 3 + 2, blank.to(tl.int32))
     length = tl.cdiv(keys, 16) * 16
     for start in range(0, keys, BLOCK):
         key = tl.cast(start, tl.int32) + tl.arange(0, BLOCK)
@@ -118,8 +118,9 @@ def _plan_rows_kernel(mask, lengths, added, key_bias, plans, keys, BLOCK: tl.con
 
 
 @triton.jit
-def row_plan(plans, row):
-    return tl.load(plans + row * 3), tl.load(plans + row * 3 + 1), tl.load(plans + row * 3 + 2) != 0
+def row_extent(extents, row):
+    at = extents + row * 3
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2) != 0
 
 
 @triton.jit
@@ -128,15 +129,15 @@ def key_bias_of(key_bias, row, key, keys):
     return tl.load(key_bias + row * length + key, key < length, other=-float("inf"))
 
 
-def plan_rows(
+def key_masks(
     rows: Any, keys: Any, *, mask: Any = None, lengths: Any = None, added: Any = None
 ) -> tuple[Any, Any]:
-    """The key bias and the plans, from whichever is given."""
+    """The key bias and the extents, from whichever is given."""
     given = next((x for x in (mask, lengths, added) if x is not None), None)
     if given is None:
         return None, None
     key_bias = given.new_empty(rows, ceil_div(keys, 16) * 16, dtype=torch.float32)
-    plans = given.new_empty(rows, 3, dtype=torch.int32)
+    extents = given.new_empty(rows, 3, dtype=torch.int32)
     sources = map(packed, (mask, lengths, added))
-    launch(_plan_rows_kernel, (rows,), *sources, key_bias, plans, keys, BLOCK=512)
-    return key_bias, plans
+    launch(_key_masks_kernel, (rows,), *sources, key_bias, extents, keys, BLOCK=512)
+    return key_bias, extents

@@ -5,11 +5,10 @@ a GROUP of rows through the same tiles of it.
 """
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.pair.attention.prepare import key_bias_of, row_plan
+from opsreg.kernels.pair.attention.prepare import key_bias_of, row_extent
 from opsreg.kernels.pair.attention.views import load_tokens
 
-SIZES = ["rows", "queries", "keys"]
-SIZES += [f"{x}_{axis}" for x in "qkv" for axis in ("batch", "row", "head", "token")]
+SIZES = ["q", "k", "v", "grad", "rows", "queries", "keys"]
 """The arguments that change with N, and must not make Triton build the kernel again."""
 
 
@@ -29,14 +28,15 @@ def own_work(rows, tokens, HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.c
 
 
 @triton.jit
-def key_walk(plans, places, rows, keys, BLOCK: tl.constexpr):
+def key_walk(extents, places, rows, keys, BLOCK: tl.constexpr):
     """Where the tiles of keys start, where they start to need the key bias, and where they stop."""
     plain = tl.cdiv(tl.cast(keys, tl.int32), BLOCK) * BLOCK
     stop = plain
-    if plans is not None:
+    if extents is not None:
         stop = tl.zeros((), tl.int32)
         for member in tl.static_range(len(places)):
-            own_plain, own_stop, _ = row_plan(plans, places[member][0] * rows + places[member][1])
+            row = places[member][0] * rows + places[member][1]
+            own_plain, own_stop, _ = row_extent(extents, row)
             plain, stop = tl.minimum(plain, own_plain // BLOCK * BLOCK), tl.maximum(stop, own_stop)
     return tl.zeros((), tl.int32), plain, stop
 
@@ -49,14 +49,14 @@ def statistic_at(place, rows, queries, query, HEADS: tl.constexpr):
 
 @triton.jit
 def load_keys(
-    k, v, key_bias, plans, place, rows, key, keys, MASKED: tl.constexpr, WIDTH: tl.constexpr
+    k, v, key_bias, extents, place, rows, key, keys, MASKED: tl.constexpr, WIDTH: tl.constexpr
 ):
     """A tile of keys and one of values, with hidden ones zero, and what `with_key_bias` needs."""
     added, blank = 0.0, False
     k_mask, v_mask = key < keys, key < keys
     if MASKED:
         row = place[0] * rows + place[1]
-        added, blank = key_bias_of(key_bias, row, key, keys), row_plan(plans, row)[2]
+        added, blank = key_bias_of(key_bias, row, key, keys), row_extent(extents, row)[2]
         v_mask = added != -float("inf")
         k_mask = v_mask & ~blank
     k, v = load_tokens(k, place, key, k_mask, WIDTH), load_tokens(v, place, key, v_mask, WIDTH)

@@ -11,64 +11,46 @@ from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
 
 _FEWEST_SHARING = 16
-
-
-def _default(target: Target, bytes: int, width: int, shared: bool) -> Config:
-    if bytes == 4:
-        held = 64 if width <= 32 else 32 if width == 64 else 16
-        return {"held": held, "step": min(held, 32), "group": 1, "warps": 4, "stages": 2}
-    group = 2 if shared and width <= 32 else 1
-    return {"held": 64, "step": 32, "group": group, "warps": 4, "stages": 2 if width > 64 else 3}
-
-
-def _fits(c: Config, width: int, shared: bool, sums: int) -> bool:
-    rows = c["held"] // (16 * c["warps"])
-    registers = rows * (c["group"] * width * sums + c["step"] * (sums + 1)) // 2
-    grouped = c["group"] == 1 if not shared else c["group"] > 1 or width > 32
-    return rows in (1, 2) and c["step"] >= 32 and grouped and registers <= 160
-
-
-def _worth_trying(c: Config, bytes: int, width: int, shared: bool) -> bool:
-    return _fits(c, width, shared, 1)
-
-
-def _worth_trying_for_kv(c: Config, bytes: int, width: int, shared: bool) -> bool:
-    return _fits(c, width, shared, 2) or _fits(c, width, False, 2)
-
-
-def _worth_trying_for_bias(c: Config, bytes: int, width: int, shared: bool) -> bool:
-    return _fits({**c, "group": 1}, 0, False, 3)
-
-
-def _default_for_bias(target: Target, **key: Any) -> Config:
-    return {name: x for name, x in _default(target, **key).items() if name != "group"}
-
-
 _SPACE = {
-    "held": (16, 32, 64, 128),
-    "step": (16, 32, 64, 128),
-    "group": (1, 2, 4),
-    "warps": (4, 8),
-    "stages": (2, 3),
+    "BLOCK_M": (16, 32, 64, 128),
+    "BLOCK_N": (16, 32, 64, 128),
+    "GROUP": (1, 2, 4),
+    "num_warps": (4, 8),
+    "num_stages": (2, 3),
 }
-_SEARCH = ("bytes", "width", "shared"), _SPACE, _default
-FORWARD = Tunable("pair_attention.forward", forward.forward_kernel, *_SEARCH, _worth_trying)
-GRAD_Q = Tunable("pair_attention.grad_q", backward.grad_q_kernel, *_SEARCH, _worth_trying)
-GRAD_KV = Tunable(
-    "pair_attention.grad_kv", backward.grad_kv_kernel, *_SEARCH, _worth_trying_for_kv
-)
-GRAD_BIAS = Tunable(
-    "pair_attention.grad_bias", backward.grad_bias_kernel, _SEARCH[0],
-    {name: values for name, values in _SPACE.items() if name != "group"},
-    _default_for_bias, _worth_trying_for_bias,
-)
 
 
-def of(tunable: Tunable, q: Tensor) -> dict[str, Any]:
-    c = tunable.choose(
+def _tunable(name: str, kernel: Any, sums: int) -> Tunable:
+    """A program keeps this many sums for each of the queries, or keys, that it owns."""
+    of_keys, of_bias = kernel is backward.grad_kv_kernel, kernel is backward.grad_bias_kernel
+    sides = ("BLOCK_N", "BLOCK_M") if of_keys else ("BLOCK_M", "BLOCK_N")
+    space = {setting: x for setting, x in _SPACE.items() if setting != "GROUP" or not of_bias}
+
+    def default(target: Target, bytes: int, width: int, shared: bool) -> Config:
+        owned = 64 if bytes == 2 or width <= 32 else 32 if width == 64 else 16
+        group = 2 if bytes == 2 and shared and width <= 32 else 1
+        stages = 3 if bytes == 2 and width <= 64 else 2
+        c = dict(zip(sides, (owned, min(owned, 32)), strict=True), num_warps=4, num_stages=stages)
+        return c if of_bias else c | {"GROUP": group}
+
+    def worth_trying(c: Config, bytes: int, width: int, shared: bool) -> bool:
+        rows, step, group = c[sides[0]] // (16 * c["num_warps"]), c[sides[1]], c.get("GROUP", 1)
+        registers = rows * ((0 if of_bias else group * width * sums) + step * (sums + 1)) // 2
+        grouped = shared if group > 1 else not shared or width > 32 or of_keys or of_bias
+        return rows in (1, 2) and step >= 32 and grouped and registers <= 160
+
+    key = "bytes", "width", "shared"
+    return Tunable(f"pair_attention.{name}", kernel, key, space, default, worth_trying)
+
+
+FORWARD = _tunable("forward", forward.forward_kernel, sums=1)
+GRAD_Q = _tunable("grad_q", backward.grad_q_kernel, sums=1)
+GRAD_KV = _tunable("grad_kv", backward.grad_kv_kernel, sums=2)
+GRAD_BIAS = _tunable("grad_bias", backward.grad_bias_kernel, sums=3)
+
+
+def of(tunable: Tunable, q: Tensor) -> Config:
+    return tunable.choose(
         targets.of(q.device), bytes=q.element_size(), width=power_of_two(q.shape[4], 16),
         shared=hint(q.shape[1]) >= _FEWEST_SHARING,
     )
-    held, step = ("BLOCK_K", "BLOCK_Q") if tunable is GRAD_KV else ("BLOCK_Q", "BLOCK_K")
-    names = {"held": held, "step": step, "group": "GROUP"}
-    return {names.get(setting, f"num_{setting}"): value for setting, value in c.items()}

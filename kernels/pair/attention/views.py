@@ -3,15 +3,25 @@
 A *place* is a (batch, row, head).
 """
 
+from typing import Any, NamedTuple
+
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import multiple
 
 
+class View(NamedTuple):
+    start: Any
+    batch: Any
+    row: Any
+    head: Any
+    token: Any
+
+
 @triton.jit
-def strided(x, batch, row, head, token, UNIT: tl.constexpr):
-    return (
-        x, multiple(batch, UNIT), multiple(row, UNIT), multiple(head, UNIT), multiple(token, UNIT)
-    )
+def strided(x, UNIT: tl.constexpr):
+    """A `View` whose strides the compiler knows to be multiples of UNIT."""
+    batch, row = multiple(x.batch, UNIT), multiple(x.row, UNIT)
+    return x.start, batch, row, multiple(x.head, UNIT), multiple(x.token, UNIT)
 
 
 @triton.jit

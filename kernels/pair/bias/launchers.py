@@ -25,15 +25,17 @@ _NARROW = 32
 
 
 def _default(target: Target, bytes: int) -> Config:
-    return {"pixels": 64, "columns": 128 // bytes, "warps": 4, "stages": 3 if bytes == 2 else 2}
+    stages = 3 if bytes == 2 else 2
+    return {"BLOCK_P": 64, "BLOCK_C": 128 // bytes, "num_warps": 4, "num_stages": stages}
 
 
 def _worth_trying(c: Config, bytes: int) -> bool:
-    per_thread = c["pixels"] * c["columns"] // (32 * c["warps"])
-    return 32 <= per_thread <= 64 and c["pixels"] >= 16 * c["warps"]
+    per_thread = c["BLOCK_P"] * c["BLOCK_C"] // (32 * c["num_warps"])
+    return 32 <= per_thread <= 64 and c["BLOCK_P"] >= 16 * c["num_warps"]
 
 
-_SPACE = {"pixels": (64, 128), "columns": (32, 64, 128), "warps": (4, 8), "stages": (2, 3, 4)}
+_SPACE: dict[str, tuple[int, ...]] = {"BLOCK_P": (64, 128), "BLOCK_C": (32, 64, 128)}
+_SPACE |= {"num_warps": (4, 8), "num_stages": (2, 3, 4)}
 _SEARCH = ("bytes",), _SPACE, _default, _worth_trying
 _FORWARD = Tunable("pair_bias.forward", project_kernel, *_SEARCH)
 _BACKWARD = Tunable("pair_bias.backward", grad_pair_kernel, *_SEARCH)
@@ -57,10 +59,10 @@ def _constants(tunable: Tunable, folded: Tensor, weight: Tensor, norm: Any) -> d
         "NORM": NORMS.index(norm),
         "PASSES": passes(folded, "tf32" if weight.element_size() == 2 else None),
         "BLOCK_H": power_of_two(heads, 16),
-        "BLOCK_P": c["pixels"],
-        "BLOCK_C": min(c["columns"], power_of_two(width, 16)),
-        "num_warps": c["warps"],
-        "num_stages": c["stages"],
+        "BLOCK_P": c["BLOCK_P"],
+        "BLOCK_C": min(c["BLOCK_C"], power_of_two(width, 16)),
+        "num_warps": c["num_warps"],
+        "num_stages": c["num_stages"],
     }
 
 

@@ -147,7 +147,7 @@ def prepare_operand(
     If one tile of DEPTH columns holds them it is returned, and `normed` may be None. Wider ones are
     read back a tile at a time, from the cache.
     """
-    held, scales, shifts = 0, _parameters(weight, 1.0, WIDTH), _parameters(bias, 0.0, WIDTH)
+    resident, scales, shifts = 0, _parameters(weight, 1.0, WIDTH), _parameters(bias, 0.0, WIDTH)
     if WIDTH > DEPTH:
         if x is not None:
             STEP: tl.constexpr = _step(WIDTH, ROWS)
@@ -156,11 +156,11 @@ def prepare_operand(
                 _normalize(x, scales, shifts, normed, space, part, eps, STEP, WIDTH, PLANES)
             tl.debug_barrier()
     elif x is None:
-        held = _read(normed, space, first, 0, ROWS, WIDTH, DEPTH, PLANES)
+        resident = _read(normed, space, first, 0, ROWS, WIDTH, DEPTH, PLANES)
     else:
-        held = _normalize(x, scales, shifts, normed, space, first, eps, ROWS, WIDTH, PLANES)
-        held = held.to(like.dtype.element_ty)
-    return held
+        resident = _normalize(x, scales, shifts, normed, space, first, eps, ROWS, WIDTH, PLANES)
+        resident = resident.to(like.dtype.element_ty)
+    return resident
 
 
 @triton.jit
@@ -175,14 +175,14 @@ def _read(
 
 @triton.jit
 def operand_tile(
-    held, normed, space, first, start,
+    resident, normed, space, first, start,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PLANES: tl.constexpr,
 ):
     """The columns from `start` of what `prepare_operand` made."""
     if WIDTH > DEPTH:
         tile = _read(normed, space, first, start, ROWS, WIDTH, DEPTH, PLANES)
     else:
-        tile = held
+        tile = resident
     return tile
 
 

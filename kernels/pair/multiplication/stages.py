@@ -63,7 +63,7 @@ def input_stage_kernel(
 ):
     """Planes of mask · σ(g(y)) · p(y), where y = norm(x). Unless it HIDES, the mask is a factor."""
     space, first = pixel_space(batch, n), tl.program_id(0).to(tl.int64) * BLOCK_P
-    held = prepare_operand(
+    resident = prepare_operand(
         x, norm_weight, norm_bias, y, p_weight, space, first, eps, BLOCK_P, WIDTH, DEPTH, False
     )
     place, real = locate(space, first, BLOCK_P)
@@ -75,7 +75,7 @@ def input_stage_kernel(
         channel = first_channel + tl.arange(0, BLOCK_C)
         p, g = tl.zeros((BLOCK_C, BLOCK_P), tl.float32), tl.zeros((BLOCK_C, BLOCK_P), tl.float32)
         for start in range(0, WIDTH, DEPTH):
-            tile = operand_tile(held, y, space, first, start, BLOCK_P, WIDTH, DEPTH, False)
+            tile = operand_tile(resident, y, space, first, start, BLOCK_P, WIDTH, DEPTH, False)
             g_tile = _weights(g_weight, channel, start, CHANNELS, WIDTH, DEPTH)
             g = multiply(g_tile, tl.trans(tile), g, PASSES)
             p_tile = _weights(p_weight, channel, start, CHANNELS, WIDTH, DEPTH)
@@ -104,12 +104,13 @@ def _masked(x, kept, HIDES: tl.constexpr):
 
 @triton.jit
 def _project(
-    held, normed, weight, bias, column, space, first, COLUMNS: tl.constexpr, PASSES: tl.constexpr,
+    resident, normed, weight, bias, column, space, first,
+    COLUMNS: tl.constexpr, PASSES: tl.constexpr,
     BLOCK_P: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PLANES: tl.constexpr,
 ):
     acc = tl.zeros((BLOCK_P, column.shape[0]), tl.float32)
     for start in range(0, WIDTH, DEPTH):
-        tile = operand_tile(held, normed, space, first, start, BLOCK_P, WIDTH, DEPTH, PLANES)
+        tile = operand_tile(resident, normed, space, first, start, BLOCK_P, WIDTH, DEPTH, PLANES)
         weights = _weights(weight, column, start, COLUMNS, WIDTH, DEPTH)
         acc = multiply(tile, tl.trans(weights), acc, PASSES)
     return _biased(acc, bias, column[None, :], COLUMNS)
@@ -158,23 +159,24 @@ def output_stage_kernel(
 
 def _default(target: Target, bytes: int, wide: bool, backward: bool) -> Config:
     if bytes == 4:
-        return {"pixels": 64, "channels": 64, "depth": 32, "warps": 4, "stages": 2}
-    return {"pixels": 64, "channels": 64, "depth": 64, "warps": 4, "stages": 3 if wide else 1}
+        return {"BLOCK_P": 64, "BLOCK_C": 64, "BLOCK_K": 32, "num_warps": 4, "num_stages": 2}
+    stages = 3 if wide else 1
+    return {"BLOCK_P": 64, "BLOCK_C": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": stages}
 
 
 def _worth_trying(c: Config, bytes: int, wide: bool, backward: bool) -> bool:
-    sums = c["pixels"] * c["channels"] // (32 * c["warps"])
+    sums = c["BLOCK_P"] * c["BLOCK_C"] // (32 * c["num_warps"])
     if wide:
-        return sums in (32, 64) and c["stages"] > 2 and min(c["pixels"], c["channels"]) >= 64
-    return sums in (16, 32, 64) and c["stages"] < 3 and c["depth"] == 64
+        return sums in (32, 64) and c["num_stages"] > 2 and min(c["BLOCK_P"], c["BLOCK_C"]) >= 64
+    return sums in (16, 32, 64) and c["num_stages"] < 3 and c["BLOCK_K"] == 64
 
 
 _SPACE = {
-    "pixels": (64, 128, 256),
-    "channels": (32, 64, 128),
-    "depth": (32, 64),
-    "warps": (4, 8),
-    "stages": (1, 2, 3, 4),
+    "BLOCK_P": (64, 128, 256),
+    "BLOCK_C": (32, 64, 128),
+    "BLOCK_K": (32, 64),
+    "num_warps": (4, 8),
+    "num_stages": (1, 2, 3, 4),
 }
 _SEARCH = ("bytes", "wide", "backward"), _SPACE, _default, _worth_trying
 INPUT = Tunable("triangle_multiplication.input", input_stage_kernel, *_SEARCH)
@@ -193,15 +195,15 @@ def tiles(tunable: Tunable, backward: bool, **operands: Tensor) -> dict[str, Any
         targets.of(weight.device), bytes=weight.element_size(), wide=wide, backward=backward
     )
     depths = {
-        name: min(c["depth"], power_of_two(w.shape[1]) // 2)
+        name: min(c["BLOCK_K"], power_of_two(w.shape[1]) // 2)
         if is_wide(w)
         else power_of_two(w.shape[1], 16)
         for name, w in operands.items()
     }
     return depths | {
         "FAST": uses_fast_tanh(weight),
-        "BLOCK_P": c["pixels"],
-        "BLOCK_C": min(c["channels"], power_of_two(weight.shape[0], 16)),
-        "num_warps": c["warps"],
-        "num_stages": c["stages"],
+        "BLOCK_P": c["BLOCK_P"],
+        "BLOCK_C": min(c["BLOCK_C"], power_of_two(weight.shape[0], 16)),
+        "num_warps": c["num_warps"],
+        "num_stages": c["num_stages"],
     }

@@ -69,9 +69,9 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Attentio
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any,
     scale: float | None, needs_grad: tuple[str, ...], result: Tensor, packed_bias: Tensor,
-    key_bias: Any, plans: Any, log_sums: Tensor, bias_dtype: torch.dtype,
+    key_bias: Any, extents: Any, log_sums: Tensor, bias_dtype: torch.dtype,
 ) -> dict[str, Any]:  # fmt: skip
-    saved = Saved(result, packed_bias, key_bias, plans, log_sums)
+    saved = Saved(result, packed_bias, key_bias, extents, log_sums)
     attention = _attention(q, k, v, scale)
     grads = attention.backward(
         grad.transpose(2, 3), None, saved, bias_dtype if "bias" in needs_grad else None

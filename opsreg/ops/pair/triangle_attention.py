@@ -55,10 +55,10 @@ def triangle_attention_aux(
     In a row that is masked whole every score is -1e9.
     """
     scores, values, lift = _scores(q, k, v, bias, mask, kv_lengths, scale)
-    top = softmax.greatest(scores)
-    lse = scores.masked_fill(top.isneginf(), 0).logsumexp(-1, keepdim=True)
-    lse = lse.masked_fill(top.isneginf(), -torch.inf)
-    return softmax.weighted_mean(scores, values), (lse + lift)[..., 0], (top + lift)[..., 0]
+    row_max = softmax.greatest(scores)
+    lse = scores.masked_fill(row_max.isneginf(), 0).logsumexp(-1, keepdim=True)
+    lse = lse.masked_fill(row_max.isneginf(), -torch.inf)
+    return softmax.weighted_mean(scores, values), (lse + lift)[..., 0], (row_max + lift)[..., 0]
 
 
 def _scores(
@@ -117,9 +117,9 @@ def _forward(
 def _aux_backward(
     grad: Tensor, grad_lse: Tensor | None, _: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any,
     scale: float | None, needs_grad: tuple[str, ...], result: Tensor, packed_bias: Tensor,
-    key_bias: Any, plans: Any, log_sums: Tensor, bias_dtype: torch.dtype,
+    key_bias: Any, extents: Any, log_sums: Tensor, bias_dtype: torch.dtype,
 ) -> dict[str, Any]:  # fmt: skip
-    saved = Saved(result, packed_bias, key_bias, plans, log_sums)
+    saved = Saved(result, packed_bias, key_bias, extents, log_sums)
     grads = Attention(q, k, v, scale).backward(
         grad, grad_lse, saved, bias_dtype if "bias" in needs_grad else None
     )
@@ -129,9 +129,9 @@ def _aux_backward(
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Any,
     scale: float | None, needs_grad: tuple[str, ...], result: Tensor, packed_bias: Tensor,
-    key_bias: Any, plans: Any, log_sums: Tensor, bias_dtype: torch.dtype,
+    key_bias: Any, extents: Any, log_sums: Tensor, bias_dtype: torch.dtype,
 ) -> dict[str, Any]:  # fmt: skip
-    saved = result, packed_bias, key_bias, plans, log_sums
+    saved = result, packed_bias, key_bias, extents, log_sums
     return _aux_backward(grad, None, None, q, k, v, mask, scale, needs_grad, *saved, bias_dtype)
 
 

@@ -88,10 +88,10 @@ def test_the_formula_has_the_mask(route, batch, mask, delta):
         require_the_mask(batch, mask, delta)
 
 
-@pytest.mark.parametrize("peel", [0, 1])
+@pytest.mark.parametrize("PEEL", [0, 1])
 @pytest.mark.parametrize("examples", [15, pytest.param(60, marks=pytest.mark.full)])
 def test_the_kernels_have_the_mask(on_kernels, device, peel, examples):
-    config = {"held": 64, "step": 32, "warps": 4, "stages": 3, "peel": peel}
+    config = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 3, "PEEL": peel}
 
     @settings(max_examples=examples)
     @given(batch=st.lists(sequences(), min_size=1, max_size=2), mask=masks, delta=st.booleans())
@@ -119,7 +119,7 @@ def test_few_queries_share_a_long_history_among_programs(on_kernels, device):
     with opsreg.pin("reference"):
         expected = hstu_delta_attention(*args, max_len=1100, max_queries=2, alpha=0.25, divisor=30)
     torch.testing.assert_close(out, expected)
-    assert launches[-1].arguments["splits"] == 4
+    assert launches[-1].arguments["splits"].programs == 4
 
 
 def test_the_kernel_puts_gaps_beside_an_edge_in_the_right_bucket(on_kernels, device):

@@ -99,7 +99,7 @@ def test_hoppers_tiles_load_through_descriptors(by_column, device):
 
 
 @pytest.mark.parametrize("bound_for", ["python", "cpp_wrapper", "package"])
-def test_launches_from_cpp_make_no_descriptors(bound_for):
+def test_traced_launches_use_tma_whatever_they_are_bound_for(bound_for):
     from torch._inductor import config
     from torch._inductor.virtualized import V
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -108,11 +108,10 @@ def test_launches_from_cpp_make_no_descriptors(bound_for):
     with (
         config.patch(cpp_wrapper=bound_for == "cpp_wrapper"),
         V.set_aot_compilation(bound_for == "package"),
-        simulation.simulated("sm90"),
-        simulation.recorded(launching=False) as launches,
+        simulation.built_for("sm90") as binaries,
     ):
         make_fx(lambda *x: ops.grouped_mm(*x), tracing_mode="fake")(*args)(*args)
-    assert launches[-1].arguments["TMA"] == (bound_for == "python")
+    assert "cp.async.bulk.tensor" in binaries[-1].asm["ptx"]
 
 
 @pytest.mark.gpu

@@ -198,9 +198,9 @@ def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device, widt
 
 @pytest.mark.parametrize("sample", [1, 3, 5])
 def test_the_loop_over_whole_tiles_is_accurate(sample, device):
-    config = {"held": 64, "step": 32, "warps": 4, "stages": 2, "programs": 2}
+    config = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 2, "programs_per_sm": 2}
     trial = Trial(ops.paged_attention, "triton", sample, torch.float32, device, on_triton=True)
-    with tables.choosing(lambda *_: config | {"peel": 1, "lag": 0, "tma": 0}):
+    with tables.choosing(lambda *_: config | {"PEEL": 1, "TMA": 0}):
         trial.assert_accurate()
 
 

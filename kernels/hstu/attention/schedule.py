@@ -17,10 +17,10 @@ _ROW, _BLOCK = tl.constexpr(_COLUMNS), tl.constexpr(128)
 _SEQUENCE = tl.constexpr(_COLUMNS - 1)
 
 
-@triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "log_held", "log_step", "of_keys"])
-def _plan_kernel(
-    q_offsets, k_offsets, num_targets, context_lengths, plan, q_rows, k_rows, batch,
-    context, window, full_tail, log_held, log_step, of_keys, cached_lengths, capacity,
+@triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "log_tile", "log_step", "of_keys"])
+def _schedule_kernel(
+    q_offsets, k_offsets, num_targets, context_lengths, schedule, q_rows, k_rows, batch,
+    context, window, full_tail, log_tile, log_step, of_keys, cached_lengths, capacity,
     GROUP: tl.constexpr,
 ):
     """Each program lists the tiles of one sequence."""
@@ -40,27 +40,27 @@ def _plan_kernel(
         contexts += tl.load(context_lengths + number, real, other=0)
     sequence = length, as_count(targets), as_count(contexts), as_count(window), as_count(full_tail)
 
-    log_held, log_step = as_count(log_held), as_count(log_step)
+    log_tile, log_step = as_count(log_tile), as_count(log_step)
     if of_keys != 0:
-        start, stop = jagged_tiles(k_offsets, number, batch, k_rows, log_held)
+        start, stop = jagged_tiles(k_offsets, number, batch, k_rows, log_tile)
     else:
-        start, stop = jagged_tiles(q_offsets, number, batch, q_rows, log_held)
-    held = 1 << log_held
+        start, stop = jagged_tiles(q_offsets, number, batch, q_rows, log_tile)
+    tile_size = 1 << log_tile
     for block in range(start, stop, _BLOCK):
         tile = block_range(block, _BLOCK)
         # A sequence's first keys and last queries have the most work, so they start first.
-        first = as_count((tile - start) << log_held)
+        first = as_count((tile - start) << log_tile)
         if of_keys != 0:
-            walk = walk_queries(first, first + held - 1, sequence, queries, log_step, GROUP)
+            walk = walk_queries(first, first + tile_size - 1, sequence, queries, log_step, GROUP)
         else:
-            first = tl.where(first < queries, ((queries - 1) & -held) - first, first)
+            first = tl.where(first < queries, ((queries - 1) & -tile_size) - first, first)
             i = first + (length - queries)
-            walk = walk_keys(i, i + held - 1, sequence, log_step, GROUP)
+            walk = walk_keys(i, i + tile_size - 1, sequence, log_step, GROUP)
         fields = (first, q_start, queries, k_start) + sequence[:3] + walk
         if cached_lengths is not None:
-            tl.store(plan + tile * _ROW + _SEQUENCE, number, tile < stop)
+            tl.store(schedule + tile * _ROW + _SEQUENCE, number, tile < stop)
         for n in tl.static_range(len(fields)):
-            tl.store(plan + tile * _ROW + n, fields[n], tile < stop)
+            tl.store(schedule + tile * _ROW + n, fields[n], tile < stop)
 
 
 @triton.jit
@@ -69,9 +69,9 @@ def _count(row, n):
 
 
 @triton.jit
-def read_tile(plan, tile, window, full_tail):
+def read_tile(schedule, tile, window, full_tail):
     """(first, q_start, queries, k_start, sequence, walk). An idle tile begins past its rows."""
-    row = plan + tile.to(tl.int64) * _ROW
+    row = schedule + tile.to(tl.int64) * _ROW
     sequence = _count(row, 4), _count(row, 5), _count(row, 6), as_count(window), as_count(full_tail)
     walk = (
         _count(row, 7), _count(row, 8), _count(row, 9), _count(row, 10), _count(row, 11),
@@ -81,21 +81,22 @@ def read_tile(plan, tile, window, full_tail):
 
 
 @triton.jit
-def read_sequence(plan, tile):
+def read_sequence(schedule, tile):
     """Which of the batch a tile belongs to. Only paged attention lists it."""
-    return tl.load(plan + tile.to(tl.int64) * _ROW + _SEQUENCE)
+    return tl.load(schedule + tile.to(tl.int64) * _ROW + _SEQUENCE)
 
 
-def plan_tiles(p: Problem, held: int, step: int, *, of_keys: bool) -> Tensor:
-    """Tiles of `held` queries, or keys, in the order in which they should start."""
+def schedule_tiles(p: Problem, tile_size: int, step: int, *, of_keys: bool) -> Tensor:
+    """Tiles of `tile_size` queries, or keys, in the order in which they should start."""
     batch, q_rows, k_rows = p.offsets.shape[0] - 1, p.q.shape[0], p.k.shape[0]
-    tiles = jagged_tile_count(k_rows if of_keys else q_rows, batch, held)
-    plan = p.q.new_empty(tiles, _COLUMNS, dtype=torch.int64)
+    tiles = jagged_tile_count(k_rows if of_keys else q_rows, batch, tile_size)
+    schedule = p.q.new_empty(tiles, _COLUMNS, dtype=torch.int64)
     cached = (None, None) if p.paged is None else (packed(p.paged.lengths), p.paged.capacity)
     launch(
-        _plan_kernel, (batch + 2,),
+        _schedule_kernel, (batch + 2,),
         packed(p.q_offsets), packed(p.offsets), packed(p.num_targets), packed(p.context_lengths),
-        plan, q_rows, k_rows, batch, p.context, p.window, p.full_tail,
-        held.bit_length() - 1, step.bit_length() - 1, int(of_keys), *cached, GROUP=group_size(p),
+        schedule, q_rows, k_rows, batch, p.context, p.window, p.full_tail,
+        tile_size.bit_length() - 1, step.bit_length() - 1, int(of_keys), *cached,
+        GROUP=group_size(p),
     )
-    return plan
+    return schedule

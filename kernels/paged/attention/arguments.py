@@ -1,0 +1,41 @@
+"""The groups in which the attention kernel takes its arguments."""
+
+from typing import Any, NamedTuple
+
+from opsreg._triton import tl
+
+
+class Queries(NamedTuple):
+    """[tokens, heads, WIDTH]"""
+
+    start: Any
+    token_stride: Any
+    head_stride: Any
+    WIDTH: tl.constexpr
+
+
+class Pages(NamedTuple):
+    """[pages, PAGE, heads, WIDTH]"""
+
+    start: Any
+    head_stride: Any
+    PAGE_STRIDE: tl.constexpr
+    ROW_STRIDE: tl.constexpr
+    WIDTH: tl.constexpr
+
+
+class Sequences(NamedTuple):
+    lengths: Any
+    table: Any
+    batch: Any
+    columns: Any
+    pages: Any
+
+
+class Scoring(NamedTuple):
+    scale: Any
+    softcap: Any
+    slopes: Any
+    CAPPED: tl.constexpr
+    POSITIVE: tl.constexpr
+    """Whether `scale` is."""
