@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import gpu_ms, peak_mib, wall_ms
+from benchmarks.measure import peak_mib, times_ms
 from opsreg.nn import DynamicEmbedding
 
 LR, EPS, BATCHES = 0.01, 1e-8, 8
@@ -60,7 +60,8 @@ def measured(name: str, work: Work, batches: Iterator[Tensor]) -> None:
     def run() -> None:
         work(next(batches))
 
-    print(f"{name:44} {wall_ms(run):8.3f} {gpu_ms(run):8.3f} {peak_mib(run):6.0f}", flush=True)
+    wall, gpu = times_ms(run)
+    print(f"{name:44} {wall:8.3f} {gpu:8.3f} {peak_mib(run):6.0f}", flush=True)
 
 
 def run(keys: int, count: int, dim: int) -> None:

@@ -1,8 +1,10 @@
-"""The host's time for an eager call on tiny tensors, beside other ways to make the same launches.
+"""The host's time for an eager call on tiny tensors, with a new token count on every call.
 
 python -m benchmarks.host_cost
 """
 
+import itertools
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 import opsreg
-from opsreg import _torch
-from opsreg.kernels.hstu.attention import launchers
-from opsreg.kernels.jagged import copy
 
-ATTENTION_DEFAULTS = opsreg.ops.hstu_attention._entry.defaults
+CALLS, ROUNDS = 200, 15
 
 
 @triton.jit
@@ -26,69 +25,55 @@ def double_kernel(x, out, size, BLOCK: tl.constexpr):
     tl.store(out + index, 2 * tl.load(x + index, index < size), index < size)
 
 
-def bare_double(x: Tensor) -> Tensor:
-    out = torch.empty_like(x)
-    torch.library.wrap_triton(double_kernel)[(1,)](x, out, x.numel(), BLOCK=1024)
+def launch_double(x: Tensor) -> Tensor:
+    out, size = torch.empty_like(x), x.numel()
+    double_kernel[((size + 1023) // 1024,)](x, out, size, BLOCK=1024)
     return out
 
 
-@opsreg.op("benchmarks::double")
-def double(x: Tensor) -> Tensor:
-    """The least that an op can be, so that the registry's share is the greatest."""
-    return 2 * x
+def declared(name: str, *, replay: bool) -> Any:
+    @opsreg.op(f"benchmarks::{name}")
+    def double(x: Tensor) -> Tensor:
+        return 2 * x
+
+    requires = [opsreg.gpu()]
+    double.kernel("triton", requires=requires, backward=launch_double, replay=replay)(launch_double)
+    return double
 
 
-double.kernel("triton", requires=[opsreg.gpu()], backward=bare_double)(bare_double)
+def microseconds(works: dict[str, Callable[..., Any]], gradients: bool) -> dict[str, float]:
+    """Medians of rounds, in which the works take turns. No work sees a token count twice."""
+    counts, rounds = itertools.count(8), {name: list[float]() for name in works}
+    rows = torch.randn(8 + CALLS * ROUNDS, 1, 16, device="cuda", dtype=torch.bfloat16)
+    offsets = torch.tensor([0, 3, 8], device="cuda")
+    for _ in range(ROUNDS):
+        batches = [rows[: next(counts)].requires_grad_(gradients) for _ in range(CALLS)]
+        for name, work in works.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for x in batches:
+                work(x, offsets)
+            rounds[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return {name: statistics.median(times) for name, times in rounds.items()}
 
 
-def bare_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, max_len: int) -> Tensor:
-    given = {"q": q, "k": k, "v": v, "offsets": offsets, "max_len": max_len}
-    return launchers.forward(**ATTENTION_DEFAULTS | given)
-
-
-def as_triton_op(name: str, launcher: Callable[..., Tensor]) -> Any:
-    """It keeps its tensors for a backward, which is not timed."""
-    op = torch.library.triton_op(f"host_cost::{name}", launcher, mutates_args=())
-
-    def keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*(x for x in inputs if isinstance(x, Tensor)))
-
-    op.register_autograd(lambda ctx, grad: (), setup_context=keep)
-    return op
-
-
-def microseconds(work: Callable[[], Any], calls: int = 300) -> float:
-    """The median of nine rounds."""
-    rounds = []
-    for _ in range(9):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        rounds.append((time.perf_counter() - start) / calls * 1e6)
-    return sorted(rounds)[4]
-
-
-def compare(
-    op: Any, launcher: Callable[..., Tensor], floats: list[Tensor], *rest: Any, **named: int
-) -> None:
-    name = op.name.partition("::")[2]
-    theirs = as_triton_op(name, launcher)
-    before = _torch.trace_launches(False)
-    bare = microseconds(lambda: launcher(*floats, *rest, **named))
-    _torch.trace_launches(before)
-    for gradients in (False, True):
-        args = [*(x.requires_grad_(gradients) for x in floats), *rest]
-        assert op.explain(*args, **named).route == "triton"
-        times = [microseconds(lambda f=f, args=args: f(*args, **named)) for f in (op, theirs)]
-        print(f"{name:16} {gradients!s:10} {bare:8.1f} {times[0]:8.1f} {times[1]:10.1f}")
+def main() -> None:
+    ops, plain = opsreg.ops, declared("plain", replay=False)
+    replayed = declared("replayed", replay=True)
+    works = {
+        "x * 2": lambda x, _: x * 2,
+        "kernel[grid] alone": lambda x, _: launch_double(x),
+        "a one-kernel op": lambda x, _: replayed(x),
+        "that, without replay": lambda x, _: plain(x),
+        "jagged_concat": lambda x, offsets: ops.jagged_concat(x, x, offsets, offsets),
+        "hstu_attention": lambda x, offsets: ops.hstu_attention(x, x, x, offsets, max_len=8),
+    }
+    print(f"{torch.cuda.get_device_name()}: microseconds a call, and over those of x * 2")
+    print(f"{'':22} {'no gradients':>14} {'gradients':>14}")
+    columns = [microseconds(works, gradients) for gradients in (False, True)]
+    for name in works:
+        print(f"{name:22}", *(f"{us[name]:7.1f} {us[name] / us['x * 2']:5.1f}×" for us in columns))
 
 
 if __name__ == "__main__":
-    print(f"{torch.cuda.get_device_name()}, microseconds a call")
-    print(f"{'':16} {'gradients':10} {'bare':>8} {'opsreg':>8} {'triton_op':>10}")
-    offsets = torch.tensor([0, 3, 8], device="cuda")
-    rows = [torch.randn(8, 2, 32, device="cuda", dtype=torch.bfloat16) for _ in range(6)]
-    compare(double, bare_double, rows[5:])
-    compare(opsreg.ops.jagged_concat, copy.concat, rows[:2], offsets, offsets)
-    compare(opsreg.ops.hstu_attention, bare_attention, rows[2:5], offsets, max_len=8)
+    main()

@@ -1,7 +1,5 @@
 """What a workload is, and how a contender is checked and timed on it."""
 
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from torch import Tensor
 OURS = "opsreg"
 LARGEST_ERROR = 0.02
 """Relative, against float32. It guards the timings; the conformance suite is far stricter."""
+_LOAD_MS = 150
 
 Run = Callable[[], Any]
 """A forward pass, which gives a tensor or a tuple of them."""
@@ -50,9 +49,8 @@ def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) ->
         if which == "both":
             grad, leaves = [torch.randn_like(x) for x in outputs(run())], workload.leaves(run)
             work = lambda: torch.autograd.grad(run(), leaves, grad)  # noqa: E731
-        gpu = gpu_ms(work)
-        result = {"wall_ms": wall_ms(work), "gpu_ms": gpu}
-        result["memory_mib"] = peak_mib(work)
+        wall, gpu = times_ms(work)
+        result = {"wall_ms": wall, "gpu_ms": gpu, "memory_mib": peak_mib(work)}
     floors = (workload.flops, card["tflops"]), (workload.bytes_moved, card["tb_per_s"])
     at_ceiling = max(amount[which] / rate for amount, rate in floors if amount)
     return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
@@ -61,20 +59,19 @@ def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) ->
 def wall_ms(work: Callable[[], Any]) -> float:
     from triton.testing import do_bench
 
-    return do_bench(work, return_mode="median")
+    return do_bench(work, rep=_LOAD_MS, return_mode="median")
+
+
+def times_ms(work: Callable[[], Any]) -> tuple[float, float]:
+    """Wall time, and straight after it the summed kernel times.
+
+    Both are under lasting load. At its power limit the card slows some kernels more than others.
+    """
+    return wall_ms(work), sum(kernel_ms(work).values())
 
 
 def gpu_ms(work: Callable[[], Any]) -> float:
-    """The summed kernel times, as the median of three rounds.
-
-    Each round follows a pause, since at its power limit the card slows whatever comes next.
-    """
-    rounds = []
-    for _ in range(3):
-        torch.cuda.synchronize()
-        time.sleep(0.05)
-        rounds.append(sum(kernel_ms(work).values()))
-    return statistics.median(rounds)
+    return times_ms(work)[1]
 
 
 def kernel_ms(work: Callable[[], Any], repeats: int = 10) -> dict[str, float]:

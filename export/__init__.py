@@ -1,6 +1,6 @@
 """Packages: one `.pt2` file that stock PyTorch runs, with no opsreg, Triton or compiler."""
 
-from opsreg.export.build import package
-from opsreg.export.loader import Package, load
+from opsreg.export.building.packaging import package
+from opsreg.export.runtime.loader import Package, load
 
 __all__ = ["Package", "load", "package"]

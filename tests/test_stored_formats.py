@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 import opsreg
 from opsreg.coverage import Finding, OpCall, Report, locks
 from opsreg.coverage.results import MODES
-from opsreg.export import manifest, portable
-from opsreg.export.checks import Checks
-from opsreg.export.describe import describe
-from opsreg.export.tracing import for_inference, trace
+from opsreg.export import manifest
+from opsreg.export.building.describe import describe
+from opsreg.export.building.tracing import for_inference, trace
+from opsreg.export.program import portable
+from opsreg.export.runtime.checks import Checks
 from opsreg.kernels import tables
 from opsreg.nn import (
     DynamicEmbeddingCollection,
@@ -155,30 +156,6 @@ transition_z.fc1.weight [12, 3]
 transition_z.fc2.weight [12, 3]
 transition_z.fc3.weight [3, 12]""",
     )
-
-
-def test_a_manifest_of_format_1(tmp_path):
-    tensor = {
-        "name": "offsets",
-        "dtype": "int64",
-        "device": "cuda",
-        "written": False,
-        "value": None,
-    }
-    fields = {
-        "format": 1,
-        "torch_version": "2.11.0+cu130",
-        "processor": "x86_64",
-        "cpu_capability": "AVX512",
-        "gpu": "sm90",
-        "inputs": [tensor | {"shape": [{"constant": 1, "factors": {"s3": 1}}, None]}],
-        "ranges": {"s3": [0, 64]},
-    }
-    with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
-        archive.writestr("model/extra/opsreg.json", json.dumps(fields))
-    read = manifest.read(tmp_path / "model.pt2")
-    assert (read.gpu, read.ranges["s3"][1]) == ("sm90", 64)
-    assert read.inputs[0].shape == (manifest.Size(1, {"s3": 1}), None)
 
 
 def test_a_manifest_of_format_2(tmp_path):

@@ -88,7 +88,7 @@ safetensors::Tensors answer(opsreg::Package& package, const Tensors& inputs) {
     if (manifest.inputs[n].written) named[manifest.inputs[n].name] = inputs[n];
   }
   for (size_t n = 0; n < outputs.size(); ++n) {
-    std::string name = n < manifest.outputs.size() ? manifest.outputs[n] : c10::str("output_", n);
+    std::string name = manifest.outputs.at(n);
     while (named.contains(name)) name += "_";
     if (outputs[n].defined()) named[name] = outputs[n];
   }

@@ -19,7 +19,7 @@ from opsreg.cli.console import out, step, table
 from opsreg.cli.models import Example
 from opsreg.errors import PackageError
 from opsreg.export import package
-from opsreg.export.sources import summary
+from opsreg.export.building.sources import summary
 from opsreg.nn import HSTUConfig, HSTURanker
 
 _ITEMS, _ACTIONS, _EVENTS, _CANDIDATES = 10_000, 5, 60, 8

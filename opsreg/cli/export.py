@@ -9,7 +9,8 @@ import typer
 from opsreg.cli.console import out, step
 from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program, keep_safe
 from opsreg.errors import ArgumentError
-from opsreg.export import package, portable
+from opsreg.export import package
+from opsreg.export.program import portable
 
 
 def export(

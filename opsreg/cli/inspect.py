@@ -9,8 +9,8 @@ import typer
 
 from opsreg.cli.console import out, table
 from opsreg.coverage.formats.sections import plain
-from opsreg.export import archive, manifest
-from opsreg.export.manifest import Input, Manifest, Output
+from opsreg.export import manifest
+from opsreg.export.manifest import Input, Manifest, Output, archive
 
 
 def inspect(

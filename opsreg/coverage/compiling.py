@@ -11,7 +11,7 @@ from opsreg._torch import patches
 from opsreg.coverage.eager import finding
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.coverage.results import Finding
-from opsreg.export import sources
+from opsreg.export.building import sources
 from opsreg.lowering import rewriting
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import Entry

@@ -15,8 +15,8 @@ from opsreg._torch.graphs import tensors_in
 from opsreg.coverage import flops
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.coverage.results import Finding
-from opsreg.export import sources
-from opsreg.export.sources import Place
+from opsreg.export.building import sources
+from opsreg.export.building.sources import Place
 from opsreg.lowering import validation
 from opsreg.registry import pins
 from opsreg.registry.call import Arguments, Call, describe

@@ -12,8 +12,8 @@ from opsreg import _torch
 from opsreg._torch import graphs, patches, watching
 from opsreg.coverage.eager import Scope, Seen, finding, opaque
 from opsreg.coverage.rehearsal import Rehearsal
-from opsreg.export import sources, tracing
-from opsreg.export.sources import Place
+from opsreg.export.building import sources, tracing
+from opsreg.export.building.sources import Place
 from opsreg.lowering import dispatch
 from opsreg.registry.call import Arguments
 from opsreg.registry.entry import Entry

@@ -13,7 +13,7 @@ from opsreg import _torch
 from opsreg._torch import watching
 from opsreg._torch.graphs import tensors_in
 from opsreg.coverage.results import Timing
-from opsreg.export import sources
+from opsreg.export.building import sources
 from opsreg.lowering import dispatch
 from opsreg.lowering.library import PINS_ARGUMENT
 from opsreg.registry.entry import ENTRIES

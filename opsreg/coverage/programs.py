@@ -12,7 +12,8 @@ from opsreg._torch import graphs, saved, watching
 from opsreg._torch.graphs import tensors_in
 from opsreg.coverage.compiling import rewrites
 from opsreg.coverage.eager import Walk, opaque
-from opsreg.export import program_files, sources
+from opsreg.export.building import sources
+from opsreg.export.program import program_files
 from opsreg.registry.entry import ENTRIES
 
 

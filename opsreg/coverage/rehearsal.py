@@ -14,7 +14,7 @@ from opsreg import _torch
 from opsreg._torch import graphs, patches, watching
 from opsreg._torch.graphs import tensors_in
 from opsreg.coverage.stand_ins import MOST_ELEMENTS, StandIns
-from opsreg.export import sources
+from opsreg.export.building import sources
 from opsreg.launching.launches import read_by
 from opsreg.lowering import dispatch, validation
 from opsreg.registry.call import Arguments

@@ -20,8 +20,8 @@ from opsreg.coverage.eager import Scope, Seen, Walk, finding
 from opsreg.coverage.exporting import Export
 from opsreg.coverage.results import FUSED, KINDS, MODES, Finding, OpCall, Report, counted
 from opsreg.errors import ArgumentError, OpsregError
-from opsreg.export import sources
-from opsreg.export.tracing import LARGEST_SIZE
+from opsreg.export.building import sources
+from opsreg.export.building.tracing import LARGEST_SIZE
 from opsreg.registry import pins
 from opsreg.registry.call import Mode, dtype_name
 from opsreg.registry.entry import REFERENCE

@@ -168,8 +168,8 @@ def test_blockers_are_what_export_refuses():
         assert lines(found.blockers, model) == expected
         assert bool(found.specialized) == isinstance(model, Fixing)
         refusal = pytest.raises(opsreg.PackageError) if expected else torch.no_grad()
-        with refusal, opsreg.export.tracing.for_inference(model):
-            opsreg.export.tracing.trace(model, (x,), ({0: dim},))
+        with refusal, opsreg.export.building.tracing.for_inference(model):
+            opsreg.export.building.tracing.trace(model, (x,), ({0: dim},))
 
 
 class Mixed(nn.Module):

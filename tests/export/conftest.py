@@ -74,29 +74,19 @@ def malformed(ranking):
 def rewritten(built, tmp_path):
     """Copies the package with a valid zip around other fields, or around other weights."""
 
-    def copy(fields, flip=False, keep=None):
+    def copy(fields, flip=False):
         path = tmp_path / "other.pt2"
         with zipfile.ZipFile(built[1]) as source, zipfile.ZipFile(path, "w") as target:
             for name in source.namelist():
                 content = source.read(name)
                 if name.endswith("opsreg.json") and fields:
-                    kept = {k: x for k, x in json.loads(content).items() if not keep or k in keep}
-                    content = json.dumps(kept | fields)
+                    content = json.dumps(json.loads(content) | fields)
                 elif name.endswith(".so") and flip:
                     content = content[:-1] + bytes([content[-1] ^ 1])
                 target.writestr(name, content)
         return path
 
     return copy
-
-
-@pytest.fixture
-def of_format_1(built, rewritten):
-    with zipfile.ZipFile(built[1]) as source:
-        inputs = json.loads(source.read("model/extra/opsreg.json"))["inputs"]
-    inputs = [{key: x for key, x in item.items() if key != "role"} for item in inputs]
-    keep = "torch_version", "processor", "cpu_capability", "gpu", "ranges"
-    return rewritten({"format": 1, "inputs": inputs}, keep=keep)
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ from torch import nn
 from torch.export import Dim
 
 import opsreg
-from opsreg.export import load, package, portable
-from opsreg.export.describe import describe
-from opsreg.export.tracing import for_inference, trace
+from opsreg.export import load, package
+from opsreg.export.building.describe import describe
+from opsreg.export.building.tracing import for_inference, trace
+from opsreg.export.program import portable
 
 CPU = torch.device("cpu")
 

@@ -8,10 +8,10 @@ from torch import nn
 from torch.export import Dim
 
 import opsreg
-from opsreg.export import requests
-from opsreg.export.checks import Checks
-from opsreg.export.describe import describe
-from opsreg.export.tracing import for_inference, trace
+from opsreg.export.building import requests
+from opsreg.export.building.describe import describe
+from opsreg.export.building.tracing import for_inference, trace
+from opsreg.export.runtime.checks import Checks
 from opsreg.ops import jagged_offsets, jagged_to_padded
 
 

@@ -54,13 +54,6 @@ def test_it_matches_eager(run, built, ranking, tmp_path, users):
     assert 0 < float(times[1]) <= float(times[2]) == float(times[3]) == float(times[4])
 
 
-def test_it_runs_a_package_of_format_1(run, built, ranking, of_format_1, tmp_path):
-    args = ranking([4, 6])
-    run(of_format_1, args)
-    (got,) = load_file(tmp_path / "out.safetensors").values()
-    torch.testing.assert_close(got, built[0](*args).cpu())
-
-
 def test_it_links_no_python(program):
     linked = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
     names = [line.split()[0] for line in linked.splitlines()]

@@ -69,16 +69,6 @@ def test_the_checksum_is_of_the_content_and_not_of_the_zip(rewritten):
     assert load(rewritten({})).manifest["format"] == 2
 
 
-def test_a_package_of_format_1_runs_and_names_what_it_lacks(built, ranking, of_format_1):
-    loaded, args = load(of_format_1), ranking([4, 6])
-    torch.testing.assert_close(loaded(*args), built[0](*args))
-    assert "must be from 1 to 512" in answer(loaded, ranking([1] * 513))
-    with pytest.raises(opsreg.PackageError, match="format 1 cannot take new weights"):
-        loaded.load_state_dict(built[0].state_dict())
-    with pytest.raises(opsreg.PackageError, match="cannot use buckets: it has format 1"):
-        load(of_format_1, buckets={})
-
-
 @pytest.mark.parametrize("buckets", [None, BUCKETS])
 def test_threads_get_the_answers_of_one(built, ranking, malformed, buckets):
     loaded = load(built[1], buckets=buckets)

@@ -12,7 +12,9 @@ from torch import nn
 from torch.export import Dim
 
 import opsreg
-from opsreg.export import agreement, archive, load, package
+from opsreg.export import load, package
+from opsreg.export.manifest import archive
+from opsreg.export.runtime import agreement
 
 ROWS = ({0: Dim("rows", max=40)},)
 
@@ -88,7 +90,7 @@ def test_verifying_leaves_a_models_state_alone(tmp_path, device):
 
 WRITER = """
 import itertools, sys, pathlib
-from opsreg.export import archive
+from opsreg.export.manifest import archive
 for n in itertools.count():
     with archive.replacing(pathlib.Path(sys.argv[1])) as scratch:
         scratch.write_bytes(bytes([n % 256]) * 2**22)

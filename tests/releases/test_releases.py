@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import opsreg
 from opsreg.coverage import locks
-from opsreg.export import portable
+from opsreg.export.program import portable
 from opsreg.kernels import tables
 
 HERE = Path(__file__).parent

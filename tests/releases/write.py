@@ -16,7 +16,7 @@ from torch.export import Dim
 import opsreg
 from opsreg import distributed
 from opsreg.coverage import locks
-from opsreg.export import portable
+from opsreg.export.program import portable
 from opsreg.kernels import tables
 from opsreg.nn import (
     DynamicEmbedding,

@@ -63,10 +63,10 @@ struct Condition {
 };
 
 struct Manifest {
-  std::string torch_version, processor, cpu_capability;
-  std::optional<std::string> gpu, checksum;
-  std::vector<Input> inputs;         // The tensors alone. Other arguments were compiled in.
-  std::vector<std::string> outputs;  // Empty in format 1.
+  std::string torch_version, processor, cpu_capability, checksum;
+  std::optional<std::string> gpu;
+  std::vector<Input> inputs;  // The tensors alone. Other arguments were compiled in.
+  std::vector<std::string> outputs;
   std::map<std::string, std::pair<int64_t, std::optional<int64_t>>> ranges;
   std::vector<Condition> conditions;
   std::vector<Rule> rules;
@@ -126,7 +126,6 @@ inline Manifest read_fields(const Json& fields) {
   for (const auto& range : fields.at("ranges").items()) {
     manifest.ranges[range.key()] = {range.value().at(0), nullable<int64_t>(range.value().at(1))};
   }
-  if (fields.at("format") == 1 && !fields.contains("checksum")) return manifest;
   manifest.checksum = fields.at("checksum").get<std::string>();
   for (const Json& output : fields.at("outputs")) manifest.outputs.push_back(output.at("name"));
   for (const Json& condition : fields.value("conditions", Json::array())) {

@@ -32,7 +32,7 @@ class Package {
     const detail::Archive archive(path);
     manifest_ = detail::read_manifest(path, archive.manifest());
     detail::check_machine(path, manifest_, options.gpu);
-    if (manifest_.checksum) archive.check(*manifest_.checksum);
+    archive.check(manifest_.checksum);
     try {
       const c10::DeviceGuard guard(device());
       loader_.emplace(path, "model", /*run_single_threaded=*/true, 1, device().index());

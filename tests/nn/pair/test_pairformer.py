@@ -5,7 +5,7 @@ import torch
 
 import opsreg
 from opsreg import _torch
-from opsreg.export.tracing import for_inference, trace
+from opsreg.export.building.tracing import for_inference, trace
 from opsreg.nn import PairformerBlock
 from opsreg.testing import simulation
 

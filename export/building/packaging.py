@@ -17,12 +17,12 @@ from torch.export import ExportedProgram
 from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import OpsregError, PackageError
-from opsreg.export import archive, sources
-from opsreg.export.describe import describe, symbols_of
-from opsreg.export.lowered import Lowered
-from opsreg.export.manifest import Manifest, Route
-from opsreg.export.tracing import LARGEST_SIZE, examples, for_inference, trace
-from opsreg.export.verify import Verifier
+from opsreg.export.building import sources
+from opsreg.export.building.describe import describe, symbols_of
+from opsreg.export.building.lowered import Lowered
+from opsreg.export.building.tracing import LARGEST_SIZE, examples, for_inference, trace
+from opsreg.export.building.verify import Verifier
+from opsreg.export.manifest import Manifest, Route, archive
 from opsreg.lowering import dispatch, rewriting
 from opsreg.registry.call import Arguments
 from opsreg.registry.entry import Entry

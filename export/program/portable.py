@@ -12,12 +12,14 @@ from torch.export import Dim
 from opsreg import _torch
 from opsreg._torch import graphs, saved
 from opsreg.errors import PackageError
-from opsreg.export import archive, interpreting, program_files, requests, sources
-from opsreg.export.checks import Checks
-from opsreg.export.describe import describe, symbols_of
-from opsreg.export.rebuilding import Rebuilt
-from opsreg.export.sizes import Size
-from opsreg.export.tracing import LARGEST_SIZE, for_inference, trace
+from opsreg.export.building import requests, sources
+from opsreg.export.building.describe import describe, symbols_of
+from opsreg.export.building.tracing import LARGEST_SIZE, for_inference, trace
+from opsreg.export.manifest import archive
+from opsreg.export.manifest.sizes import Size
+from opsreg.export.program import interpreting, program_files
+from opsreg.export.program.rebuilding import Rebuilt
+from opsreg.export.runtime.checks import Checks
 from opsreg.registry.entry import ENTRIES
 
 _SIZES, _FORMAT = "opsreg_sizes.json", 1

@@ -10,9 +10,9 @@ from torch.fx import Graph, Node
 
 from opsreg import _torch
 from opsreg._torch import graphs
-from opsreg.export.forms import ONE, RAMP, Follower, Form, is_integer
-from opsreg.export.rules import Part, Relation, Rule
-from opsreg.export.sizes import Size
+from opsreg.export.building.forms import ONE, RAMP, Follower, Form, is_integer
+from opsreg.export.manifest.rules import Part, Relation, Rule
+from opsreg.export.manifest.sizes import Size
 from opsreg.registry.entry import ENTRIES, Bound, Entry
 
 _FLIPPED: dict[Relation, Relation] = {"<=": ">=", ">=": "<=", "==": "=="}

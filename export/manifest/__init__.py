@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from opsreg.errors import PackageError
-from opsreg.export import archive
-from opsreg.export.conditions import Condition
-from opsreg.export.rules import Part, Rule
-from opsreg.export.sizes import Size
+from opsreg.export.manifest import archive
+from opsreg.export.manifest.conditions import Condition
+from opsreg.export.manifest.rules import Part, Rule
+from opsreg.export.manifest.sizes import Size
 
 FORMAT = 2
 
@@ -60,8 +60,6 @@ class Weight:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Format 1 has only the fields without a default."""
-
     format: int
     torch_version: str
     processor: str
@@ -82,7 +80,7 @@ class Manifest:
     repeatable: bool = False
     """Whether a second call changes no result, and nothing in the inputs that it writes to."""
     verified: tuple[dict[str, int], ...] = ()
-    checksum: str | None = None
+    checksum: str = ""
 
     @property
     def tensors(self) -> list[Input]:
@@ -101,14 +99,14 @@ def read(path: str | os.PathLike[str]) -> Manifest:
     text = archive.manifest_text(Path(path))
     try:
         fields = json.loads(text)
-        if type(version := fields["format"]) is not int or version < 1:
+        if type(version := fields["format"]) is not int or version < FORMAT:
             raise ValueError(f"its format is {version!r}")
         if version > FORMAT:
             raise PackageError(
                 f"{path} has format {version}, but this opsreg reads up to {FORMAT}; upgrade"
             )
-        if (version > 1) != isinstance(fields.get("checksum"), str):
-            raise ValueError(f"its checksum does not fit format {version}")
+        if not isinstance(fields.get("checksum"), str):
+            raise ValueError("it has no checksum")
         return _manifest(**fields)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise PackageError(f"{path} is damaged, or is no package: {error}") from error

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import agreement, conditions, machine, padding, requests, sources
-from opsreg.export.checks import Checks
-from opsreg.export.lowered import Lowered
-from opsreg.export.manifest import Manifest
+from opsreg.export.building import requests, sources
+from opsreg.export.building.lowered import Lowered
+from opsreg.export.manifest import Manifest, conditions, machine
+from opsreg.export.runtime import agreement, padding
+from opsreg.export.runtime.checks import Checks
 from opsreg.lowering import validation
 
 Sizes = Mapping[str, int]

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from opsreg import _torch
 from opsreg._torch import graphs, watching
-from opsreg.export import sources
+from opsreg.export.building import sources
 
 
 class Lowered:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from opsreg.errors import ArgumentError
-from opsreg.export.rules import Part, Relation, Rule
-from opsreg.export.sizes import Size
+from opsreg.export.manifest.rules import Part, Relation, Rule
+from opsreg.export.manifest.sizes import Size
 
 Shapes = Mapping[str, tuple[Size | None, ...]]
 

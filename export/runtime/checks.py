@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError
-from opsreg.export import conditions
-from opsreg.export.manifest import Input, Manifest
-from opsreg.export.sizes import solve
+from opsreg.export.manifest import Input, Manifest, conditions
+from opsreg.export.manifest.sizes import solve
 from opsreg.registry.call import dtype_name
 
 _LONG = 4096

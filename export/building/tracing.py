@@ -10,7 +10,7 @@ from torch import nn
 from opsreg import _torch
 from opsreg._torch import patches
 from opsreg.errors import ArgumentError, OpsregError, PackageError
-from opsreg.export import sources
+from opsreg.export.building import sources
 from opsreg.nn.embedding.tables import Tables
 
 # Without a bound Inductor assumes that indices fit 32 bits, and on 2.11 cannot lower `x[1:]`.

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy
 from numpy.typing import NDArray
 
-from opsreg.export.sizes import Size, spelled
+from opsreg.export.manifest.sizes import Size, spelled
 
 Relation = Literal["<=", ">=", "=="]
 Values = Mapping[str, NDArray[Any]]

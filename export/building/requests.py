@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from opsreg.export import conditions
-from opsreg.export.checks import on_host
-from opsreg.export.manifest import Input, Manifest
-from opsreg.export.padding import shape_at
-from opsreg.export.rules import Part, Rule
+from opsreg.export.manifest import Input, Manifest, conditions
+from opsreg.export.manifest.rules import Part, Rule
+from opsreg.export.runtime.checks import on_host
+from opsreg.export.runtime.padding import shape_at
 
 
 def obeys(rules: Sequence[Rule], request: Mapping[str, Tensor], sizes: Mapping[str, int]) -> bool:

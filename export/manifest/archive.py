@@ -73,11 +73,10 @@ def _checksum(archive: zipfile.ZipFile, blank_manifest: bytes) -> str:
     return f"crc32:{zlib.crc32(blank_manifest, crc):08x}"
 
 
-def check(path: Path, checksum: str | None) -> None:
-    """Without a checksum, only the zip's own are tested."""
+def check(path: Path, checksum: str) -> None:
     with _opened(path) as archive:
         text = re.sub(rb"crc32:[0-9a-f]{8}", _BLANK.encode(), _manifest_in(archive, path), count=1)
-        if (found := _checksum(archive, text)) != checksum and checksum is not None:
+        if (found := _checksum(archive, text)) != checksum:
             raise PackageError(f"{path} was altered: its checksum is {found}, but was {checksum}")
 
 

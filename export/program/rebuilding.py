@@ -14,7 +14,7 @@ from torch.fx import Graph
 from opsreg import _torch
 from opsreg._torch import graphs
 from opsreg.errors import ArgumentError
-from opsreg.export import interpreting
+from opsreg.export.program import interpreting
 
 _HELD = "parameter", "buffer", "tensor_constant"
 

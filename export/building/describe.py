@@ -13,12 +13,12 @@ from torch.export import ExportedProgram
 from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import PackageError
-from opsreg.export import inferring, machine
-from opsreg.export.conditions import Condition
-from opsreg.export.forms import is_integer
-from opsreg.export.manifest import FORMAT, Input, Manifest, Output, Shape, Weight
-from opsreg.export.roles import overridden, role_of
-from opsreg.export.sizes import Size
+from opsreg.export.building import inferring
+from opsreg.export.building.forms import is_integer
+from opsreg.export.building.roles import overridden, role_of
+from opsreg.export.manifest import FORMAT, Input, Manifest, Output, Shape, Weight, machine
+from opsreg.export.manifest.conditions import Condition
+from opsreg.export.manifest.sizes import Size
 from opsreg.registry.call import dtype_name
 
 

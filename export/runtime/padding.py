@@ -8,8 +8,8 @@ from torch import Tensor
 
 from opsreg import _torch
 from opsreg.export.manifest import Input, Manifest, Shape
-from opsreg.export.rules import Part
-from opsreg.export.sizes import Size
+from opsreg.export.manifest.rules import Part
+from opsreg.export.manifest.sizes import Size
 
 
 def shape_at(shape: Shape, sizes: Mapping[str, int]) -> list[int]:

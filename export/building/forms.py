@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opsreg import _torch
 from opsreg._torch import graphs
-from opsreg.export.rules import Part
-from opsreg.export.sizes import Size
+from opsreg.export.manifest.rules import Part
+from opsreg.export.manifest.sizes import Size
 
 ONE, RAMP = "", "1, 2, 3, ..."
 """The keys of a constant and of its running sums. Any other string is a size's symbol."""

@@ -13,9 +13,11 @@ from torch import Tensor
 from opsreg import _torch
 from opsreg._torch import packages
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import archive, machine, manifest, weights
-from opsreg.export.buckets import Buckets
-from opsreg.export.checks import Checks
+from opsreg.export import manifest
+from opsreg.export.manifest import archive, machine
+from opsreg.export.runtime import weights
+from opsreg.export.runtime.buckets import Buckets
+from opsreg.export.runtime.checks import Checks
 
 
 def load(
@@ -96,8 +98,6 @@ class Package:
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copies in a model's new weights. A request sees all of the old ones or all of the new."""
-        if self._described.format < 2:
-            raise PackageError("a package of format 1 cannot take new weights; package it again")
         device = f"cuda:{self._gpu}" if self._described.gpu else "cpu"
         held = self._loader.get_constant_fqns()
         staged = weights.staged(state_dict, self._described.weights, held, device)

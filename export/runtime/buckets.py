@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError, PackageError
-from opsreg.export import agreement, conditions, padding
-from opsreg.export.manifest import Manifest
+from opsreg.export.manifest import Manifest, conditions
+from opsreg.export.runtime import agreement, padding
 
 MOST_GRAPHS = 64
 
@@ -152,8 +152,8 @@ def _check(manifest: Manifest, steps: Mapping[str, Sequence[int]]) -> None:
         raise ArgumentError(f"buckets is {steps!r}, but must be like {{'tokens': [512, 1024]}}")
     if not manifest.capturable:
         raise PackageError(
-            "the package cannot use buckets: it has format 1, reads a number or a size from a "
-            "tensor's data, or has an input or output that is not on its GPU"
+            "the package cannot use buckets: it reads a number or a size from a tensor's "
+            "data, or has an input or output that is not on its GPU"
         )
     for symbol, sizes in steps.items():
         if symbol not in manifest.ranges:

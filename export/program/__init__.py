@@ -1,0 +1,1 @@
+"""Saved programs, which are exported on one machine and packaged on another."""

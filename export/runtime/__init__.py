@@ -1,0 +1,1 @@
+"""Loads a package, checks each request and runs it."""
