@@ -31,11 +31,13 @@ def swiglu_kernel(gate, up, out, size, BLOCK: tl.constexpr):
 
 
 # It has no backward, so a call that needs gradients takes the reference.
-@swiglu.kernel("triton", requires=[opsreg.gpu(), opsreg.dtypes(torch.float32, torch.bfloat16)])
+@swiglu.kernel(
+    "triton", requires=[opsreg.gpu(), opsreg.dtypes(torch.float32, torch.bfloat16)], replay=True
+)
 def _(gate: Tensor, up: Tensor) -> Tensor:
-    out = gate.new_empty(gate.shape)
-    launch = torch.library.wrap_triton(swiglu_kernel)[(triton.cdiv(out.numel(), 1024),)]
-    launch(gate.contiguous(), up.contiguous(), out, out.numel(), BLOCK=1024)
+    out, size = gate.new_empty(gate.shape), gate.numel()
+    grid = (triton.cdiv(size, 1024),)
+    swiglu_kernel[grid](gate.contiguous(), up.contiguous(), out, size, BLOCK=1024)
     return out
 
 

@@ -1,7 +1,7 @@
 """Each group's rows times its own matrix, on persistent programs. Rows past all groups are zero.
 
 For a layer of experts, it can also gather its rows, gate its columns, and weigh and scatter its
-result.
+result. Flattening a program's two loops into one is no faster.
 """
 
 from typing import Any

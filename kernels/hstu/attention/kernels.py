@@ -4,7 +4,8 @@ Separate backward kernels need no atomics and no float32 buffer. Scores are kept
 `silu_of_half` takes them, and the divisor is applied once at the end.
 
 The tile that a program holds stays in shared memory. In registers it is no faster, and Triton
-3.6's ptxas then overwrites it in the loop for some widths, with no error.
+3.6's ptxas then overwrites it in the loop for some widths, with no error. Loads use no TMA, since
+making descriptors costs each program more than they save, except on the longest sequences.
 """
 
 from opsreg._triton import tl, triton

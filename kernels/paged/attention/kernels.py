@@ -1,6 +1,11 @@
 """One kernel serves prefill, decode and MLA. Another joins the parts where keys were split.
 
-A tile's rows are the heads that share a key head, query after query.
+A tile's rows are the heads that share a key head, query after query, so that decode reads the
+cache once. Pages are looked up a tile ahead, which beats leaving that to the pipeliner.
+
+Prefill waits while it rescales its sums between a tile's two products. Weighing against one fixed
+score of each row takes 16% less time on pages of 16, but has up to 10% more error. Weighing one
+tile while the next is scored gains up to 5%, but invites the races of `multiply_now`.
 """
 
 

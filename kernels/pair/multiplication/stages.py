@@ -1,6 +1,11 @@
 """The stages before and after the product. Each is a norm, two projections and a gate in one pass.
 
 Given the gradient of its result, a stage writes those of its two projections instead.
+
+Up to width 128 a program keeps its pixels, and past that it reads them back in tiles. Small tiles
+are then bound by the L2 cache, as Triton has no multicast of weights between programs. Large ones
+leave one program a multiprocessor, whose norm, products and gate take turns. Norms in passes of
+their own or folded into the weights, persistent programs and a gate by cuBLAS each gain under 3%.
 """
 
 from typing import Any
