@@ -4,6 +4,7 @@ To Dynamo an op is only a name. So each distinct call is traced once more, with 
 of that trace joins the caches' keys, and a guard watches what the user's functions read in it.
 """
 
+import gc
 import hashlib
 import numbers
 import sys
@@ -95,12 +96,15 @@ def _watching(frames: Frames) -> Iterator[None]:
         if name.partition(".")[0] not in _LIBRARIES and frame.f_code.co_filename != "<string>":
             frames[frame.f_code] = frame.f_globals
 
-    before = sys.gettrace()
+    before, was_collecting = sys.gettrace(), gc.isenabled()
+    gc.disable()  # The collector's callbacks and finalisers would pass for the op's own code.
     sys.settrace(note)
     try:
         yield
     finally:
         sys.settrace(before)
+        if was_collecting:
+            gc.enable()
 
 
 def _unchanged(frames: Frames, roots: list[Any]) -> Callable[[], bool]:

@@ -73,7 +73,7 @@ def _dropout_factors(seed, rate, first, BLOCK_W: tl.constexpr):
         one = tl.full((first.shape[0], BLOCK_W), 1.0, tl.float32)
         a, b, c = one, one, one
     else:
-        dropped = (rate * 65536.0 + 0.5).to(tl.int32)
+        dropped = tl.cast(rate * 65536.0 + 0.5, tl.int32)
         kept = 65536.0 / tl.maximum(65536 - dropped, 1)
         a, b, c, _ = tl.randint4x(tl.load(seed), first + tl.arange(0, BLOCK_W // 2)[None, :], 7)
         a, b, c = _factors(a, dropped, kept), _factors(b, dropped, kept), _factors(c, dropped, kept)

@@ -167,9 +167,14 @@ def example_value(symbolic: Any) -> Any:
     return symbolic.node.hint
 
 
+def is_symbolic(size: Any) -> bool:
+    """Whether it is a tracer's. A size in a recording is an `int` as well as a `SymInt`."""
+    return isinstance(size, torch.SymInt) and not isinstance(size, int)
+
+
 def example_size(size: Any) -> int:
     """A size, or its example's. One that depends on data counts as 0."""
-    return size if isinstance(size, int) else int(example_value(size) or 0)
+    return int(example_value(size) or 0) if is_symbolic(size) else size
 
 
 def has_static_value(number: Any) -> bool:

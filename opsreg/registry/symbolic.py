@@ -39,7 +39,7 @@ def at_example_sizes(call: Call) -> Call:
 
 def span(size: Any) -> tuple[int, int | None]:
     """The least and the greatest value of a size. None stands for no upper bound."""
-    if isinstance(size, int):
+    if not _torch.is_symbolic(size):
         return size, size
     low, high = _torch.bounds(size)
     return int(max(low, 0)), int(high) if high < 2**62 else None
@@ -47,7 +47,7 @@ def span(size: Any) -> tuple[int, int | None]:
 
 def show(value: Any) -> str:
     """A value, or the range of a symbolic size, such as `1..512`."""
-    if isinstance(value, int) or not isinstance(value, torch.SymInt):
+    if not _torch.is_symbolic(value):
         return repr(value)
     low, high = span(value)
     return str(low) if low == high else f"{low}..{'' if high is None else high}"

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from torch._inductor import config
 import opsreg
 from opsreg import targets
 from opsreg.kernels import tables
-from opsreg.kernels.hstu.attention import tiles
+from opsreg.kernels.hstu.attention import launchers, tiles
+from opsreg.launching import replay
 from opsreg.testing import simulation
 from opsreg.testing.trial import Trial
 
@@ -32,9 +34,13 @@ def table(settings, kernel="hstu_attention.forward", target="sm90"):
 
 def tile_launched(attend=opsreg.ops.hstu_attention, tokens=40):
     q = torch.randn(tokens, 1, 24)
-    with simulation.simulated("sm90") as launches:
+    replay.forget()
+    with (
+        simulation.simulated("sm90"),
+        patch.object(launchers, "launch", wraps=launchers.launch) as launch,
+    ):
         attend(q, q, q, torch.tensor([0, tokens]), max_len=99)
-    return [launches[-1].arguments[name] for name in ("BLOCK_M", "BLOCK_N")]
+    return [launch.call_args.kwargs[name] for name in ("BLOCK_M", "BLOCK_N")]
 
 
 def test_a_users_entry_overrides_ours_eager_and_compiled_at_any_size(install, traced):

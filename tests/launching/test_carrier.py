@@ -19,10 +19,17 @@ from benchmarks.products import product, specialized_kernel
 from opsreg import _torch
 from opsreg._torch import backends
 from opsreg.launching import carrier
+from opsreg.registry.entry import ENTRIES
 from opsreg.testing import simulation
 
 ROUTES = ["gluon", "capped", "clustered"]
 HOPPER = "DeviceProperties(type='cuda', index=0, multi_processor_count=132, cc=90, warp_size=32)"
+ENTRY = ENTRIES.pop(product.name)  # While a user's op is declared, every compilation is watched.
+
+
+@pytest.fixture(autouse=True)
+def _declared(monkeypatch):
+    monkeypatch.setitem(ENTRIES, product.name, ENTRY)
 
 
 def operands(rows, device="cpu"):

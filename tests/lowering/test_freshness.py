@@ -1,5 +1,6 @@
 """Neither a live process nor a warm cache serves code from before an edit."""
 
+import gc
 import importlib
 import sys
 from types import SimpleNamespace
@@ -121,6 +122,26 @@ def test_compiled_code_follows_a_change_in_the_live_process(load, traced, change
         assert results(compiled) == before
     change(module)
     assert results(compiled) == results(module.op) != before
+
+
+def test_what_the_collector_runs_is_not_taken_for_the_ops_code(name, traced, graphs):
+    @opsreg.op(name)
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    scope = {"__name__": "users", "runs": []}
+    exec(compile("def note(*_): runs.append(0)", "users.py", "exec"), scope)
+    compiled, thresholds = traced(double), gc.get_threshold()
+    gc.callbacks.append(scope["note"])
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        compiled(torch.ones(2))
+        gc.collect(0)
+        compiled(torch.ones(2))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert len(graphs) == 1
 
 
 def test_a_warm_cache_is_used_until_an_edit(python, tmp_path):

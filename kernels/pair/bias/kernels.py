@@ -125,7 +125,7 @@ def gather_gradients_kernel(
     tl.store(by_pixel + row * BLOCK_H + head, d, real)
 
 
-@triton.jit(do_not_specialize=["BLOCK_P"])
+@triton.jit(do_not_specialize=["pixels"])
 def grad_pair_kernel(
     pair, centered, means, inverse_deviations, by_pixel, slopes, bypass, grad_pair, partial_sums,
     pixels, HEADS: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr, SCALED: tl.constexpr,

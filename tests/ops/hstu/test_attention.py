@@ -88,7 +88,7 @@ def test_the_formula_has_the_mask(route, batch, mask, delta):
         require_the_mask(batch, mask, delta)
 
 
-@pytest.mark.parametrize("PEEL", [0, 1])
+@pytest.mark.parametrize("peel", [0, 1])
 @pytest.mark.parametrize("examples", [15, pytest.param(60, marks=pytest.mark.full)])
 def test_the_kernels_have_the_mask(on_kernels, device, peel, examples):
     config = {"BLOCK_M": 64, "BLOCK_N": 32, "num_warps": 4, "num_stages": 3, "PEEL": peel}

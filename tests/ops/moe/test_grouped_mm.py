@@ -111,7 +111,7 @@ def test_traced_launches_use_tma_whatever_they_are_bound_for(bound_for):
         simulation.built_for("sm90") as binaries,
     ):
         make_fx(lambda *x: ops.grouped_mm(*x), tracing_mode="fake")(*args)(*args)
-    assert "cp.async.bulk.tensor" in binaries[-1].asm["ptx"]
+    assert "cp.async.bulk.tensor" in binaries[1].asm["ptx"]
 
 
 @pytest.mark.gpu
