@@ -3,7 +3,6 @@
 Eager and traced calls take the same path. They differ only in who is handed the launches.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -78,9 +77,11 @@ class KernelCall:
         return self._backwards[key].run(given)
 
     def _forward(self, arguments: Arguments) -> tuple[Any, ...]:
-        entry, kernel, known = self.entry, self.kernel, {NEEDS_GRAD: self.needs_grad, **arguments}
-        taken = {name: known[name] for name in kernel.forward_takes}
-        results = as_tuple(self._launching(arguments, lambda: kernel.forward(**taken)))
+        entry, kernel, taken = self.entry, self.kernel, arguments
+        if NEEDS_GRAD in kernel.forward_takes or len(kernel.forward_takes) < len(arguments):
+            known = {NEEDS_GRAD: self.needs_grad, **arguments}
+            taken = {name: known[name] for name in kernel.forward_takes}
+        results = as_tuple(self._launching(arguments, kernel.forward, (), taken))
         if len(results) != entry.outputs + len(kernel.saves):
             raise DeclarationError(
                 f"{self} returned {len(results)} values, but the op has {entry.outputs} "
@@ -89,14 +90,13 @@ class KernelCall:
         if not self._spoils:
             return results
         outputs, saved = results[: entry.outputs], results[entry.outputs :]
-        return *self._launching({}, lambda: spoiled_on_gpu(entry, arguments, outputs)), *saved
+        return *self._launching({}, spoiled_on_gpu, (entry, arguments, outputs), {}), *saved
 
     def _backward(self, given: dict[Any, Any]) -> tuple[Any, ...]:
         """`given` has the outputs' gradients by number, and what was kept by name."""
-        backward: Any = self.kernel.backward
         grad_outputs = [given[n] for n in range(self.entry.outputs)]
         kept = {name: given[name] for name in self.kernel.backward_takes}
-        grads = self._launching(given, lambda: backward(*grad_outputs, **kept))
+        grads = self._launching(given, self.kernel.backward, grad_outputs, kept)
         if not isinstance(grads, dict):
             grads = dict(zip(self.entry.tensors, as_tuple(grads), strict=False))
         for name in self.needs_grad:
@@ -104,13 +104,13 @@ class KernelCall:
                 raise DeclarationError(f"the backward of {self} gave no gradient for {name}")
         return tuple(grads[name] for name in self.needs_grad)
 
-    def _launching(self, given: Arguments, launcher: Callable[[], Any]) -> Any:
+    def _launching(self, given: Arguments, launcher: Any, args: Any, kwargs: Arguments) -> Any:
         before = _torch.trace_launches(False)  # `wrap_triton` then gives the kernel itself.
         try:
             if not self._traced:
-                return launcher()
+                return launcher(*args, **kwargs)
             with carrier.tracing(x for name, x in given.items() if name not in self.entry.mutates):
-                return launcher()
+                return launcher(*args, **kwargs)
         finally:
             _torch.trace_launches(before)
 

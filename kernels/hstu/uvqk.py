@@ -65,8 +65,8 @@ def project_and_activate(
 
 def split(z: Tensor, heads: int, qk_width: int, v_width: int) -> tuple[Tensor, ...]:
     """u, q, k and v, as views of the columns u, v, q, k."""
-    u, v, q, k = z.split([heads * v_width] * 2 + [heads * qk_width] * 2, dim=1)
-    return u, q.unflatten(1, (heads, -1)), k.unflatten(1, (heads, -1)), v.unflatten(1, (heads, -1))
+    u, v, q, k = z.split_with_sizes([heads * v_width] * 2 + [heads * qk_width] * 2, 1)
+    return u, *(torch.unflatten(x, 1, (heads, -1)) for x in (q, k, v))
 
 
 def _silu(z: Tensor, width: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._library.triton import is_wrap_triton_enabled, wrap_triton_enabled
+from torch._library.triton import wrap_triton_enabled
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -83,7 +83,7 @@ is_strict_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def trace_launches(enabled: bool) -> bool:
     """Sets whether `wrap_triton` records a launch or just makes it. Returns the old setting."""
-    before = is_wrap_triton_enabled()
+    before = getattr(wrap_triton_enabled, "value", True)
     wrap_triton_enabled.value = enabled
     return before
 

@@ -6,6 +6,7 @@ The conformance suite's simulation of a GPU is apart, in `opsreg.testing`.
 """
 
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -73,7 +74,11 @@ def build_instead(module: dict[str, Any], build: Callable[[Any, Any], Any]) -> N
 
 
 def _precompile_here(tuner: Any, warm_cache_only: bool = False, **options: Any) -> None:
+    from torch._inductor.runtime.runtime_utils import triton_cache_dir
+
     if not warm_cache_only:
+        # As Inductor does wherever it builds, so that it finds the binaries to cache with a graph.
+        os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(tuner.triton_meta["device"]))
         type(tuner).precompile(tuner, **options)
 
 

@@ -4,11 +4,12 @@ The paths that calls have taken form a tree, whose forks are comparisons of size
 follows a known path, and only a new class of size has to be recorded.
 """
 
+import functools
 import re
 import textwrap
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,9 +20,7 @@ from opsreg.launching.binaries import is_unwatched
 from opsreg.launching.recording import Line, Miss, Path, Recorder
 
 _MOST_PATHS = 32
-_NUMBERS = frozenset({int, float})
-_LITERALS = frozenset({type(None), bool, str})
-_PLAIN = frozenset(_torch.PLAIN_TENSORS)
+_TENSOR_FACTS = "{0}.dtype, {0}.device, {0}.ndim, {0}.requires_grad, "
 _VARIABLE = re.compile(r"\b(?:[tn]\d+|direct)\b")
 
 _every: "weakref.WeakSet[Replay]" = weakref.WeakSet()
@@ -29,21 +28,20 @@ _suspensions: list[None] = []
 _lock = threading.Lock()
 
 
-def facts(values: Iterable[Any]) -> tuple[Any, ...]:
+def facts(values: Collection[Any]) -> tuple[Any, ...]:
     """What all calls of one `Replay` must share: everything but sizes, strides and numbers."""
-    key: list[Any] = []
-    for x in values:
-        if (kind := type(x)) in _LITERALS:
-            key.append(x)
-        elif kind in _NUMBERS:
-            key.append(kind)
-        elif kind in _PLAIN:
-            key += x.dtype, x.device, x.ndim, x.requires_grad
-        elif isinstance(x, torch.Tensor):
-            key += kind, x.dtype, x.device, x.ndim, x.requires_grad
-        else:
-            key += kind, len(x) if kind is torch.Size else tuple(x) if kind is list else x
-    return tuple(key)
+    return _reader_of_facts(*map(type, values))(*values)
+
+
+@functools.cache
+def _reader_of_facts(*kinds: type) -> Callable[..., tuple[Any, ...]]:
+    """It is generated, since a loop over a layer's arguments would cost as much as two launches."""
+    forms = {int: "", float: "", type(None): "", torch.Size: "len({0}), ", list: "tuple({0}), "}
+    names, parts = [f"x{n}" for n in range(len(kinds))], ""
+    for name, kind in zip(names, kinds, strict=True):
+        form = _TENSOR_FACTS if issubclass(kind, torch.Tensor) else forms.get(kind, "{0}, ")
+        parts += form.format(name)
+    return eval(f"lambda {', '.join(names)}: (kinds, {parts})", {"kinds": object()})
 
 
 class Replay:

@@ -19,6 +19,7 @@ from opsreg.ops import (
 from opsreg.ops.hstu.output import gated_parts
 
 _PROJECTIONS = ("uvqk_weight", "output_weight", "uvqk_bias", "output_bias")
+"""The first of the `Weights`."""
 
 
 class Weights(NamedTuple):
@@ -131,8 +132,9 @@ def run_stages(
 
 def _like(x: Tensor, w: Weights) -> Weights:
     """With the two projections in x's dtype."""
-    present = (name for name in _PROJECTIONS if getattr(w, name) is not None)
-    return w._replace(**{name: getattr(w, name).to(x.dtype) for name in present})
+    given = zip(_PROJECTIONS, w, strict=False)
+    cast = {name: y.to(x.dtype) for name, y in given if y is not None and y.dtype != x.dtype}
+    return w._replace(**cast) if cast else w
 
 
 def _attention_options(c: HSTUConfig, given: dict[str, Any]) -> dict[str, Any]:

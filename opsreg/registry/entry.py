@@ -135,14 +135,23 @@ class Entry:
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name. Missing ones are left to validation, which is cached."""
-        given = dict(zip(self.positional, args, strict=False), **kwargs)
-        arguments = self.defaults | given
-        if len(given) != len(args) + len(kwargs) or len(arguments) != len(self.defaults):
+        try:
+            return self._binder(*args, **kwargs)
+        except TypeError:
             try:
-                self.signature.bind_partial(*args, **kwargs)
+                self.signature.bind_partial(*args, **kwargs)  # Its words name no lambda.
             except TypeError as error:
                 raise TypeError(f"{self.name}: {error}") from None
-        return arguments
+            raise
+
+    @cached_property
+    def _binder(self) -> Callable[..., dict[str, Any]]:
+        """Python binds to a function of the same signature three times as fast as a loop can."""
+        parameters = [f"{name}=defaults[{name!r}]" for name in self.defaults]
+        if len(self.positional) < len(parameters):
+            parameters.insert(len(self.positional), "*")
+        entries = ", ".join(f"{name!r}: {name}" for name in self.defaults)
+        return eval(f"lambda {', '.join(parameters)}: {{{entries}}}", {"defaults": self.defaults})
 
 
 ENTRIES: dict[str, Entry] = {}
