@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -251,3 +252,34 @@ def test_a_grid_of_two_axes_may_be_empty(rows, grid):
     with patches.allowing_empty_grids():
         made = GridExpr.from_meta({"grid_type": "Grid2DWithYZOverflow"}, {"XBLOCK": 4, "YBLOCK": 1})
     assert made.eval_slow({"xnumel": 8, "ynumel": rows}) == grid
+
+
+def test_only_a_launchs_tensors_keep_their_own_strides():
+    from torch._inductor import ir
+    from torch._inductor.virtualized import V
+
+    def matched(target):
+        graph = SimpleNamespace(current_node=SimpleNamespace(target=target))
+        with V.set_graph_handler(graph), patches.keeping_equal_layouts():
+            return ir.try_match_insignificant_strides("tensor", [1])
+
+    assert "try_match_insignificant_strides" in ir.ExternKernel.require_strides.__code__.co_names
+    with patch.object(ir, "try_match_insignificant_strides", return_value="wrapped"):
+        assert matched(torch.ops.higher_order.triton_kernel_wrapper_mutation) == "tensor"
+        assert matched(torch.ops.aten.mm.default) == "wrapped"
+
+
+def test_a_thread_without_an_allocator_gets_memory_for_descriptors():
+    allocation = pytest.importorskip("triton").runtime._allocation
+    patches.provide_scratch()
+    with ThreadPoolExecutor(1) as other, patch("torch.empty") as empty:
+        other.submit(lambda: allocation._allocator.get()(256, 128, 0)).result()
+    empty.assert_called_once_with(256, dtype=torch.int8, device="cuda")
+
+
+def test_a_tables_gradient_leaves_the_others_to_be_clipped_at_once():
+    from torch.utils._foreach_utils import _has_foreach_support
+
+    from opsreg.nn.embedding.row_gradient import RowGradient
+
+    assert _has_foreach_support([torch.ones(()).as_subclass(RowGradient)], torch.device("cpu"))

@@ -276,10 +276,10 @@ def launch_whole_from_cpp() -> None:
 
     original: Any = DeferredTritonCallWrapper.generate_launch_kernel
 
-    def for_all(scratch: Any, own: Any, index: int, room: Any, *args: Any, **kwargs: Any) -> Any:
-        lines, name = scratch(own, index, room, *args, **kwargs)
-        whole = f"_size[] = {{static_cast<int64_t>({room.size}) * grid_0 * grid_1 * grid_2}}"
-        return [line.replace(f"_size[] = {{{room.size}}}", whole) for line in lines], name
+    def for_all(scratch: Any, *args: Any, workspace: Any, **kwargs: Any) -> Any:
+        (lines, name), size = scratch(*args, workspace=workspace, **kwargs), workspace.size
+        whole = f"_size[] = {{static_cast<int64_t>({size}) * grid_0 * grid_1 * grid_2}}"
+        return [line.replace(f"_size[] = {{{size}}}", whole) for line in lines], name
 
     def generate(own: Any, code: Any, wrapper: Any, variable: str, params: Any) -> None:
         if _CARRIED not in params["inductor_meta"]:

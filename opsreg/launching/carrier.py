@@ -210,9 +210,8 @@ def _build(key: str, options: list[dict[str, Any]], stand_in: Any, target: Any) 
 
 
 def _lost(*_: Any) -> None:
-    raise DeclarationError(
-        "Inductor's cache holds a graph without its binaries; delete TORCHINDUCTOR_CACHE_DIR"
-    )
+    """Inductor takes an `OSError` for a miss in its cache, and traces the graph again."""
+    raise FileNotFoundError("the binaries of a cached graph are not in Triton's cache")
 
 
 def _head(kernel: Any, parameters: Iterable[str]) -> str:

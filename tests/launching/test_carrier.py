@@ -1,18 +1,23 @@
 """What Inductor builds for a launch is the binary that eager code runs."""
 
 import ast
+import itertools
 import os
 import pickle
 import re
 import shutil
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
 import triton
 import triton.language as tl
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import CudaKernelParamCache, PyCodeCache
+from torch._inductor.codegen.cpp_wrapper_gpu import CppWrapperGpu, DeferredTritonCallWrapper
+from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrides
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.utils import IndentedBuffer
+from torch._inductor.virtualized import V
 
 import opsreg
 from benchmarks.products import product, specialized_kernel
@@ -52,6 +57,10 @@ def inductors_kernels(function, *args):
 
 
 def built(source):
+    return [result.kernel for result in precompiled(source).compile_results]
+
+
+def precompiled(source):
     """Through a worker process's steps, and then this one's."""
     PyCodeCache.cache_clear()
     with patch.object(triton_helpers, "set_driver_to_gpu"), patch.dict(os.environ):
@@ -62,7 +71,7 @@ def built(source):
         tuner.restore_after_unpickle(None)
         with torch._inductor.config.patch(use_static_triton_launcher=False):
             tuner._precompile_worker()
-    return [result.kernel for result in tuner.compile_results]
+    return tuner
 
 
 def instructions(binary):
@@ -83,6 +92,33 @@ def test_inductor_builds_eagers_binary(route):
         assert getattr(binary.metadata, fact) == getattr(eager[0].metadata, fact)
 
 
+@pytest.mark.parametrize(
+    ("route", "line"),
+    [
+        ("clustered", "grid_0 *= 2;"),
+        ("gluon", "_size[] = {static_cast<int64_t>(256) * grid_0 * grid_1 * grid_2};"),
+    ],
+)
+def test_cpp_launches_whole_clusters_with_descriptors_for_every_program(route, line):
+    with opsreg.pin(route, product):
+        (source,) = inductors_kernels(lambda a, b: product(a, b, 0.3), *operands(100))
+    tuner = precompiled(source)
+    (result,) = tuner.compile_results
+    tuner.inductor_meta["store_cubin"] = True
+    binary = type(result.kernel)
+    with patch.object(binary, "_init_handles"), patch.object(CudaKernelParamCache, "set") as saved:
+        tuner.save_gpu_kernel(0, result.make_launcher())
+    params, code = saved.call_args.args[1], IndentedBuffer()
+
+    wrapper, call = object.__new__(CppWrapperGpu), object.__new__(DeferredTritonCallWrapper)
+    wrapper.device, wrapper.device_codegen = "cuda", CUDADeviceOpOverrides()
+    wrapper.arg_var_id, wrapper.codegen_dtype = itertools.count(), str
+    call.arg_types = [int] * len(params["def_args"])
+    with V.set_graph_handler(MagicMock()):
+        call.generate_launch_kernel(code, wrapper, "kernel", params)
+    assert line in code.getvalue()
+
+
 def test_a_cached_graph_needs_only_its_binaries(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     with opsreg.pin("capped", product):
@@ -91,7 +127,7 @@ def test_a_cached_graph_needs_only_its_binaries(monkeypatch, tmp_path):
     monkeypatch.setattr(carrier, "_entries", {})
     assert built(source)[0].asm["cubin"] == first.asm["cubin"]
     shutil.rmtree(tmp_path)
-    with pytest.raises(opsreg.DeclarationError, match="a graph without its binaries"):
+    with pytest.raises(OSError, match="binaries of a cached graph"):
         built(source)
 
 
