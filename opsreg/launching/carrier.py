@@ -139,9 +139,11 @@ def _stored(call: _Call) -> list[str]:
     """By torch's analysis, which given numbers would follow only the branches that they take."""
     kinds = {int: torch.int32, torch.SymInt: torch.int32, float: torch.float32}
     dtypes = {name: kinds.get(type(x)) or x.dtype for name, x in call.values.items()}
-    if (key := (call.identity, *dtypes.items())) not in _written:
-        _written[key] = _torch.stored_to(call.entry(loading=True), dtypes, {_CHOICE: 0})
-    return _written[key]
+    if (found := _written.get(key := (call.identity, *dtypes.items()))) is None:
+        found = _torch.stored_to(call.entry(loading=True), dtypes, {_CHOICE: 0})
+        if len(found) < len(dtypes):  # Else it failed, perhaps only for want of a GPU's driver.
+            _written[key] = found
+    return found
 
 
 def _stand_in(calls: list[_Call], written: list[str], zeroed: list[str]) -> Any:

@@ -21,7 +21,7 @@ from torch._inductor.virtualized import V
 
 import opsreg
 from benchmarks.products import product, specialized_kernel
-from opsreg import _torch
+from opsreg import _torch, targets
 from opsreg._torch import backends
 from opsreg.launching import carrier
 from opsreg.registry.entry import ENTRIES
@@ -168,6 +168,9 @@ def test_each_configuration_keeps_its_options(name):
 
 def test_a_store_that_only_some_sizes_and_configurations_make_is_seen(name, traced, graphs):
     double, x = declared(name, tuned), torch.arange(100.0)
+    carrier._written.clear()
+    with simulation.recorded(launching=False), targets.assume(targets.named("sm90")):
+        torch.export.export(Model(double), (x,))  # Without a driver, the analysis fails.
     with simulation.simulated("sm90"):
         assert torch.equal(traced(double, dynamic=True)(x), 2 * x)
     ((_, _, written),) = _torch.triton_launches(graphs[0])

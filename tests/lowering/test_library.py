@@ -38,7 +38,7 @@ def test_export_keeps_one_portable_node_for_each_op():
         "\n".join(f"{node.target} {node.args}" for node in nodes),
         """\
 opsreg.jagged_offsets.default (lengths,)
-opsreg.hstu_attention_layer.default (x, jagged_offsets, to, to_1)""",
+opsreg.hstu_attention_layer.default (x, jagged_offsets, p_layer_uvqk_weight, p_layer_output_weight)""",
     )
     torch.testing.assert_close(program.module()(*args), model(*args))
 

@@ -35,7 +35,7 @@ def time_bucket(gap, edges, BUCKETS: tl.constexpr):
 
 @triton.jit
 def position_index(distance, POSITIONS: tl.constexpr):
-    return clamp(POSITIONS // 2 + distance, 0, POSITIONS - 1)
+    return clamp(distance + POSITIONS // 2, 0, POSITIONS - 1)
 
 
 @triton.jit
