@@ -23,6 +23,10 @@ hypothesis.settings.load_profile("seeded")
 os.environ["XDG_CONFIG_HOME"] = os.devnull  # Keeps the developer's own tuning table out.
 os.environ.pop("OPSREG_TUNING", None)
 
+# Inductor would compile a probe for each instruction set, and optimise a package's wrapper.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
+
 gc.set_threshold(50_000, 20, 100)  # Collecting would take a tenth of the time of tracing.
 
 if "PYTEST_XDIST_WORKER" in os.environ:
