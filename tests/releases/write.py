@@ -4,6 +4,7 @@ python write.py data FOLDER       # what is kept beside this file, for each rele
 python write.py compiled FOLDER   # what only one torch version and kind of processor loads
 """
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -16,7 +17,6 @@ from torch.export import Dim
 import opsreg
 from opsreg import distributed
 from opsreg.coverage import locks
-from opsreg.export.program import portable
 from opsreg.kernels import tables
 from opsreg.nn import (
     DynamicEmbedding,
@@ -94,6 +94,7 @@ def write_data(folder, model, optimizer):
 def write_compiled(folder, model, _):
     events, users = {0: Dim("events")}, {0: Dim("users", min=1)}
     shapes = events, events, users, {0: Dim("candidates")}, users
+    portable = importlib.import_module("opsreg.export.portable")  # Where the release has it.
     portable.save(model.ranker, request(0), folder / "program.pt2", shapes)
     scorer, args, shapes = HSTUUserCache(model.ranker, pages=4).example()
     opsreg.export.package(scorer, args, folder / "scorer.pt2", dynamic_shapes=shapes, verify=False)
