@@ -171,7 +171,7 @@ class Op(Generic[P, R]):
             priority: the highest eligible one runs; of equals, the one added last.
             replay: promises that the function and its backward read nothing that changes but their
                 arguments, and have no effects but torch's calls and launches. Eager calls then
-                repeat a recording of those, which is several times quicker than running them.
+                repeat a recording of those, which is quicker than running them.
         """
         entry, requirements, saved = self._entry, tuple(requires), _names(saves)
         who = f"{entry.name}'s kernel {name!r}"
