@@ -46,8 +46,8 @@ def unspecialize_groups(kernel: Any) -> None:
         def kind(x: Any) -> tuple[Any, Any]:
             if not isinstance(x, tuple):
                 return native_specialize_impl(backend, x, False, not isinstance(x, int), True)
-            make = getattr(type(x), "_make", tuple)
-            return make(kind(member)[0] for member in x), make(kind(member)[1] for member in x)
+            make, kinds = getattr(type(x), "_make", tuple), [*map(kind, x)]
+            return make(name for name, _ in kinds), make(key for _, key in kinds)
 
         def bind(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
             arguments, kinds, options = binder(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Launches a kernel's built binaries directly, in a third of the time of `kernel[grid]`."""
+"""Launches a kernel's built binaries directly, without the lookups of `kernel[grid]`."""
 
 import functools
 from collections.abc import Callable

@@ -55,7 +55,6 @@ class _Call:
         self.arguments = ", ".join(self._spell(p, p.name, x) for p, x in pairs)
         self.options = {name: _fixed(x) for name, x in self.launch.kwargs.items()}
         self.options |= {"debug": True} if self.launch.kernel.debug else {}
-        self.numbers = [name for name, x in self.values.items() if not isinstance(x, Tensor)]
         constants = (getattr(x, "value", x) for x in self.scope.values())
         keys = [getattr(x, "cache_key", None) or getattr(x, "_fields", x) for x in constants]
         self.identity = repr((self.launch.kernel.cache_key, self.arguments, keys, self.options))
@@ -63,7 +62,8 @@ class _Call:
     def entry(self, *, loading: bool = False) -> Any:
         """With `loading` it takes its numbers from memory."""
         kernel, digest = self.launch.kernel, hashlib.sha256(self.identity.encode()).hexdigest()
-        loads = "".join(f"    {name} = tl.load({name})\n" for name in self.numbers if loading)
+        numbers = (name for name, x in self.values.items() if not isinstance(x, Tensor))
+        loads = "".join(f"    {name} = tl.load({name})\n" for name in numbers if loading)
         source = f"{_head(kernel, self.values)}{loads}    _carried({self.arguments})  # {digest}\n"
         return type(kernel)(define(source, self.scope | {"_carried": kernel})[kernel.__name__])
 
@@ -183,7 +183,7 @@ def _stand_in_kind() -> Any:
             return self._text
 
         def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-            given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+            given = Launch(self, grid, args, kwargs).given
             own, choice = [given[name] for name in self.arg_names], given[_CHOICE]
             run = self._entries[choice].run
             return with_scratch(run, *own, grid=grid, warmup=warmup, **self._options[choice])

@@ -35,7 +35,7 @@ def facts(values: Collection[Any]) -> tuple[Any, ...]:
 
 @functools.cache
 def _reader_of_facts(*kinds: type) -> Callable[..., tuple[Any, ...]]:
-    """It is generated, since a loop over a layer's arguments would cost as much as two launches."""
+    """It is generated, to spare every eager call a loop over its arguments."""
     forms = {int: "", float: "", type(None): "", torch.Size: "len({0}), ", list: "tuple({0}), "}
     names, parts = [f"x{n}" for n in range(len(kinds))], ""
     for name, kind in zip(names, kinds, strict=True):
@@ -60,7 +60,7 @@ class Replay:
     def forget(self, wait: float = 1) -> None:
         """The first call is not recorded, as many are never repeated."""
         self.run: Callable[[Mapping[Any, Any]], Any] = self._unprepared
-        self.source, self._wait = "", wait
+        self._wait = wait
         self._paths: list[Path] = []
         self._scope: dict[str, Any] = {"is_unwatched": is_unwatched, "stream_of": _torch.raw_stream}
 
@@ -92,8 +92,8 @@ class Replay:
         paths = list(self._paths)
         lines = [Line("direct = is_unwatched()", sets=("direct",)), *_tree(paths, paths, 0)]
         body = textwrap.indent("\n".join(_without_spare(lines)), "    ")
-        self.source, defined = f"def replay(arguments):\n{body}\n", dict[str, Any]()
-        exec(compile(self.source, "<replay>", "exec"), self._scope, defined)
+        source, defined = f"def replay(arguments):\n{body}\n", dict[str, Any]()
+        exec(compile(source, "<replay>", "exec"), self._scope, defined)
         replay = defined["replay"]
 
         def run(arguments: Mapping[Any, Any]) -> Any:

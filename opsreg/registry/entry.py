@@ -146,7 +146,7 @@ class Entry:
 
     @cached_property
     def _binder(self) -> Callable[..., dict[str, Any]]:
-        """Python binds to a function of the same signature three times as fast as a loop can."""
+        """Python binds to a function of the same signature faster than a loop can."""
         parameters = [f"{name}=defaults[{name!r}]" for name in self.defaults]
         if len(self.positional) < len(parameters):
             parameters.insert(len(self.positional), "*")

@@ -178,7 +178,7 @@ def _untimed(launches: list[Launch]) -> Any:
 
 
 def _launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
-    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    arguments = launches_.Launch(kernel, grid, args, kwargs).given
     return Launch(kernel, tuple(grid(arguments) if callable(grid) else grid), arguments)
 
 
