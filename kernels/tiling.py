@@ -1,6 +1,7 @@
-"""Lists the tiles of consecutive groups of rows, with no bound on a group's size and no gaps.
+"""The tile planner of attention over jagged rows. It needs no bound on the lengths.
 
-The rows past the last group are one group more. Whatever the ends hold, tiles stay in the rows.
+A small kernel, with a program for each sequence, fills a *schedule*: a table with a row for each
+tile. The attention kernel then starts without a search. What a row holds is that kernel's choice.
 """
 
 from typing import Any
@@ -9,66 +10,61 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, clamp
-from opsreg.kernels.launch import packed
-from opsreg.launching import launch
+from opsreg.kernels.arithmetic import clamp
+
+_CHUNK = tl.constexpr(512)
+"""`jagged_tiles` orders this many sequences at a time."""
+
+
+def new_schedule(offsets: Tensor, rows: Any, tile_size: int, columns: int) -> Tensor:
+    """With a row for each tile that `jagged_tiles` numbers."""
+    return offsets.new_empty(rows // tile_size + offsets.shape[0] + 1, columns, dtype=torch.int64)
 
 
 @triton.jit
-def _extent(before, end, rows, log_size, UNIT: tl.constexpr):
-    """A group's start, stop and count of tiles, from its own end and the one before."""
-    start = clamp(before, 0, rows).to(tl.int32)
-    stop = clamp(end, start, rows).to(tl.int32)
-    return start, stop, (((stop - start).to(tl.int64) * UNIT - 1) >> log_size) + 1
-
-
-@triton.jit(do_not_specialize=["groups", "rows", "room", "log_size"])
-def _schedule_kernel(
-    ends, schedule, groups, rows, room, log_size, UNIT: tl.constexpr, BLOCK: tl.constexpr
-):
-    own, earlier = tl.program_id(0), tl.zeros((BLOCK,), tl.int64)
-    before = tl.load(ends + own - 1, own > 0, other=0)
-    end = tl.load(ends + own, own < groups, other=0)
-    for first in range(0, own, BLOCK):
-        group = block_range(first, BLOCK)
-        starts = tl.load(ends + group - 1, (group > 0) & (group < own), other=0)
-        stops = tl.load(ends + group, group < own, other=0)
-        earlier += _extent(starts, stops, rows, log_size, UNIT)[2]
-    start, stop, count = _extent(before, tl.where(own < groups, end, rows), rows, log_size, UNIT)
-    begin = tl.minimum(tl.sum(earlier), room)
-    finish = tl.minimum(begin + count, room)
-    if own == groups:
-        tl.store(schedule, begin)
-        tl.store(schedule + 1, finish)
-    for first in range(begin, tl.where(own == groups, room, finish), BLOCK):
-        tile = block_range(first, BLOCK)
-        at, inside = schedule + 2 + 4 * tile, tile < tl.where(own == groups, room, finish)
-        tl.store(at, own, inside)
-        tl.store(at + 1, start, inside)
-        tl.store(at + 2, tl.where(tile < finish, stop, start), inside)
-        tl.store(at + 3, tile - begin, inside)
+def write_tiles(schedule, tile, stop, fields, COLUMNS: tl.constexpr):
+    for n in tl.static_range(len(fields)):
+        tl.store(schedule + tile * COLUMNS + n, fields[n], tile < stop)
 
 
 @triton.jit
-def tile_counts(schedule):
-    """Of the tiles in groups, which come first, and of all."""
-    return tl.load(schedule), tl.load(schedule + 1)
+def _tiles_before(sequences, sequence, log_size, HEADS: tl.constexpr):
+    """In the batch's own order. A sequence has room for its rows, and at most one idle tile."""
+    offsets, batch, rows = sequences
+    start = tl.load(offsets + sequence, (sequence >= 0) & (sequence <= batch), other=0)
+    start = tl.where(sequence <= batch, clamp(start.to(tl.int64), 0, rows), rows)
+    return (start * HEADS >> log_size) + tl.minimum(sequence, batch + 1) + 1
 
 
 @triton.jit
-def tile_at(schedule, tile):
-    """Its group, the group's start and stop, and its number there. A spare tile has no rows."""
-    at = schedule + 2 + 4 * tl.cast(tile, tl.int64)
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+def _tiles_of(sequences, sequence, log_size, HEADS: tl.constexpr):
+    start = _tiles_before(sequences, sequence, log_size, HEADS)
+    stop = _tiles_before(sequences, sequence + 1, log_size, HEADS)
+    return tl.maximum(stop - start, 0).to(tl.int32)
 
 
-def schedule_tiles(ends: Tensor, rows: Any, size: int, unit: int = 1) -> tuple[Tensor, Any]:
-    """The schedule, and its room in tiles. A tile has `size` places, and a row `unit`."""
-    room = rows * unit // size + ends.shape[0] + 1
-    schedule = ends.new_empty(2 + 4 * room, dtype=torch.int32)
-    launch(
-        _schedule_kernel, (ends.shape[0] + 1,),
-        packed(ends), schedule, ends.shape[0], rows, room, size.bit_length() - 1,
-        UNIT=unit, BLOCK=256,
-    )
-    return schedule, room
+@triton.jit
+def jagged_tiles(offsets, sequence, batch, rows, log_size, HEADS: tl.constexpr = 1):
+    """The start and stop of the numbers of a sequence's tiles, each of 2^log_size rows.
+
+    Where HEADS heads share a tile, each of them counts as a row. Sequences run from -1 to `batch`,
+    as in `span`. A sequence's tiles stay together for the cache, and long sequences go first, so
+    that the card does not end on one. Whatever the offsets hold, each number belongs to exactly
+    one sequence.
+    """
+    sequences = offsets, batch, rows
+    chunk, slot = (sequence + 1) // _CHUNK, tl.arange(0, _CHUNK)
+    others = chunk * _CHUNK - 1 + slot
+    count = _tiles_of(sequences, others, log_size, HEADS)
+    own = _tiles_of(sequences, sequence, log_size, HEADS)
+    earlier = (count > own) | ((count == own) & (others < sequence))
+    start = tl.sum(tl.where(earlier, count, 0).to(tl.int64))
+
+    # The most before any chunk so far, since offsets that fall would make chunks overlap.
+    chunk_start = tl.zeros((), tl.int64)
+    for first in range(1, chunk + 1, _CHUNK):
+        firsts = tl.minimum(first + slot, chunk) * _CHUNK - 1
+        before = _tiles_before(sequences, firsts, log_size, HEADS)
+        chunk_start = tl.maximum(chunk_start, tl.max(before))
+    chunk_stop = _tiles_before(sequences, (chunk + 1) * _CHUNK - 1, log_size, HEADS)
+    return chunk_start + start, tl.minimum(chunk_start + start + own, chunk_stop)

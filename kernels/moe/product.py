@@ -21,10 +21,10 @@ from opsreg.kernels.launch import (
     uses_tf32,
 )
 from opsreg.kernels.moe.gates import ACTIVATIONS, activate
+from opsreg.kernels.moe.tiling import schedule_tiles, tile_at, tile_counts
 from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import persistent_tiles, swizzled
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.kernels.tiling import schedule_tiles, tile_at, tile_counts
 from opsreg.launching import launch
 from opsreg.targets import Target
 
@@ -196,7 +196,7 @@ def grouped_product(
     few = hint(rows) < _FEW_ROWS * hint(groups)
     key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
     c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
-    schedule, _ = schedule_tiles(ends, rows, c["BLOCK_M"])
+    schedule = schedule_tiles(ends, rows, c["BLOCK_M"])
     programs = multiprocessors(a.device) * c["programs_per_sm"]
     launch(
         _product_kernel, (programs,),

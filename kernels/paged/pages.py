@@ -1,83 +1,120 @@
-"""Reads a sequence's rows from a paged cache. Whatever the table holds, reads stay in the cache."""
+"""From a tile of keys to its rows in a paged cache. Whatever the table holds, reads stay there."""
 
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.launch import packed
+from opsreg.kernels.arithmetic import clamp, multiple
+from opsreg.kernels.launch import is_multiple, packed, unit_stride
 from opsreg.kernels.pieces import load_pieces
 from opsreg.launching import group
 
 
-class Paged(NamedTuple):
-    """Row j of sequence b is at [table[b, j // P], j % P] of each cache [pages, P, ...]."""
-
-    keys: Tensor
-    values: Tensor
-    table: Tensor
-    lengths: Tensor
-
-    @property
-    def capacity(self) -> Any:
-        """The rows that the table can list for one sequence."""
-        return self.table.shape[1] * self.keys.shape[1]
-
-
 class Cache(NamedTuple):
-    """What a kernel takes of a `Paged`."""
+    """[pages, PAGE, heads, WIDTH], over adjacent columns."""
 
-    keys: Any
-    entries: Any
-    """The values. Triton's own tuples have an attribute of that name."""
-    table: Any
-    table_width: Any
-    pages: Any
+    start: Any
+    head_stride: Any
+    UNIT: tl.constexpr
+    """It divides `head_stride`."""
+    PAGE_STRIDE: tl.constexpr
+    ROW_STRIDE: tl.constexpr
     PAGE: tl.constexpr
+    WIDTH: tl.constexpr
 
 
-@triton.jit
-def slots_of(table, row, wanted, pages, PAGE: tl.constexpr):
-    """The slots of one sequence's rows, and which of those wanted have a page."""
-    page = tl.load(table + row // PAGE, wanted, other=-1).to(tl.int64)
-    return page * PAGE + row % PAGE, (page >= 0) & (page < pages)
+class PageTable(NamedTuple):
+    """[batch, columns]. Key j of sequence b is at [table[b, j // PAGE], j % PAGE] of a `Cache`."""
+
+    start: Any
+    columns: Any
+    pages: Any
+    """How many a cache has."""
 
 
-@triton.jit
-def slots_of_tile(table, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
-    """`slots_of` the rows from a multiple of ROWS on, or if they share a page, of the first."""
-    rows = first if PAGE % ROWS == 0 else first + tl.arange(0, ROWS)
-    return slots_of(table, rows, True, pages, PAGE)
-
-
-@triton.jit
-def load_cached(
-    cache, slot, found, head,
-    ROWS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, SPLIT: tl.constexpr,
-):
-    """One head of the tile that `slots_of_tile` found."""
-    if len(slot.shape) == 0:
-        base, rows = cache + (slot * HEADS + head) * WIDTH, tl.arange(0, ROWS)[:, None]
-    else:
-        base, rows, found = cache + head * WIDTH, slot[:, None], found[:, None]
-    return load_pieces(base, rows * (HEADS * WIDTH), found, WIDTH, SPLIT)
-
-
-@triton.jit
-def load_cached_or_new(
-    cache, slot, found, base, stride, new_row, new_rows, head,
-    HEADS: tl.constexpr, WIDTH: tl.constexpr, SPLIT: tl.constexpr,
-):
-    """Each row from its slot of the cache, or from `new_row` 0 on from the call's own rows."""
-    is_new = (new_row >= 0)[:, None]
-    in_cache = cache + (slot[:, None] * HEADS + head) * WIDTH
-    rows = tl.where(is_new, base + new_row[:, None].to(tl.int64) * stride, in_cache)
-    mask = tl.where(is_new, (new_row < new_rows)[:, None], found[:, None])
-    return load_pieces(rows, 0, mask, WIDTH, SPLIT)
-
-
-def cache_of(paged: Paged | None) -> Cache | None:
-    if paged is None:
+def cache_of(x: Tensor | None) -> Cache | None:
+    if x is None:
         return None
-    sizes = paged.table.shape[1], paged.keys.shape[0], int(paged.keys.shape[1])
-    return group(Cache, *map(packed, paged[:3]), *sizes)
+    x = unit_stride(x)
+    head_stride = 0 if int(x.shape[2]) == 1 else x.stride(2)
+    unit = next((n for n in (8, 4, 2) if is_multiple(head_stride, n)), 1)
+    return group(Cache, x, head_stride, unit, *map(int, (*x.stride()[:2], x.shape[1], x.shape[3])))
+
+
+def table_of(table: Tensor, keys: Tensor) -> PageTable:
+    return PageTable(packed(table), table.shape[1], keys.shape[0])
+
+
+@triton.jit
+def head_of(cache, head):
+    return cache.start + head * multiple(cache.head_stride, cache.UNIT)
+
+
+@triton.constexpr_function
+def _divides(a, b):
+    """Triton's interpreter cannot take a plain number modulo a group's constant."""
+    return b % a == 0
+
+
+@triton.jit
+def _page(at, wanted):
+    return clamp(tl.load(at, wanted, other=-1), -1, 2**31 - 1).to(tl.int32)
+
+
+@triton.jit
+def list_pages(table, first, high, PAGE: tl.constexpr, ROWS: tl.constexpr):
+    """Of ROWS keys from `first`: a tuple of their few pages, or of one column with each key's."""
+    if _divides(ROWS, PAGE) or (_divides(PAGE, ROWS) and ROWS // PAGE <= 8):
+        listed = ()
+        for n in tl.static_range((ROWS + PAGE - 1) // PAGE):
+            listed += (_page(table + first // PAGE + n, first + n * PAGE < high),)
+        return listed
+    else:
+        key = first + tl.arange(0, ROWS)[:, None]
+        return (_page(table + key // PAGE, key < high),)
+
+
+@triton.jit
+def locate(listed, first, pages, PAGE: tl.constexpr, ROWS: tl.constexpr):
+    """Each key's page and row there, and whether that page exists. ROWS divides `first`."""
+    within, page = tl.arange(0, ROWS)[:, None], listed[0]
+    for later in tl.static_range(1, len(listed)):
+        page = tl.where(within >= later * PAGE, listed[later], page)
+    if _divides(ROWS, PAGE):
+        row = tl.cast(first, tl.int32) // ROWS % (PAGE // ROWS) * ROWS + within
+    else:
+        row = (within if _divides(PAGE, ROWS) else first + within) % PAGE
+    page = page.to(tl.uint32)
+    return page.to(tl.int64), row.to(tl.int64), page < tl.cast(pages, tl.uint32)
+
+
+@triton.jit
+def load_rows(head, cache, page, row, found, SPLIT: tl.constexpr):
+    """In pieces. `head` is `head_of` the cache."""
+    pages = head + page * cache.PAGE_STRIDE
+    return load_pieces(pages, row * cache.ROW_STRIDE, found, cache.WIDTH, SPLIT)
+
+
+@triton.jit
+def tile_source(head, cache, pages, TMA: tl.constexpr, BLOCK: tl.constexpr):
+    """What `whole_tile` loads from."""
+    if TMA:
+        return tl.make_tensor_descriptor(
+            head, [pages, cache.PAGE, cache.WIDTH], [cache.PAGE_STRIDE, cache.ROW_STRIDE, 1],
+            [1, BLOCK, cache.WIDTH],
+        )
+    else:
+        return head
+
+
+@triton.jit
+def whole_tile(source, cache, tile, SPLIT: tl.constexpr, TMA: tl.constexpr, BLOCK: tl.constexpr):
+    """In pieces, with whatever its slots hold."""
+    listed, first, pages = tile
+    if TMA:
+        row = tl.cast(first, tl.int32) % cache.PAGE
+        return (tl.reshape(source.load([listed[0], row, 0]), (BLOCK, cache.WIDTH)),)
+    else:
+        page, row, found = locate(listed, first, pages, cache.PAGE, BLOCK)
+        return load_rows(source, cache, page, row, found, SPLIT)

@@ -7,7 +7,8 @@ import triton.language as tl
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from opsreg.kernels.scheduling import jagged_tile_count, jagged_tiles, persistent_tiles, swizzled
+from opsreg.kernels.scheduling import persistent_tiles, swizzled
+from opsreg.kernels.tiling import jagged_tiles, new_schedule
 from opsreg.testing import simulation
 
 
@@ -46,32 +47,33 @@ def test_every_tile_is_taken_once(running, device, rows, columns, swizzle, along
 
 
 @triton.jit(do_not_specialize=["batch", "rows"])
-def list_kernel(offsets, out, batch, rows):
-    start, stop = jagged_tiles(offsets, tl.program_id(0).to(tl.int64) - 1, batch, rows, 2)
+def list_kernel(offsets, out, batch, rows, HEADS: tl.constexpr):
+    start, stop = jagged_tiles(offsets, tl.program_id(0).to(tl.int64) - 1, batch, rows, 2, HEADS)
     tl.store(out + 2 * tl.program_id(0), start)
     tl.store(out + 2 * tl.program_id(0) + 1, stop)
 
 
-def numbers(running, device, offsets, rows):
+def numbers(running, device, offsets, rows, heads=1):
     """Each sequence's tiles of 4 rows, which must be numbered without a gap or an overlap."""
-    batch = len(offsets) - 1
+    batch, offsets = len(offsets) - 1, torch.tensor(offsets, device=device)
     out = torch.zeros(batch + 2, 2, dtype=torch.int64, device=device)
     with running():
-        list_kernel[(batch + 2,)](torch.tensor(offsets, device=device), out, batch, rows)
+        list_kernel[(batch + 2,)](offsets, out, batch, rows, heads)
     ranges = [range(*ends) for ends in out.tolist()]
-    assert sorted(itertools.chain(*ranges)) == list(range(jagged_tile_count(rows, batch, 4)))
+    count = len(new_schedule(offsets, rows * heads, 4, 1))
+    assert sorted(itertools.chain(*ranges)) == list(range(count))
     return ranges
 
 
 @settings(max_examples=25)
-@given(st.lists(st.integers(0, 90), max_size=9), st.integers(0, 9), st.integers(0, 9))
-@example([5] * 511, 63, 1)
-@example([7, 0, 13] * 175, 5, 6)
-def test_jagged_tiles_have_room_for_every_row(running, device, lengths, before, after):
+@given(st.lists(st.integers(0, 90), max_size=9), *[st.integers(0, 9)] * 2, st.sampled_from([1, 3]))
+@example([5] * 511, 63, 1, 1)
+@example([7, 0, 13] * 175, 5, 6, 3)
+def test_jagged_tiles_have_room_for_every_row(running, device, lengths, before, after, heads):
     offsets = list(itertools.accumulate(lengths, initial=before))
-    ranges = numbers(running, device, offsets, offsets[-1] + after)
+    ranges = numbers(running, device, offsets, offsets[-1] + after, heads)
     for tiles, length in zip(ranges, [before, *lengths, after], strict=True):
-        assert len(tiles) - -(-length // 4) in (0, 1)
+        assert len(tiles) - -(-length * heads // 4) in (0, 1)
 
 
 @settings(max_examples=15)

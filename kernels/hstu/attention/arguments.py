@@ -56,11 +56,3 @@ class SmallGradients(NamedTuple):
     positions: Any
     times: Any
     BLOCK_BUCKETS: tl.constexpr
-
-
-class Splits(NamedTuple):
-    """So many `programs` share a tile's keys. If several, each fills `rows` rows of `parts`."""
-
-    programs: Any
-    parts: Any
-    rows: Any

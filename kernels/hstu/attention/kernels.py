@@ -31,8 +31,9 @@ from opsreg.kernels.hstu.attention.mask import (
     tile_of_step,
 )
 from opsreg.kernels.hstu.attention.schedule import read_sequence, read_tile
-from opsreg.kernels.paged.pages import load_cached, load_cached_or_new, slots_of, slots_of_tile
+from opsreg.kernels.paged.pages import head_of, list_pages, load_rows, locate
 from opsreg.kernels.pieces import add_product, load_pieces, row_products, zero_pieces
+from opsreg.kernels.splitting import share_of
 from opsreg.launching import grouped
 
 _HIDDEN = tl.constexpr(-1024.0)
@@ -49,6 +50,16 @@ def _load_tile(
     mask = None if PART == CLEAR else row < count - first
     base += first.to(tl.int64) * stride
     return load_pieces(base, row.to(tl.int64) * stride, mask, WIDTH, SPLIT)
+
+
+@triton.jit
+def _load_cached_or_new(head, cache, located, base, stride, new_row, count, SPLIT: tl.constexpr):
+    """Each row from the cache, or from `new_row` 0 on from the call's own `count` rows."""
+    page, row, found = located
+    own = base + new_row.to(tl.int64) * stride
+    cached = head + page * cache.PAGE_STRIDE + row * cache.ROW_STRIDE
+    mask = tl.where(new_row >= 0, new_row < count, found)
+    return load_pieces(tl.where(new_row >= 0, own, cached), 0, mask, cache.WIDTH, SPLIT)
 
 
 @triton.jit
@@ -88,24 +99,34 @@ def _row_scale(scale, scale_stride, q_start, index, queries):
     return tl.load(at, index < queries, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def _first_key(walk, step, past, PART: tl.constexpr, PAGED: tl.constexpr, BLOCK_N: tl.constexpr):
+    """Of a step's tile, and whether that needs the mask. `paged_steps` says what step -1 is."""
+    tile, masked = tile_of_step(walk, step, PART, False)
+    if PAGED and PART == MASKED:
+        tile = tl.where(step < 0, past // BLOCK_N, tile)
+    return tile * BLOCK_N, masked
+
+
 @grouped
-@triton.jit(do_not_specialize=["divisor", "splits", "cache"])
+@triton.jit(do_not_specialize=["divisor", "splits", "page_table"])
 def attention_query_kernel(
     schedule, form, q_rows, k_rows, v_rows, grad_rows, bias, scale, scale_stride,
-    alpha, divisor, window, full_tail, out, small, splits, cache,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr,
+    alpha, divisor, window, full_tail, out, small, splits, k_cache, v_cache, page_table,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PEEL: tl.constexpr,
 ):
     """Sums over a query tile's keys: the output, or given `grad_rows` dq and the `small` gradients.
 
-    With a `cache` the keys before the first query's are read from its pages.
+    With a `page_table` the keys before the first query's are read from the caches.
     """
     HEADS: tl.constexpr = form.HEADS
     A: tl.constexpr = form.A
     V: tl.constexpr = form.V
     SPLIT: tl.constexpr = form.SPLIT
     program = tl.program_id(0)
-    if splits is not None:
-        split, program = program % splits.programs, program // splits.programs
+    if splits.parts is not None:
+        programs = tl.cast(splits.programs, tl.int32)
+        split, program = program % programs, program // programs
     tile, head = program // HEADS, (program % HEADS).to(tl.int64)
     first, q_start, queries, k_start, sequence, walk = read_tile(schedule, tile, window, full_tail)
     if first >= queries:
@@ -117,8 +138,9 @@ def attention_query_kernel(
     q_base, q_row = _head_of(q_rows, q_start, head)
     k_base, k_row = _head_of(k_rows, k_start, head)
     v_base, v_row = _head_of(v_rows, k_start, head)
-    if cache is not None:
-        page_table = cache.table + read_sequence(schedule, tile) * cache.table_width
+    if page_table is not None:
+        table = page_table.start + read_sequence(schedule, tile) * page_table.columns
+        keys, values = head_of(k_cache, head), head_of(v_cache, head)
     q = _load_tile(q_base, q_row, first, queries, MASKED, BLOCK_M, A, SPLIT)
     half_alpha = 0.5 * alpha
     if bias.times is not None:
@@ -136,43 +158,37 @@ def attention_query_kernel(
     scale_sums = tl.zeros((BLOCK_M,), tl.float32)
     bucket_sums = tl.zeros((small.BLOCK_BUCKETS,), tl.float32)
 
-    PEELED: tl.constexpr = CLEAR if cache is None else IN_PAGES
+    PEELED: tl.constexpr = CLEAR if page_table is None else IN_PAGES
     for PART in tl.static_range(PEELED if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
-        if cache is None:
+        if page_table is None:
             begin, end = 0, step_count(walk, PART)
         else:
             begin, end = paged_steps(walk, past, PART, BLOCK_N)
-        if splits is not None:
-            share = tl.cdiv(end - begin, splits.programs)
-            begin += split * share
-            end = tl.minimum(begin + share, end)
-        # Reading the page table takes its own stages, so as many tiles in flight need more.
-        for step in tl.range(begin, end, num_stages=2 * STAGES - 1 if PART == IN_PAGES else None):
-            start, masked = tile_of_step(walk, step, PART, False)
-            if cache is not None:
-                if PART == MASKED:
-                    start = tl.where(step < 0, past // BLOCK_N, start)
-            start *= BLOCK_N
+        if splits.parts is not None:
+            begin, end = share_of(begin, end, split, programs, 0)
+        if page_table is not None and PART != CLEAR:
+            upcoming = _first_key(walk, begin, past, PART, True, BLOCK_N)[0]
+            ahead = list_pages(table, upcoming, past, k_cache.PAGE, BLOCK_N)
+        for step in range(begin, end):
+            start, masked = _first_key(walk, step, past, PART, page_table is not None, BLOCK_N)
             j = start + tl.arange(0, BLOCK_N)
-            if cache is None:
+            if page_table is None:
                 k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
                 v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
             elif PART == CLEAR:
                 k = _load_tile(k_base, k_row, start - past, queries, PART, BLOCK_N, A, SPLIT)
                 v = _load_tile(v_base, v_row, start - past, queries, PART, BLOCK_N, V, SPLIT)
-            elif PART == IN_PAGES:
-                slot, found = slots_of_tile(page_table, start, cache.pages, cache.PAGE, BLOCK_N)
-                k = load_cached(cache.keys, slot, found, head, BLOCK_N, HEADS, A, SPLIT)
-                v = load_cached(cache.entries, slot, found, head, BLOCK_N, HEADS, V, SPLIT)
             else:
-                new = j - past
-                slot, found = slots_of(page_table, j, new < 0, cache.pages, cache.PAGE)
-                k = load_cached_or_new(
-                    cache.keys, slot, found, k_base, k_row, new, queries, head, HEADS, A, SPLIT
-                )
-                v = load_cached_or_new(
-                    cache.entries, slot, found, v_base, v_row, new, queries, head, HEADS, V, SPLIT
-                )
+                upcoming = _first_key(walk, step + 1, past, PART, True, BLOCK_N)[0]
+                listed, ahead = ahead, list_pages(table, upcoming, past, k_cache.PAGE, BLOCK_N)
+                located = locate(listed, start, page_table.pages, k_cache.PAGE, BLOCK_N)
+                if PART == IN_PAGES:
+                    k = load_rows(keys, k_cache, *located, SPLIT)
+                    v = load_rows(values, v_cache, *located, SPLIT)
+                else:
+                    new = (j - past)[:, None], queries
+                    k = _load_cached_or_new(keys, k_cache, located, k_base, k_row, *new, SPLIT)
+                    v = _load_cached_or_new(values, v_cache, located, v_base, v_row, *new, SPLIT)
             gap = 0
             if bias.times is not None:
                 gap = q_time[:, None] - load_times(bias.k_times, k_start, j, length)[None, :]
@@ -203,10 +219,10 @@ def attention_query_kernel(
 
     row, own = q_start + index, index < queries
     if grad_rows is None:
-        if splits is not None:
-            part, shared = split.to(tl.int64) * splits.rows + row, own & (splits.programs > 1)
-            _store_tile(Output(splits.parts, None, out.ROW, 0), part, shared, head, acc, factor, V)
-            own &= splits.programs == 1
+        if splits.parts is not None:
+            part, parts = (row * HEADS + head) * programs + split, Output(splits.parts, None, V, 0)
+            _store_tile(parts, part, own & (programs > 1), 0, acc, factor, V)
+            own &= programs == 1
         _store_tile(out, row, own, head, acc, factor, V)
     else:
         _store_tile(out, row, own, head, acc, half_alpha * factor, A)

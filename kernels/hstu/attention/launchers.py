@@ -8,7 +8,7 @@ from torch import Tensor
 from opsreg import targets
 from opsreg.kernels import pieces
 from opsreg.kernels.hstu.attention import tiles
-from opsreg.kernels.hstu.attention.arguments import Bias, Form, Output, Rows, SmallGradients, Splits
+from opsreg.kernels.hstu.attention.arguments import Bias, Form, Output, Rows, SmallGradients
 from opsreg.kernels.hstu.attention.bias import bucket_edges
 from opsreg.kernels.hstu.attention.mask import group_size
 from opsreg.kernels.hstu.attention.problem import Problem
@@ -22,14 +22,12 @@ from opsreg.kernels.launch import (
     uses_fast_tanh,
     varying,
 )
-from opsreg.kernels.paged.pages import cache_of
-from opsreg.kernels.tables import Config, Tunable
+from opsreg.kernels.paged.pages import cache_of, table_of
+from opsreg.kernels.splitting import UNSPLIT, Splits, join, split_keys
+from opsreg.kernels.tables import Tunable
 from opsreg.launching import group, launch
 
-_PROGRAMS_TO_FILL_A_CARD = 512
-_FEWEST_KEYS_PER_SPLIT = 256
-_MOST_SPLITS = 32
-_LONG_WALK = 2048
+_LONG_WALK, _MANY_QUERIES = 2048, 2**17
 
 
 class Projection(NamedTuple):
@@ -49,16 +47,17 @@ def backward(grad: Tensor, needs_grad: tuple[str, ...], **arguments: Any) -> dic
 
 
 def attend(p: Problem) -> Tensor:
-    shared, shape = _Shared(p, None), (p.q.shape[0], *p.v.shape[1:])
-    out = p.q.new_empty(shape)
+    shared, out = _Shared(p, None), p.q.new_empty(p.q.shape[0], *p.v.shape[1:])
     if p.query_offsets is None:
         shared.over_queries(tiles.FORWARD, _output(out, shared.hv))
         return out
-    count = _splits(p)
-    parts = p.q.new_empty((count, *shape) if count > 1 else (1,), dtype=torch.float32)
+    batch = torch.sym_max(p.offsets.shape[0] - 1, 1)
+    keys = p.k.shape[0] // batch + (0 if p.paged is None else p.paged.capacity)
+    busy = torch.sym_max(p.q.shape[0] // 64, batch) * shared.heads
+    splits = split_keys(out, busy, keys, programs_per_sm=4, softmax=False)
     tunable = tiles.FORWARD if p.paged is None else tiles.PAGED
-    shared.over_queries(tunable, _output(out, shared.hv), splits=Splits(count, parts, shape[0]))
-    return parts.sum(0).to(out.dtype) if count > 1 else out
+    shared.over_queries(tunable, _output(out, shared.hv), splits=splits)
+    return join(splits, out)
 
 
 def gradients(
@@ -100,24 +99,13 @@ def _rows(x: Tensor) -> Rows:
     return Rows(x := unit_stride(x), *x.stride()[:2])
 
 
-def _splits(p: Problem) -> int:
-    """Among how many programs a query tile's keys are shared. Any number is right at any size."""
-    batch, heads = max(hint(p.offsets.shape[0]) - 1, 1), int(p.q.shape[1])
-    programs = max(hint(p.q.shape[0]) // 64, batch) * max(heads, 1)
-    keys = hint(p.k.shape[0]) // batch + (0 if p.paged is None else hint(p.paged.capacity))
-    wanted = min(_PROGRAMS_TO_FILL_A_CARD // programs, keys // _FEWEST_KEYS_PER_SPLIT)
-    # A dynamic graph keeps its example's number, and pays for the parts at any later batch size.
-    most = _MOST_SPLITS if isinstance(p.q.shape[0], int) else 4
-    return max(min(wanted, most), 1)
-
-
 def _is_long(p: Problem, heads: int) -> bool:
     """Whether programs walk far, and there are enough of them, for large tiles to pay."""
     rows, batch = hint(p.k.shape[0]), max(hint(p.offsets.shape[0]) - 1, 1)
     # Weighted by work, the typical length lies between the mean and the bound.
     typical_squared = rows // batch * min(hint(p.max_len), rows)
     far = typical_squared >= _LONG_WALK**2 and not 0 < hint(p.window) < _LONG_WALK
-    return far and hint(p.q.shape[0]) * heads >= 256 * _PROGRAMS_TO_FILL_A_CARD
+    return far and hint(p.q.shape[0]) * heads >= _MANY_QUERIES
 
 
 class _Shared:
@@ -153,24 +141,23 @@ class _Shared:
 
     def over_queries(
         self, tunable: Tunable, out: Output, small: tuple[Tensor | None, ...] = (None,) * 3,
-        splits: Splits | None = None,
+        splits: Splits = UNSPLIT,
     ) -> None:
         gradients = group(SmallGradients, *small, power_of_two(self.buckets))
-        copies = 1 if splits is None else splits.programs
-        self._launch(tunable, copies, out, gradients, splits, cache_of(self.problem.paged))
+        pages: tuple[Any, ...] = (None,) * 3
+        if (paged := self.problem.paged) is not None:
+            pages = cache_of(paged.keys), cache_of(paged.values), table_of(paged.table, paged.keys)
+        self._launch(tunable, splits.programs, out, gradients, splits, *pages)
 
     def over_keys(self, grad_k: Output, grad_v: Output) -> None:
         self._launch(tiles.GRAD_KV, 1, grad_k, grad_v)
 
     def _launch(self, tunable: Tunable, copies: int, *own: Any) -> None:
-        def settings(c: Config) -> dict[str, int]:
-            return {**c} if of_keys else {**c, "STAGES": c["num_stages"]}
-
         c, of_keys = tunable.choose(self.target, **self.key), tunable is tiles.GRAD_KV
         other = tunable.look_up(self.target, **self.key | {"long": not self.key["long"]})
         sides = (c["BLOCK_N"], c["BLOCK_M"]) if of_keys else (c["BLOCK_M"], c["BLOCK_N"])
         schedule = schedule_tiles(self.problem, *sides, of_keys=of_keys)
         launch(
             tunable.kernel, (schedule.shape[0] * (self.heads * copies),),
-            schedule, *self.arguments, *own, **settings(c), ahead=[settings(other)],
+            schedule, *self.arguments, *own, **c, ahead=[other],
         )

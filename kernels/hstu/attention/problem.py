@@ -1,13 +1,26 @@
 """The arguments of full and of delta attention, in the one form that every route takes."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opsreg.kernels.paged.pages import Paged
-
 TIME_BUCKET_STEP = 0.301
 """The width of a relative time bucket, in the natural logarithm of the gap."""
+
+
+class Paged(NamedTuple):
+    """Row j of sequence b is at [table[b, j // P], j % P] of each cache [pages, P, ...]."""
+
+    keys: Tensor
+    values: Tensor
+    table: Tensor
+    lengths: Tensor
+
+    @property
+    def capacity(self) -> Any:
+        """The rows that the table can list for one sequence."""
+        return self.table.shape[1] * self.keys.shape[1]
 
 
 @dataclass(kw_only=True, slots=True)

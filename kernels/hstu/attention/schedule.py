@@ -1,6 +1,5 @@
-"""A table with a row for each tile, so that the attention kernels start without a search."""
+"""What HSTU's schedule holds of each tile: its sequence, and its walk over the mask."""
 
-import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
@@ -9,12 +8,11 @@ from opsreg.kernels.hstu.attention.mask import as_count, group_size, walk_keys, 
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.jagged.search import span
 from opsreg.kernels.launch import packed
-from opsreg.kernels.scheduling import jagged_tile_count, jagged_tiles
+from opsreg.kernels.tiling import jagged_tiles, new_schedule, write_tiles
 from opsreg.launching import launch
 
 _COLUMNS = 16
 _ROW, _BLOCK = tl.constexpr(_COLUMNS), tl.constexpr(128)
-_SEQUENCE = tl.constexpr(_COLUMNS - 1)
 
 
 @triton.jit(do_not_specialize=["q_rows", "k_rows", "batch", "log_tile", "log_step", "of_keys"])
@@ -49,18 +47,14 @@ def _schedule_kernel(
     for block in range(start, stop, _BLOCK):
         tile = block_range(block, _BLOCK)
         # A sequence's first keys and last queries have the most work, so they start first.
-        first = as_count((tile - start) << log_tile)
+        first = as_count(tl.where(of_keys != 0, tile - start, stop - 1 - tile) << log_tile)
         if of_keys != 0:
             walk = walk_queries(first, first + tile_size - 1, sequence, queries, log_step, GROUP)
         else:
-            first = tl.where(first < queries, ((queries - 1) & -tile_size) - first, first)
             i = first + (length - queries)
             walk = walk_keys(i, i + tile_size - 1, sequence, log_step, GROUP)
-        fields = (first, q_start, queries, k_start) + sequence[:3] + walk
-        if cached_lengths is not None:
-            tl.store(schedule + tile * _ROW + _SEQUENCE, number, tile < stop)
-        for n in tl.static_range(len(fields)):
-            tl.store(schedule + tile * _ROW + n, fields[n], tile < stop)
+        fields = (first, q_start, queries, k_start) + sequence[:3] + walk + (number,)
+        write_tiles(schedule, tile, stop, fields, _ROW)
 
 
 @triton.jit
@@ -82,15 +76,14 @@ def read_tile(schedule, tile, window, full_tail):
 
 @triton.jit
 def read_sequence(schedule, tile):
-    """Which of the batch a tile belongs to. Only paged attention lists it."""
-    return tl.load(schedule + tile.to(tl.int64) * _ROW + _SEQUENCE)
+    """Which of the batch a tile belongs to."""
+    return tl.load(schedule + tile.to(tl.int64) * _ROW + 13)
 
 
 def schedule_tiles(p: Problem, tile_size: int, step: int, *, of_keys: bool) -> Tensor:
     """Tiles of `tile_size` queries, or keys, in the order in which they should start."""
     batch, q_rows, k_rows = p.offsets.shape[0] - 1, p.q.shape[0], p.k.shape[0]
-    tiles = jagged_tile_count(k_rows if of_keys else q_rows, batch, tile_size)
-    schedule = p.q.new_empty(tiles, _COLUMNS, dtype=torch.int64)
+    schedule = new_schedule(p.offsets, k_rows if of_keys else q_rows, tile_size, _COLUMNS)
     cached = (None, None) if p.paged is None else (packed(p.paged.lengths), p.paged.capacity)
     launch(
         _schedule_kernel, (batch + 2,),

@@ -14,24 +14,6 @@ class Queries(NamedTuple):
     WIDTH: tl.constexpr
 
 
-class Pages(NamedTuple):
-    """[pages, PAGE, heads, WIDTH]"""
-
-    start: Any
-    head_stride: Any
-    PAGE_STRIDE: tl.constexpr
-    ROW_STRIDE: tl.constexpr
-    WIDTH: tl.constexpr
-
-
-class Sequences(NamedTuple):
-    lengths: Any
-    table: Any
-    batch: Any
-    columns: Any
-    pages: Any
-
-
 class Scoring(NamedTuple):
     scale: Any
     softcap: Any

@@ -1,4 +1,4 @@
-"""One kernel serves prefill, decode and MLA. Another joins the parts where keys were split.
+"""One kernel serves prefill, decode and MLA.
 
 A tile's rows are the heads that share a key head, query after query, so that decode reads the
 cache once. Pages are looked up a tile ahead, which beats leaving that to the pipeliner.
@@ -8,25 +8,25 @@ score of each row takes 16% less time on pages of 16, but has up to 10% more err
 tile while the next is scored gains up to 5%, but invites the races of `multiply_now`.
 """
 
-
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, clamp, multiple
-from opsreg.kernels.paged.attention.pages import (
+from opsreg.kernels.arithmetic import block_range, clamp
+from opsreg.kernels.paged.attention.schedule import read_tile
+from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored
+from opsreg.kernels.paged.pages import (
+    head_of,
     list_pages,
     load_rows,
     locate,
     tile_source,
     whole_tile,
 )
-from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored
 from opsreg.kernels.pieces import load_pieces
 from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.softmax import finish_softmax, start_softmax, weigh_keys
-from opsreg.kernels.tiling import tile_at
+from opsreg.kernels.splitting import FEWEST_KEYS, share_of
 from opsreg.launching import grouped
 
-SHORTEST_SPLIT, MOST_SPLITS = 256, 128
-_SHORTEST_SPLIT, _MOST_SPLITS = tl.constexpr(SHORTEST_SPLIT), tl.constexpr(MOST_SPLITS)
+_FEWEST_KEYS = tl.constexpr(FEWEST_KEYS)
 
 
 @triton.jit
@@ -50,11 +50,10 @@ def _load_queries(q, token, head, real, SPLIT: tl.constexpr):
 
 
 @grouped
-@triton.jit(do_not_specialize=["sequences", "splits", "window"])
+@triton.jit(do_not_specialize=["page_table", "splits", "window"])
 def attention_kernel(
-    q, q_rope, k_cache, v_cache, ropes, schedule, sequences, window, scoring,
-    out, parts, log_sums, splits,
-    PAGE: tl.constexpr, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, UNIT: tl.constexpr,
+    q, q_rope, k_cache, v_cache, ropes, schedule, page_table, window, scoring, out, splits,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr,
     SPLIT: tl.constexpr, TF32: tl.constexpr, PEEL: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
 ):
@@ -65,37 +64,32 @@ def attention_kernel(
     """
     WIDTH: tl.constexpr = q.WIDTH
     VALUE_WIDTH: tl.constexpr = WIDTH if v_cache is None else v_cache.WIDTH
-    lengths, table, batch, columns, pages = sequences
-    splits, pages = tl.cast(splits, tl.int32), tl.cast(pages, tl.int32)
+    PAGE: tl.constexpr = k_cache.PAGE
+    programs, pages = tl.cast(splits.programs, tl.int32), tl.cast(page_table.pages, tl.int32)
     left, right = tl.cast(window[0], tl.int32), tl.cast(window[1], tl.int32)
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # Later queries have more keys.
-    key_head, split = program % KEY_HEADS, program // KEY_HEADS % splits
-    group, start, stop, nth = tile_at(schedule, program // KEY_HEADS // splits)
-    if start == stop:
+    key_head, program = tl.program_id(0) % KEY_HEADS, tl.program_id(0) // KEY_HEADS
+    split = program % programs
+    first_place, sequence, q_start, queries, length = read_tile(schedule, program // programs)
+    if first_place >= queries.to(tl.int64) * GROUP:
         return
-    sequence, queries = (group - 1).to(tl.int64), stop - start
-    length = tl.load(lengths + sequence, (sequence >= 0) & (sequence < batch), other=0)
-    length = clamp(length, 0, tl.cast(columns, tl.int64) * PAGE).to(tl.int32)
-    table += sequence * columns
+    table = page_table.start + sequence * page_table.columns
 
-    place = block_range(nth.to(tl.int64) * BLOCK_M, BLOCK_M)
+    place = block_range(first_place, BLOCK_M)
     query, head = (place // GROUP).to(tl.int32), key_head * GROUP + place % GROUP
-    token, real = (start + query).to(tl.int64), query < queries
+    token, real = q_start + query, query < queries
     q_tile = _load_queries(q, token, head, real, SPLIT)
     if q_rope is not None:
         q_tile += _load_queries(q_rope, token, head, real, False)
-    keys = k_cache.start + key_head * multiple(k_cache.head_stride, UNIT)
+    keys = head_of(k_cache, key_head)
     if v_cache is not None:
-        values = v_cache.start + key_head * multiple(v_cache.head_stride, UNIT)
+        values = head_of(v_cache, key_head)
 
     # Tiles of keys run from `begin` to `end`. Those from `inner` to `outer` need no mask.
     position = tl.minimum(query, queries - 1) + (length - queries)
     earliest, latest = tl.min(position), tl.max(position)
     low, high = tl.maximum(earliest - left, 0), clamp(latest + right + 1, 0, length)
-    share = tl.cdiv(tl.cdiv(high, BLOCK_N) - low // BLOCK_N, splits)
-    share = tl.maximum(share, _SHORTEST_SPLIT // BLOCK_N)
-    begin = low // BLOCK_N + split * share
-    end = clamp(tl.cdiv(high, BLOCK_N), begin, begin + share)
+    begin, end = low // BLOCK_N, tl.cdiv(high, BLOCK_N)
+    begin, end = share_of(begin, end, split, programs, _FEWEST_KEYS // BLOCK_N)
     inner = clamp(tl.cdiv(tl.maximum(latest - left, 0), BLOCK_N), begin, end)
     outer = clamp(clamp(earliest + right + 1, 0, length) // BLOCK_N, inner, end)
 
@@ -104,14 +98,14 @@ def attention_kernel(
 
     # Pages are looked up a tile ahead, so that the pipeliner need not wait for them.
     if PEEL:
-        key_tiles = tile_source(keys, k_cache, pages, PAGE, TMA, BLOCK_N)
-        value_tiles = tile_source(values, v_cache, pages, PAGE, TMA, BLOCK_N)
+        key_tiles = tile_source(keys, k_cache, pages, TMA, BLOCK_N)
+        value_tiles = tile_source(values, v_cache, pages, TMA, BLOCK_N)
         ahead = list_pages(table, inner * BLOCK_N, high, PAGE, BLOCK_N)
         for n in range(inner, outer):
             at_hand, ahead = ahead, list_pages(table, (n + 1) * BLOCK_N, high, PAGE, BLOCK_N)
             tile = at_hand, n * BLOCK_N, pages
-            k = whole_tile(key_tiles, k_cache, tile, PAGE, SPLIT, TMA, BLOCK_N)
-            v = whole_tile(value_tiles, v_cache, tile, PAGE, False, TMA, BLOCK_N)[0]
+            k = whole_tile(key_tiles, k_cache, tile, SPLIT, TMA, BLOCK_N)
+            v = whole_tile(value_tiles, v_cache, tile, False, TMA, BLOCK_N)[0]
             products, behind = key_products(q_tile, k, TF32), position - n * BLOCK_N
             scores = scored(products, scoring, head, behind)
             state = _add_keys(state, scores, factor, v, TF32)
@@ -142,25 +136,9 @@ def attention_kernel(
     result, log_sum = finish_softmax(state)
     at, column = token * (KEY_HEADS * GROUP) + head, tl.arange(0, BLOCK_V)[None, :]
     inside = real[:, None] & (column < VALUE_WIDTH)
-    if splits == 1:
+    if programs == 1:
         tl.store(out + at[:, None] * VALUE_WIDTH + column, result, inside)
     else:
-        at = at * splits + split
-        tl.store(log_sums + at, log_sum, real)
-        tl.store(parts + at[:, None] * VALUE_WIDTH + column, result, inside & (end > begin))
-
-
-@triton.jit(do_not_specialize=["splits"])
-def join_kernel(parts, log_sums, out, splits, WIDTH: tl.constexpr, BLOCK_V: tl.constexpr):
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_V)
-    every = tl.arange(0, _MOST_SPLITS)
-    logs = tl.load(log_sums + row * splits + every, every < splits, other=-float("inf"))
-    row_max = tl.maximum(tl.max(logs), -3e38)
-    row_sum, acc = tl.sum(tl.exp2(logs - row_max)), tl.zeros((BLOCK_V,), tl.float32)
-    for first in range(0, splits, 8):
-        split = first + tl.arange(0, 8)[:, None]
-        log = tl.load(log_sums + row * splits + split, split < splits, other=-float("inf"))
-        at = parts + (row * splits + split) * WIDTH + column[None, :]
-        part = tl.load(at, (log != -float("inf")) & (column < WIDTH)[None, :], other=0.0)
-        acc += tl.sum(part * tl.exp2(log - row_max), 0)
-    tl.store(out + row * WIDTH + column, acc / tl.where(row_sum == 0, 1.0, row_sum), column < WIDTH)
+        at = at * programs + split
+        tl.store(splits.log_sums + at, log_sum, real)
+        tl.store(splits.parts + at[:, None] * VALUE_WIDTH + column, result, inside & (end > begin))

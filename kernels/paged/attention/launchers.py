@@ -1,4 +1,4 @@
-"""Picks the tiles of paged attention, and how many programs share each tile's keys."""
+"""Picks the tiles of paged attention, and launches it."""
 
 from typing import Any
 
@@ -7,27 +7,21 @@ from torch import Tensor
 
 from opsreg import launching, targets
 from opsreg.kernels.launch import (
-    ceil_div,
     hint,
     is_describable,
-    is_multiple,
-    multiprocessors,
     packed,
     power_of_two,
     unit_stride,
     uses_tf32,
     varying,
 )
-from opsreg.kernels.paged.attention.arguments import Pages, Queries, Scoring, Sequences
-from opsreg.kernels.paged.attention.kernels import (
-    MOST_SPLITS,
-    SHORTEST_SPLIT,
-    attention_kernel,
-    join_kernel,
-)
+from opsreg.kernels.paged.attention.arguments import Queries, Scoring
+from opsreg.kernels.paged.attention.kernels import attention_kernel
+from opsreg.kernels.paged.attention.schedule import schedule_tiles
+from opsreg.kernels.paged.pages import cache_of, table_of
 from opsreg.kernels.pieces import may_split
+from opsreg.kernels.splitting import join, split_keys
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.kernels.tiling import schedule_tiles
 from opsreg.launching import launch
 from opsreg.targets import Target
 
@@ -91,20 +85,8 @@ def _has_plain_tiles(keys: Tensor, values: Tensor) -> bool:
     return width == power_of_two(width, 16) and is_describable(keys) and is_describable(values)
 
 
-def _splits(programs: int, busy: Any, keys: Any) -> Any:
-    """As many as give `programs` work, where the tiles alone keep `busy` of them."""
-    splits = torch.sym_min(programs // busy, ceil_div(keys, SHORTEST_SPLIT))
-    return torch.sym_max(torch.sym_min(splits, MOST_SPLITS), 1)
-
-
 def _queries(x: Tensor | None) -> Queries | None:
     return None if x is None else launching.group(Queries, x, *x.stride()[:2], int(x.shape[2]))
-
-
-def _pages(x: Tensor | None, head_stride: Any = 0) -> Pages | None:
-    if x is None:
-        return None
-    return launching.group(Pages, x, head_stride, *map(int, (*x.stride()[:2], x.shape[3])))
 
 
 def attend(
@@ -130,28 +112,18 @@ def attend(
         tile = {"BLOCK_M": c["BLOCK_M"], "BLOCK_N": c["BLOCK_N"], "PEEL": peel, "TMA": bool(tma)}
         return tile | {"num_warps": c["num_warps"], "num_stages": c["num_stages"]}
 
-    schedule, room = schedule_tiles(offsets, tokens, c["BLOCK_M"], group)
-    busy = torch.sym_max(torch.sym_max(tokens * group // c["BLOCK_M"], batch), 1) * key_heads
-    splits = _splits(multiprocessors(q.device) * c["programs_per_sm"], busy, table.shape[1] * page)
-    joined = tokens * heads * torch.sym_min(splits - 1, 1)
-    out, block_v = q.new_empty(tokens, heads, value_width), power_of_two(value_width, 16)
-    parts, log_sums = (  # Never empty, so that tracing need not ask whether they are.
-        q.new_empty(joined * splits * n + 4, dtype=torch.float32) for n in (value_width, 1)
-    )
-
-    head_strides = [0 if x is None or key_heads == 1 else x.stride(2) for x in (keys, values)]
+    out, capacity = q.new_empty(tokens, heads, value_width), table.shape[1] * page
+    schedule = schedule_tiles(offsets, lengths, tokens, capacity, c["BLOCK_M"], group)
+    tiles = torch.sym_max(tokens * group // c["BLOCK_M"], batch) * key_heads
+    splits = split_keys(out, tiles, capacity, c["programs_per_sm"], softmax=True)
     scoring = launching.group(
         Scoring, varying(scale), float(softcap), packed(slopes), bool(softcap > 0), bool(scale > 0)
     )
     launch(
-        attention_kernel, (room * splits * key_heads,),
-        _queries(q), _queries(q_rope), *map(_pages, (keys, values), head_strides), _pages(ropes),
-        schedule, Sequences(packed(lengths), packed(table), batch, table.shape[1], keys.shape[0]),
-        window, scoring, out, parts, log_sums, splits, PAGE=page, KEY_HEADS=key_heads, GROUP=group,
-        UNIT=8 if all(is_multiple(stride, 8) for stride in head_strides) else 1,
-        TF32=uses_tf32(q), SPLIT=may_split(target) and values is not None, BLOCK_V=block_v,
-        **constants(c), ahead=[constants(other)],
+        attention_kernel, (schedule.shape[0] * splits.programs * key_heads,),
+        _queries(q), _queries(q_rope), *map(cache_of, (keys, values, ropes)), schedule,
+        table_of(table, keys), window, scoring, out, splits, KEY_HEADS=key_heads, GROUP=group,
+        TF32=uses_tf32(q), SPLIT=may_split(target) and values is not None,
+        BLOCK_V=power_of_two(value_width, 16), **constants(c), ahead=[constants(other)],
     )
-    joining = {"WIDTH": value_width, "BLOCK_V": block_v, "num_warps": 2}
-    launch(join_kernel, (joined,), parts, log_sums, out, splits, **joining, ahead=[{}])
-    return out
+    return join(splits, out)

@@ -10,9 +10,8 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu.attention import launchers
-from opsreg.kernels.hstu.attention.problem import Problem
+from opsreg.kernels.hstu.attention.problem import Paged, Problem
 from opsreg.kernels.hstu.attention.tiles import WIDEST, WIDTHS
-from opsreg.kernels.paged.pages import Paged
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least
 from opsreg.ops.hstu.attention import check_sequences, count_bounds, hstu_delta_attention
 from opsreg.ops.jagged.concat import jagged_concat

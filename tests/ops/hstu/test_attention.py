@@ -119,7 +119,7 @@ def test_few_queries_share_a_long_history_among_programs(on_kernels, device):
     with opsreg.pin("reference"):
         expected = hstu_delta_attention(*args, max_len=1100, max_queries=2, alpha=0.25, divisor=30)
     torch.testing.assert_close(out, expected)
-    assert launches[-1].arguments["splits"].programs == 4
+    assert launches[-1].arguments["splits"].programs == (5 if device == "cuda" else 4)
 
 
 def test_the_kernel_puts_gaps_beside_an_edge_in_the_right_bucket(on_kernels, device):

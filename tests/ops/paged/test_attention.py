@@ -72,7 +72,7 @@ def decode(device):
 def test_a_long_context_is_split_among_programs(on_kernels, decode):
     with on_kernels() as launches:
         got = ops.paged_attention(*decode)
-    assert launches[1].arguments["splits"] == 3
+    assert launches[1].arguments["splits"].programs == 3
     with opsreg.pin("reference"):
         torch.testing.assert_close(got, ops.paged_attention(*decode))
 
