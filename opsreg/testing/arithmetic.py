@@ -25,7 +25,6 @@ def mended() -> Iterator[None]:
     with (
         patch.object(builder, "options", options),
         patch.object(builder, "create_dot", _rounding_once(builder.create_dot)),
-        patch.object(interpreter, "_get_np_dtype", _by_name(interpreter._get_np_dtype)),
         patch.object(interpreter, "_patch_lang_tensor", _indexing(interpreter._patch_lang_tensor)),
     ):
         yield
@@ -42,18 +41,6 @@ def _rounding_once(dot: Any) -> Any:
         return handle(wide.data.astype(numpy.float32), tl.float32)
 
     return rounded
-
-
-def _by_name(numpy_dtype: Any) -> Any:
-    """Triton builds its table of dtypes anew for each value, which takes a tenth of the time."""
-    known: dict[str, Any] = {}
-
-    def remembered(kind: Any) -> Any:
-        if (name := kind.scalar.name) not in known:
-            known[name] = numpy_dtype(kind)
-        return known[name]
-
-    return remembered
 
 
 def _indexing(patch_tensor: Any) -> Any:

@@ -22,6 +22,7 @@ from opsreg.launching import replay
 from opsreg.launching.groups import leaves
 from opsreg.testing import addresses, arithmetic, libdevice
 from opsreg.testing.accuracy import NotRun
+from opsreg.testing.interning import interned
 
 
 @dataclass
@@ -209,7 +210,7 @@ def _interpreting() -> Iterator[list[Launch]]:
             stack.enter_context(_watching_memory(launch))
             interpreter.GridExecutor(function, kernel.arg_names, launch.grid)(*args, **kwargs)
 
-    with patch.object(kind, "run", run), arithmetic.mended(), _untimed(launches):
+    with patch.object(kind, "run", run), arithmetic.mended(), interned(), _untimed(launches):
         yield launches
 
 
