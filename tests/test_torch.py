@@ -191,6 +191,15 @@ def test_sizes_can_start_at_zero_and_be_capped():
     assert [(r.lower, r.upper) for r in program.range_constraints.values()] == [(0, 1000)]
 
 
+def test_a_dim_that_is_no_axiss_own_size_starts_at_zero_too():
+    class Differing(torch.nn.Module):
+        def forward(self, x):
+            return x[1:] - x[:-1]
+
+    with patches.sizes_from_zero():
+        assert _torch.bounds(first_size(exported(Dim("n", max=9) + 1, Differing()))) == (1, 10)
+
+
 def test_only_a_models_own_branch_on_a_size_of_one_is_guarded():
     class Copying(torch.nn.Module):
         def forward(self, x):

@@ -78,7 +78,7 @@ def run(capsys, monkeypatch, tmp_path):
 
 def test_ops_lists_ours_and_a_modules_own(run, root, name):
     listing = " ".join(run("ops", root / "examples/custom_op.py").split())
-    assert "opsreg::hstu_attention triton, blocks, reference" in listing
+    assert "opsreg::hstu_attention triton, blocks, tiles, reference" in listing
     assert "example::swiglu triton (no backward), reference" in listing
     assert "sm80-sm120 bfloat16, float32 triton reference" in listing
 

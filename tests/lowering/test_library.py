@@ -51,7 +51,7 @@ def test_kernels_are_inlined_in_both_passes(traced, graphs):
         "\n".join(launches),
         """\
 _offsets_kernel _norm_forward_kernel _silu_kernel _schedule_kernel attention_query_kernel _norm_forward_kernel spoil_kernel
-_norm_forward_kernel _norm_backward_kernel _silu_kernel _schedule_kernel attention_key_kernel _schedule_kernel attention_query_kernel _norm_backward_kernel""",
+_norm_forward_kernel _norm_backward_kernel _schedule_kernel _silu_kernel attention_key_kernel _schedule_kernel attention_query_kernel _norm_backward_kernel""",
     )
 
 

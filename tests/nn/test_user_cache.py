@@ -75,8 +75,8 @@ def test_the_kernels_read_pages_in_place(device, on_kernels):
     with on_kernels() as launches:
         for users, args in traffic(1, 4):
             assert_as_full_pass(cache, model, users, args)
-    read = filter(None, (launch.arguments.get("cache") for launch in launches))
-    assert {x.keys.data_ptr() for x in read} == {x.data_ptr() for x in cache._caches[0]}
+    read = filter(None, (launch.arguments.get("k_cache") for launch in launches))
+    assert {x.start.data_ptr() for x in read} == {x.data_ptr() for x in cache._caches[0]}
     assert cache.reused_tokens > 0
 
 

@@ -106,7 +106,8 @@ opsreg::hstu_attention on sm75: reference (no kernel is eligible)
   not triton: q is float64 (cast to float32 or float16 or bfloat16)
   not triton: q.shape[2] is 257, and must be at most 256 (make q.shape[2] at most 256)
   not triton: v.shape[2] is 257, and must be at most 256 (make v.shape[2] at most 256)
-  not blocks: it runs only on CPU tensors in eager mode""",
+  not blocks: it runs only on CPU tensors in eager mode
+  not tiles: it runs only on CPU tensors""",
     )
     with pytest.raises(opsreg.ArgumentError, match="target is 'h100', but must be one of cpu"):
         explain(8, "h100")

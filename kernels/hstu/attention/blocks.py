@@ -16,14 +16,15 @@ _LONGEST_KEPT = 128
 
 
 class Block(NamedTuple):
-    """M queries and the first N keys of each of B sequences."""
+    """M queries and N keys of each of B sequences."""
 
     q: Tensor  # [B, M, H, A]
     k: Tensor  # [B, N, H, A]
     v: Tensor  # [B, N, H, V]
     positions: Tensor  # [B, M], of the queries
+    key_positions: Tensor  # [B, N] or [N]
     lengths: Tensor  # [B]
-    sequences: slice  # which of the batch these are
+    sequences: slice | Tensor  # which of the batch these are
     q_times: Tensor | None  # [B, M]
     k_times: Tensor | None  # [B, N]
 
@@ -41,8 +42,8 @@ def forward(p: Problem, attend: Callable[[Problem, Block], Tensor]) -> Tensor:
         context = p.context + (0 if p.context_lengths is None else p.context_lengths[s - 1])
         seen = slice(length if positions[0, 0] < context else int(positions[0, -1]) + 1)
         return attend(p, Block(
-            qs[s][:, rows], ks[s][:, seen], vs[s][:, seen], positions, torch.tensor([length]),
-            slice(s - 1, s), None if q_time is None else q_time[:, rows],
+            qs[s][:, rows], ks[s][:, seen], vs[s][:, seen], positions, torch.arange(seen.stop),
+            torch.tensor([length]), slice(s - 1, s), None if q_time is None else q_time[:, rows],
             None if k_time is None else k_time[:, seen],
         ))[0]
 

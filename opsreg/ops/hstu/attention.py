@@ -14,6 +14,7 @@ from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST, WIDTHS
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, rate
 from opsreg.ops.hstu import attention_formula as formula
+from opsreg.ops.hstu import attention_tiles as tiles
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import at_most, atomic_gradients, dtypes, eager_cpu, equals, gpu
 
@@ -189,6 +190,9 @@ for _op, _more in (hstu_attention, [equals("dropout", 0.0)]), (hstu_delta_attent
     _op.fake(_fake)
     _op.bounds(lambda **arguments: count_bounds(Problem(**arguments)))
     _op.kernel("blocks", requires=[eager_cpu()], backward="autograd", priority=-1)(_by_blocks)
+    _op.kernel("tiles", requires=tiles.REQUIRES + _more, backward=tiles.backward, priority=-2)(
+        tiles.forward
+    )
     _op.kernel("triton", requires=_TRITON + _more, backward=launchers.backward, replay=True)(
         launchers.forward
     )

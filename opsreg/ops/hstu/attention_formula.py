@@ -20,6 +20,7 @@ def padded(p: Problem) -> Tensor:
         k=pad(p.k, p.offsets, longest),
         v=pad(p.v, p.offsets, longest),
         positions=(lengths - queries)[:, None] + torch.arange(most, device=p.q.device),
+        key_positions=torch.arange(longest, device=p.q.device),
         lengths=lengths,
         sequences=slice(None),
         q_times=None if p.q_times is None else pad(p.q_times, p.q_offsets, most),
@@ -31,18 +32,30 @@ def padded(p: Problem) -> Tensor:
 
 def attend(p: Problem, block: Block) -> Tensor:
     """Σ_j allowed(i, j) · silu(alpha · q[i]·k[j] + bias(i, j)) · v[j], as [B, M, H, V]."""
-    i, j = block.positions[:, :, None], torch.arange(block.k.shape[1], device=p.q.device)
-    scores = roomy(block.q).transpose(1, 2) @ roomy(block.k).permute(0, 2, 3, 1)  # [B, H, M, N]
-    scores = (p.alpha * scores).to(p.q.dtype)
-    if p.position_bias is not None:
-        bias = _look_up(p.position_bias, p.position_bias.shape[0] // 2 + j - i)
+    weights = torch.where(allowed(p, block)[:, None], F.silu(scores_of(p, block)), 0)
+    return (roomy(F.dropout(weights, p.dropout)) @ roomy(block.v).transpose(1, 2)).transpose(1, 2)
+
+
+def scores_of(p: Problem, block: Block) -> Tensor:
+    """alpha · q[i]·k[j] + bias(i, j), as [B, H, M, N]."""
+    scores = roomy(block.q).transpose(1, 2) @ roomy(block.k).permute(0, 2, 3, 1)
+    scores = (p.alpha * scores).to(block.q.dtype)
+    for name, index in bias_indices(p, block).items():
+        bias = getattr(p, name).index_select(0, index.flatten()).view(index.shape)
         scores = scores + bias.to(scores.dtype)[:, None]
+    return scores
+
+
+def bias_indices(p: Problem, block: Block) -> dict[str, Tensor]:
+    """Where each of the given tables is read, as [B, M, N]."""
+    indices = {}
+    if p.position_bias is not None:
+        distance = block.key_positions[..., None, :] - block.positions[:, :, None]
+        indices["position_bias"] = p.position_bias.shape[0] // 2 + distance
     if p.time_bias is not None and block.q_times is not None and block.k_times is not None:
         gap = (block.q_times.long()[:, :, None] - block.k_times[:, None, :]).double().abs()
-        bias = _look_up(p.time_bias, (gap.clamp(min=1).log() / TIME_BUCKET_STEP).long())
-        scores = scores + bias.to(scores.dtype)[:, None]
-    weights = torch.where(_allowed(p, block, i, j)[:, None], F.silu(scores), 0)
-    return (roomy(F.dropout(weights, p.dropout)) @ roomy(block.v).transpose(1, 2)).transpose(1, 2)
+        indices["time_bias"] = (gap.clamp(min=1).log() / TIME_BUCKET_STEP).long()
+    return {name: x.clamp(0, getattr(p, name).shape[0] - 1) for name, x in indices.items()}
 
 
 def scaled(p: Problem, sums: Tensor) -> Tensor:
@@ -54,12 +67,13 @@ def scaled(p: Problem, sums: Tensor) -> Tensor:
     return (sums * scale / p.divisor).to(p.q.dtype)
 
 
-def _allowed(p: Problem, block: Block, i: Tensor, j: Tensor) -> Tensor:
+def allowed(p: Problem, block: Block) -> Tensor:
     """Whether the query at position i sees the key at position j, as [B, M, N]."""
 
     def per_sequence(counts: Tensor | None) -> Tensor:
         return torch.zeros_like(length) if counts is None else counts[block.sequences, None, None]
 
+    i, j = block.positions[:, :, None], block.key_positions[..., None, :]
     length = block.lengths[:, None, None]
     context = p.context + per_sequence(p.context_lengths)
     shift = (context - 1).clamp(min=0)
@@ -68,17 +82,12 @@ def _allowed(p: Problem, block: Block, i: Tensor, j: Tensor) -> Tensor:
     if p.target_group is None:
         rank_i, rank_j = rank_i.minimum(m), rank_j.minimum(m)
 
-    allowed = (i == j) | (rank_i > rank_j)
+    seen = (i == j) | (rank_i > rank_j)
     if p.target_group is not None:
         same_group = (rank_i - m) // p.target_group == (rank_j - m) // p.target_group
-        allowed = allowed & ((rank_j < m) | same_group)
+        seen = seen & ((rank_j < m) | same_group)
     if p.window > 0:
         near = rank_i - rank_j <= p.window
-        allowed = allowed & (near | (rank_i >= m - p.full_tail) if p.full_tail > 0 else near)
-    allowed = allowed | ((context > 0) & (rank_i == 0) & (rank_j < m))
-    return allowed & (i < length) & (j < length)
-
-
-def _look_up(table: Tensor, index: Tensor) -> Tensor:
-    index = index.clamp(0, table.shape[0] - 1)
-    return table.index_select(0, index.flatten()).view(index.shape)
+        seen = seen & (near | (rank_i >= m - p.full_tail) if p.full_tail > 0 else near)
+    seen = seen | ((context > 0) & (rank_i == 0) & (rank_j < m))
+    return seen & (i < length) & (j < length)

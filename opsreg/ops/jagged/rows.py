@@ -10,7 +10,10 @@ from opsreg import _torch
 
 def locate(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's sequence, its position there, and whether any sequence owns it. Each is [rows]."""
-    row = torch.arange(rows, device=offsets.device)
+    return locate_rows(offsets, torch.arange(rows, device=offsets.device))
+
+
+def locate_rows(offsets: Tensor, row: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     offsets = offsets.long().contiguous()
     sequence = torch.searchsorted(offsets, row, right=True) - 1
     owned = (sequence >= 0) & (sequence < offsets.shape[0] - 1)

@@ -13,6 +13,7 @@ import opsreg
 from opsreg.kernels import tables
 from opsreg.kernels.hstu.attention import blocks
 from opsreg.ops import hstu_attention, hstu_delta_attention
+from opsreg.testing import simulation
 
 WIDTH = 128  # With one-hot values, a row of the result is a row of the mask.
 
@@ -80,7 +81,7 @@ def require_the_mask(batch, mask, delta, device="cpu"):
         assert torch.equal(seen[:, : len(own)] != 0, own[:, : len(seen)].T)
 
 
-@pytest.mark.parametrize("route", ["reference", "blocks"])
+@pytest.mark.parametrize("route", ["reference", "blocks", "tiles"])
 @settings(max_examples=40)
 @given(batch=st.lists(sequences(), min_size=1, max_size=3), mask=masks, delta=st.booleans())
 def test_the_formula_has_the_mask(route, batch, mask, delta):
@@ -216,3 +217,20 @@ def test_tf32_meets_the_accuracy_rule(op, monkeypatch):
     cases = opsreg.testing.cases(getattr(opsreg.ops, op))
     (case,) = [case for case in cases if str(case).endswith("-triton-accuracy-1-float32")]
     case.run()
+
+
+def test_one_graph_splits_the_keys_of_a_small_batch_and_not_of_a_large_one(traced, graphs):
+    def attend(q, k, q_offsets, offsets):
+        return hstu_delta_attention(
+            q, k, k, q_offsets, offsets, max_len=600, alpha=0.25, divisor=30
+        )
+
+    compiled, joined = traced(attend, dynamic=True), []
+    for batch in (2, 5):
+        q, k = (torch.randn(batch * rows, 1, 16) for rows in (2, 520))
+        args = q, k, offsets_of([2] * batch), offsets_of([520] * batch)
+        with opsreg.pin("triton"), simulation.simulated("sm90") as launches:
+            got = compiled(*args)
+        torch.testing.assert_close(got, attend(*args))
+        joined.append(sum(one.grid[0] for one in launches if "join" in one.kernel.fn.__name__))
+    assert (joined, len(graphs)) == ([4, 0], 1)
