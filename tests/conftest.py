@@ -94,9 +94,10 @@ def traced(graphs):
 def python(root):
     """Runs code, or a list of arguments, in a fresh interpreter that finds this checkout."""
 
-    def run(code, *, cwd=None, status=0, **variables):
+    def run(code, *, cwd=None, status=0, finding=root, **variables):
         command = ["-c", textwrap.dedent(code)] if isinstance(code, str) else map(str, code)
-        path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+        paths = finding, root / "tests/startup", os.environ.get("PYTHONPATH")
+        path = os.pathsep.join(map(str, filter(None, paths)))
         environment = os.environ | {"PYTHONPATH": path, "COLUMNS": "100"} | variables
         done = subprocess.run(
             [sys.executable, *command], cwd=cwd, env=environment, capture_output=True, text=True

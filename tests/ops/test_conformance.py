@@ -6,12 +6,6 @@ from opsreg import testing
 COVERED_ELSEWHERE = {
     ("opsreg::hstu_attention_layer", "triton", "traces"),  # A stack of them is traced elsewhere.
     ("opsreg::moe_experts", "triton", "edge_sizes"),  # Its kernels' edges are `grouped_mm`'s.
-    ("opsreg::hstu_attention_layer", "triton", "builds"),  # A layer is built in `test_defaults`.
-}
-COVERED_ELSEWHERE |= {  # These launch the kernels of `triangle_attention` and of the unsplit op.
-    (f"opsreg::{op}", "triton", check)
-    for op in ("triangle_attention_aux", "pair_bias_attention", "triangle_multiplication_split")
-    for check in ("builds", "edge_sizes")
 }
 
 

@@ -79,7 +79,7 @@ def test_a_packaged_scorer_and_a_portable_program(writer, python, root, tmp_path
     if source.returncode:
         pytest.skip(f"needs the commit {RELEASE}, to build with")
     subprocess.run(["tar", "-x", "-C", tmp_path], input=source.stdout, check=True)
-    python([HERE / "write.py", "compiled", tmp_path], cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    python([HERE / "write.py", "compiled", tmp_path], cwd=tmp_path, finding=tmp_path)
     expected, request = load_file(tmp_path / "logits.safetensors")["logits"], writer.request(1)
 
     package = opsreg.export.load(tmp_path / "scorer.pt2")
