@@ -59,7 +59,8 @@ class _Tiles(NamedTuple):
         counts = offsets.diff(append=offsets[-1:]).clamp(min=0)
         firsts = (tiles := (counts + size - 1) // size).cumsum(0) - tiles
         # The maximum hides a sum, by which export could not tell that its multiples divide.
-        sequence, nth, _ = locate(firsts, torch.sym_max(rows // size + batch + 1, 2))
+        room: Any = torch.sym_max(rows // size + batch + 1, 2)
+        sequence, nth, _ = locate(firsts, room)
         position = nth[:, None] * size + torch.arange(size, device=offsets.device)
         row = (offsets[sequence, None] + position).where(position < counts[sequence, None], -1)
         owner, within, owned = locate(offsets, rows)
