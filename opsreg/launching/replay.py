@@ -23,7 +23,8 @@ _MOST_PATHS = 32
 _TENSOR_FACTS = "{0}.dtype, {0}.device, {0}.ndim, {0}.requires_grad, "
 _VARIABLE = re.compile(r"\b(?:[tn]\d+|direct)\b")
 
-_every: "weakref.WeakSet[Replay]" = weakref.WeakSet()
+_used: "weakref.WeakSet[Replay]" = weakref.WeakSet()
+"""Those that have anything to forget."""
 _suspensions: list[None] = []
 _lock = threading.Lock()
 
@@ -55,7 +56,6 @@ class Replay:
         self._function, self._checks_only = function, checks_only
         self._patience = 1000
         self.forget()
-        _every.add(self)
 
     def forget(self, wait: float = 1) -> None:
         """The first call is not recorded, as many are never repeated."""
@@ -68,7 +68,9 @@ class Replay:
         if self._wait <= 0 and not _suspensions:
             return self._record(arguments, None)
         result = self._function(arguments)
-        self._wait -= 1
+        with _lock:
+            self._wait -= 1
+            _used.add(self)
         return result
 
     def _record(self, arguments: Mapping[Any, Any], miss: Miss | None) -> Any:
@@ -80,6 +82,7 @@ class Replay:
                 raise
             result, path = self._function(arguments), None  # A true fault is raised again.
         with _lock:
+            _used.add(self)
             if path is None or len(self._paths) == _MOST_PATHS:  # Recording would not pay.
                 self.forget(self._patience)
                 self._patience *= 4
@@ -153,8 +156,9 @@ def _without_spare(lines: list[Line]) -> list[str]:
 def forget() -> None:
     """For when something has changed that launchers read, such as a tuning table."""
     with _lock:
-        for replay in list(_every):
+        for replay in list(_used):
             replay.forget()
+        _used.clear()
 
 
 @contextmanager
