@@ -24,6 +24,9 @@ def repeat(count: Tensor, body: Callable[..., Any], carried: Any, given: Any) ->
     first, carried_spec = pytree.tree_flatten(carried)
     leaves, given_spec = pytree.tree_flatten(given)
     tensors = [x.detach() for x in leaves if isinstance(x, Tensor)]
+    symbols = _symbols([*first, *leaves])
+    # Torch 2.11 loses a bare symbol that it has merged with another, but finds it in a shape.
+    as_sizes = [count.new_empty(n, 0) for n in symbols if _torch.is_known(n >= 0)]
 
     def step_once(step: Tensor, *rest: Any) -> tuple[Any, ...]:
         own = iter(rest[len(first) + 1 :])
@@ -36,7 +39,7 @@ def repeat(count: Tensor, body: Callable[..., Any], carried: Any, given: Any) ->
         lambda step, *rest: step < rest[len(first)],
         step_once,
         (torch.zeros_like(count), *first),
-        (count, *tensors, *_symbols([*first, *leaves])),
+        (count, *tensors, *symbols, *as_sizes),
     )
     return pytree.tree_unflatten(last, carried_spec)
 

@@ -39,6 +39,19 @@ def test_one_graph_serves_skewed_batches_without_padding_them(traced, graphs):
     assert [largest(graph) for graph in graphs] == [tiles * heads * 32 * 32] * 2
 
 
+@torch.no_grad()
+def test_inductor_builds_the_loop_where_two_sizes_are_found_equal():
+    def attend(q, k, offsets):
+        return hstu_attention(q, k, k, offsets, max_len=300, divisor=50)
+
+    args = torch.randn(70, 1, 8), torch.randn(70, 1, 8), torch.tensor([0, 3, 70])
+    for x in args:
+        _torch.mark_dynamic(x, 0)
+    with opsreg.pin("tiles"):
+        got = torch.compile(attend, fullgraph=True)(*args)
+    torch.testing.assert_close(got, attend(*args))
+
+
 class Attention(torch.nn.Module):
     def __init__(self, longest):
         super().__init__()
