@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import os
 
-gc.set_threshold(50_000, 20, 100)
-atexit.register(gc.freeze)
+if "TORCHELASTIC_RUN_ID" not in os.environ:  # A rank may abort if gloo's threads outlive Python.
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
