@@ -5,8 +5,8 @@ can meet, as many at a time as there are tiles. The backward makes the scores ag
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +15,9 @@ from torch import Tensor
 from opsreg._torch.looping import repeat
 from opsreg.kernels.hstu.attention.blocks import Block
 from opsreg.kernels.hstu.attention.problem import Problem
-from opsreg.kernels.launch import hint
+from opsreg.kernels.launch import ceil_div, hint
 from opsreg.ops.hstu import attention_formula as formula
-from opsreg.ops.jagged.rows import locate, locate_rows, take
+from opsreg.ops.jagged.rows import Tiling, locate, locate_rows
 from opsreg.registry.call import Call
 from opsreg.registry.requirements import Requirement
 from opsreg.registry.symbolic import decide
@@ -43,21 +43,18 @@ REQUIRES = [
 ]
 
 
-class _Tiles(NamedTuple):
-    """Of the queries or of the keys. A tile has rows of one sequence, and the last is spare."""
+@dataclass(frozen=True)
+class _Tiles(Tiling):
+    """Of the queries or of the keys. The last tile is spare, and spare ones are of sequence B."""
 
     firsts: Tensor  # [B + 1], the number of each sequence's first
     counts: Tensor  # [B + 1], of each sequence's rows, and then 0
-    sequence: Tensor  # [tiles], or B
-    position: Tensor  # [tiles, size], among the sequence's rows
-    row: Tensor  # [tiles, size], or -1
-    place: Tensor  # [rows], among all tiles' places, or -1
 
     @classmethod
-    def of(cls, offsets: Tensor, rows: int, size: int) -> "_Tiles":
+    def of_size(cls, offsets: Tensor, rows: int, size: int) -> "_Tiles":
         offsets, batch = offsets.long().clamp(0, rows), offsets.shape[0] - 1
         counts = offsets.diff(append=offsets[-1:]).clamp(min=0)
-        firsts = (tiles := (counts + size - 1) // size).cumsum(0) - tiles
+        firsts = (tiles := ceil_div(counts, size)).cumsum(0) - tiles
         # The maximum hides a sum, by which export could not tell that its multiples divide.
         room: Any = torch.sym_max(rows // size + batch + 1, 2)
         sequence, nth, _ = locate(firsts, room)
@@ -65,13 +62,7 @@ class _Tiles(NamedTuple):
         row = (offsets[sequence, None] + position).where(position < counts[sequence, None], -1)
         owner, within, owned = locate(offsets, rows)
         place = (firsts[owner] * size + within).where(owned, -1)
-        return cls(firsts, counts, sequence, position, row, place)
-
-    def pad(self, x: Tensor) -> Tensor:
-        return take(x, self.row, self.row >= 0)
-
-    def unpad(self, tiles: Tensor) -> Tensor:
-        return take(tiles.flatten(0, 1), self.place, self.place >= 0)
+        return cls(sequence, position, row, place, firsts, counts)
 
 
 def forward(**arguments: Any) -> Tensor:
@@ -135,12 +126,12 @@ def backward(grad: Tensor, needs_grad: tuple[str, ...], **arguments: Any) -> Sum
 def _tiles(p: Problem) -> tuple[_Tiles, _Tiles]:
     """Larger tiles copy wide heads less often, and smaller ones pad short sequences less."""
     size = 32 if hint(p.q.shape[2]) + hint(p.v.shape[2]) <= 128 else 64
-    keys = _Tiles.of(p.offsets, p.k.shape[0], size)
+    keys = _Tiles.of_size(p.offsets, p.k.shape[0], size)
     if p.query_offsets is None:
         return keys, keys
     if isinstance(p.max_queries, int):
         size = max(min(size, p.max_queries), 2)
-    return _Tiles.of(p.query_offsets, p.q.shape[0], size), keys
+    return _Tiles.of_size(p.query_offsets, p.q.shape[0], size), keys
 
 
 def _over_pairs(
@@ -160,7 +151,7 @@ def _over_pairs(
     }
     context = p.context + (0 if p.context_lengths is None else per_sequence["context_lengths"][own])
     seen = torch.where(positions[:, 0] < context, lengths, lengths.minimum(positions[:, -1] + 1))
-    starts = F.pad(((seen.clamp(min=0) + size - 1) // size).cumsum(0), (1, 0))
+    starts = F.pad(ceil_div(seen.clamp(min=0), size).cumsum(0), (1, 0))
     of_queries = {
         "q": queries.pad(p.alpha * _wide(p.q)),
         "positions": positions,
@@ -186,7 +177,7 @@ def _over_pairs(
         return add(replace(p, **read, alpha=1.0), block, (q_tile, k_tile), sums, more)
 
     read = {name: getattr(p, name) for name in _READ_IN_LOOP} | per_sequence
-    steps = (starts[-1] + own.shape[0] - 1) // own.shape[0]
+    steps = ceil_div(starts[-1], own.shape[0])
     return repeat(steps, body, sums, (starts, keys.firsts[own], of_queries, of_keys, read, more))
 
 

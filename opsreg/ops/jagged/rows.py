@@ -1,6 +1,7 @@
 """Row arithmetic for references. Nothing here reads a value on the host."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,8 +56,9 @@ def spoil(values: Tensor, offsets: Tensor, fits: Tensor) -> Tensor:
     return values.masked_fill(spoiled.view(-1, *[1] * (values.ndim - 1)), torch.nan)
 
 
-class Tiling(NamedTuple):
-    """Rows dealt into tiles of one sequence each, in twice their room and with no `max_len`."""
+@dataclass(frozen=True)
+class Tiling:
+    """Rows dealt into tiles of one sequence each, with no `max_len`."""
 
     sequence: Tensor
     """Of each tile."""
@@ -69,6 +71,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, offsets: Tensor, rows: int) -> "Tiling":
+        """In twice the rows' room."""
         offsets, batch = offsets.long(), offsets.shape[0] - 1
         # The rows then fill at most `batch` whole tiles. The maximum spares tracing the question
         # whether it is 1, and hides a sum that torch 2.11's Inductor trips on for a GPU.
