@@ -7,3 +7,8 @@ from torch import Tensor
 def roomy(x: Tensor) -> Tensor:
     """In float32 if it is float16, whose range ends at 65,504."""
     return x.float() if x.dtype == torch.float16 else x
+
+
+def widened(x: Tensor) -> Tensor:
+    """In at least float32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

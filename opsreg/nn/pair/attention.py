@@ -9,7 +9,7 @@ from opsreg.errors import ArgumentError
 from opsreg.ops import pair_bias, pair_bias_attention, pair_update_bias
 from opsreg.ops.expect import FLOATS, Shapes, at_least, fails, one_of
 from opsreg.ops.pair.bias import masked
-from opsreg.ops.pair.norm import widened
+from opsreg.ops.ranges import widened
 
 NORMS: dict[str, type[nn.Module]] = {"layer_norm": nn.LayerNorm, "rms_norm": nn.RMSNorm}
 

@@ -18,6 +18,7 @@ from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.launch import ceil_div, hint
 from opsreg.ops.hstu import attention_formula as formula
 from opsreg.ops.jagged.rows import Tiling, locate, locate_rows
+from opsreg.ops.ranges import widened
 from opsreg.registry.call import Call
 from opsreg.registry.requirements import Requirement
 from opsreg.registry.symbolic import decide
@@ -72,7 +73,7 @@ def forward(**arguments: Any) -> Tensor:
         return {"out": _added(sums["out"], tiles[0], formula.attend(p, block))}
 
     queries, keys = _tiles(p)
-    zeros = _wide(p.v).new_zeros(*queries.row.shape, *p.v.shape[1:])
+    zeros = widened(p.v).new_zeros(*queries.row.shape, *p.v.shape[1:])
     sums = _over_pairs(p, queries, keys, add, {"out": zeros})
     return formula.scaled(p, queries.unpad(sums["out"]))
 
@@ -102,7 +103,7 @@ def backward(grad: Tensor, needs_grad: tuple[str, ...], **arguments: Any) -> Sum
         }
 
     queries, keys = _tiles(p)
-    grad = _wide(grad)
+    grad = widened(grad)
     factor = grad.new_ones(grad.shape[0]) if p.scale is None else p.scale.expand(grad.shape[0])
     factor = factor.to(grad.dtype)[:, None, None] / p.divisor
     sides = {"q": queries, "k": keys, "v": keys, "scale": queries}
@@ -153,15 +154,15 @@ def _over_pairs(
     seen = torch.where(positions[:, 0] < context, lengths, lengths.minimum(positions[:, -1] + 1))
     starts = F.pad(ceil_div(seen.clamp(min=0), size).cumsum(0), (1, 0))
     of_queries = {
-        "q": queries.pad(p.alpha * _wide(p.q)),
+        "q": queries.pad(p.alpha * widened(p.q)),
         "positions": positions,
         "lengths": lengths,
         "sequences": own,
         "q_times": None if p.q_times is None else queries.pad(p.q_times),
     }
     of_keys = {
-        "k": keys.pad(_wide(p.k)),
-        "v": keys.pad(_wide(p.v)),
+        "k": keys.pad(widened(p.k)),
+        "v": keys.pad(widened(p.v)),
         "key_positions": keys.position,
         "k_times": None if p.timestamps is None else keys.pad(p.timestamps),
     }
@@ -190,7 +191,3 @@ def _added(sums: Tensor, tile: Tensor, parts: Tensor) -> Tensor:
     tile, order = tile.sort(stable=True)
     starts = torch.searchsorted(tile, torch.arange(sums.shape[0], device=tile.device))
     return sums + F.embedding_bag(order, parts.flatten(1), starts, mode="sum").view(sums.shape)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

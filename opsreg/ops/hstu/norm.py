@@ -1,8 +1,9 @@
 """The norm that the UVQK and output stages share."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from opsreg.ops.ranges import widened
 
 
 def layer_norm(
@@ -13,7 +14,7 @@ def layer_norm(
     Weight and bias are [D]. With `groups`, each run of D / groups columns is normalised apart,
     and they are [groups].
     """
-    wide = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(1, (groups or 1, -1))
+    wide = widened(x).unflatten(1, (groups or 1, -1))
     y = F.layer_norm(wide, wide.shape[-1:], eps=eps)
     if weight is not None:
         y = y * (weight[:, None] if groups else weight)

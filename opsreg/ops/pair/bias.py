@@ -11,7 +11,8 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.pair.bias import launchers as kernel
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of
-from opsreg.ops.pair.norm import normalize, refuse_rms_biases, widened
+from opsreg.ops.pair.norm import normalize, refuse_rms_biases
+from opsreg.ops.ranges import widened
 from opsreg.registry.requirements import at_most, dtypes, gpu
 
 _KEPT = ("pair", "norm_weight", "norm_bias", "mask")

@@ -5,10 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opsreg.errors import ArgumentError
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from opsreg.ops.ranges import widened
 
 
 def normalize(

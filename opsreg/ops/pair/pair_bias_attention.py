@@ -11,8 +11,8 @@ from opsreg.declare import op
 from opsreg.kernels.pair.attention.launchers import Attention, Saved
 from opsreg.ops.expect import FLOATS, Shapes, at_least
 from opsreg.ops.pair import softmax
-from opsreg.ops.pair.norm import widened
 from opsreg.ops.pair.triangle_attention import TRITON
+from opsreg.ops.ranges import widened
 
 
 @op("opsreg::pair_bias_attention", autocast="lower", keep_dtype=("bias", "mask"))

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from opsreg.kernels.pair.attention.prepare import LOW_BIAS
-from opsreg.ops.pair.norm import widened
-from opsreg.ops.ranges import roomy
+from opsreg.ops.ranges import roomy, widened
 
 
 def lift(bias: Tensor) -> Tensor:

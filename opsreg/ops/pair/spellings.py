@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opsreg.ops.pair.norm import widened
+from opsreg.ops.ranges import widened
 
 
 class _Layers:
