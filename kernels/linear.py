@@ -1,10 +1,15 @@
-"""A 16-bit matrix product with SiLU in its epilogue, which spares a pass over the result."""
+"""Dense products. cuBLAS makes them, except where a 16-bit kernel of ours spares a cost.
+
+With SiLU in its epilogue it spares a pass over the result. On a small product it spares the host,
+to which a call of cuBLAS costs several times as long as the product takes.
+"""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from opsreg import targets
+from opsreg import _torch, targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, silu_of_half
 from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, uses_fast_tanh
@@ -13,10 +18,14 @@ from opsreg.kernels.tables import Config, Tunable
 from opsreg.launching import launch
 from opsreg.targets import Target
 
+_SMALL = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 5}
+_MOST_MULTIPLICATIONS, _DEEPEST = 2**30, 2048
+"""Of a small product. Past either, cuBLAS has better tiles or shares a sum among programs."""
+
 
 @triton.jit(do_not_specialize=["rows"])
-def _linear_silu_kernel(
-    x, weight, bias, out, before_silu, x_stride, k_stride, n_stride, rows,
+def _linear_kernel(
+    x, weight, bias, residual, out, activated, x_stride, k_stride, n_stride, residual_stride, rows,
     K: tl.constexpr, N: tl.constexpr, FAST: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
@@ -41,10 +50,12 @@ def _linear_silu_kernel(
     mask = (row < rows) & (column < N)
     if bias is not None:
         acc += tl.load(bias + column, column < N, other=0.0)
-    if before_silu is not None:
-        tl.store(before_silu + row * N + column, acc, mask)
-    acc, _ = silu_of_half(0.5 * acc, FAST)
-    tl.store(out + row * N + column, acc, mask)
+    if residual is not None:
+        acc += tl.load(residual + row * residual_stride + column, mask, other=0.0)
+    if out is not None:
+        tl.store(out + row * N + column, acc, mask)
+    if activated is not None:
+        tl.store(activated + row * N + column, silu_of_half(0.5 * acc, FAST)[0], mask)
 
 
 def _default(target: Target, keeping: bool) -> Config:
@@ -63,22 +74,51 @@ _SPACE = {
     "num_warps": (4, 8),
     "num_stages": (3, 4),
 }
-_TUNABLE = Tunable(
-    "linear_silu", _linear_silu_kernel, ("keeping",), _SPACE, _default, _worth_trying
-)
+_TUNABLE = Tunable("linear_silu", _linear_kernel, ("keeping",), _SPACE, _default, _worth_trying)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
+) -> Tensor:
+    """x @ weight + bias + residual. A row count that is symbolic is taken to be large."""
+    rows, (k, n) = x.shape[0], map(int, weight.shape)
+    may_be_small = x.element_size() == 2 and k <= _DEEPEST
+    if may_be_small and _torch.is_known(rows * (k * n) <= _MOST_MULTIPLICATIONS):
+        _launch(_SMALL, rows, x, weight, bias, residual, out := x.new_empty(rows, n), None)
+        return out
+    out = _by_cublas(x, weight, bias, residual)
+    if may_be_small and not _torch.tracer_active():  # So that a later small call need not build.
+        _launch(_SMALL, 0, x, weight, bias, residual, out, None, ahead=[{}])
+    return out
 
 
 def linear_silu(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> tuple[Any, Tensor]:
     """z = x @ weight + bias if `keep`, and silu(z)."""
-    x, rows, (k, n) = unit_stride(x), x.shape[0], map(int, weight.shape)
-    c = _TUNABLE.choose(targets.of(x.device), keeping=keep)
+    rows, n = x.shape[0], int(weight.shape[1])
+    z, out = x.new_empty(rows, n) if keep else None, x.new_empty(rows, n)
+    _launch(_TUNABLE.choose(targets.of(x.device), keeping=keep), rows, x, weight, bias, None, z, out)
+    return z, out
+
+
+def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    if bias is None:
+        return x @ weight if residual is None else torch.addmm(residual, x, weight)
+    out = torch.addmm(bias, x, weight)
+    return out if residual is None else out.add_(residual)
+
+
+def _launch(
+    c: Config, rows: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
+    *outputs: Tensor | None, ahead: Any = (),
+) -> None:
+    x, (k, n) = unit_stride(x), map(int, weight.shape)
+    residual = None if residual is None else unit_stride(residual)
     block_n = min(c["BLOCK_N"], power_of_two(n, 16))
     block_k = min(c["BLOCK_K"], power_of_two(k, 16))
-    z, out = x.new_empty(rows, n) if keep else None, x.new_empty(rows, n)
     launch(
-        _linear_silu_kernel, (ceil_div(rows, c["BLOCK_M"]) * ceil_div(n, block_n),),
-        x, weight, packed(bias), out, z, x.stride(0), *weight.stride(), rows,
-        K=k, N=n, FAST=uses_fast_tanh(x), BLOCK_M=c["BLOCK_M"], BLOCK_N=block_n, BLOCK_K=block_k,
-        num_warps=c["num_warps"], num_stages=c["num_stages"],
+        _linear_kernel, (ceil_div(rows, c["BLOCK_M"]) * ceil_div(n, block_n),),
+        x, weight, packed(bias), residual, *outputs, x.stride(0), *weight.stride(),
+        None if residual is None else residual.stride(0), rows,
+        K=k, N=n, FAST=uses_fast_tanh(x), **{**c, "BLOCK_N": block_n, "BLOCK_K": block_k},
+        ahead=ahead,
     )
-    return z, out

@@ -282,8 +282,8 @@ def pin(route: str, op: "Op[..., Any] | str | None" = None) -> Iterator[None]:
     A call that the route cannot run raises `RouteError` with every reason.
     """
     entries = list(ENTRIES.values()) if op is None else [find(getattr(op, "name", str(op)))]
-    known = dict.fromkeys(name for entry in entries for name in entry.routes)
-    if route not in known:
+    if not any(route in entry.routes for entry in entries):
+        known = dict.fromkeys(name for entry in entries for name in entry.routes)
         raise ArgumentError(f"route is {route!r}, but must be one of {', '.join(known)}")
     # Backward stays on this thread, so that a checkpoint is recomputed by the same route.
     compiling = torch.compiler.is_dynamo_compiling()

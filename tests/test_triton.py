@@ -1,5 +1,9 @@
 """The package with Triton absent, and with its interpreter switched on."""
 
+import numpy as np
+import pytest
+import triton
+
 CODE = """
 import torch, opsreg
 from opsreg.nn import HSTUConfig, HSTUStack
@@ -18,5 +22,9 @@ def test_without_triton_the_references_run(python):
     assert "not triton: Triton is not installed (pip install triton)" in done.stdout
 
 
+@pytest.mark.skipif(
+    triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="this Triton's interpreter cannot loop with this NumPy",
+)
 def test_triton_interpret_runs_the_kernels_on_the_cpu(python):
     assert "on interpreter: triton" in python(CODE, TRITON_INTERPRET="1").stdout

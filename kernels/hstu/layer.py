@@ -13,6 +13,7 @@ from opsreg.kernels.hstu import output, uvqk
 from opsreg.kernels.hstu.attention import launchers
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.norm import Norm
+from opsreg.kernels.linear import linear
 
 
 @dataclass(kw_only=True, slots=True)
@@ -76,7 +77,7 @@ class Layer:
         """The projection before SiLU and, with `silu_all`, after it."""
         if self.silu_all:
             return uvqk.project_and_activate(normed, self.uvqk_weight, self.uvqk_bias, for_backward)
-        return uvqk.project(normed, self.uvqk_weight, self.uvqk_bias), None
+        return linear(normed, self.uvqk_weight, self.uvqk_bias), None
 
 
 _ATTENTION_OPTIONS = (
@@ -94,12 +95,7 @@ def forward(**arguments: Any) -> tuple[Tensor | None, ...]:
     y = layer.gate(attention, u, seed, silu_u=not layer.silu_all).forward()
     kept = (None, None) if layer.recompute else (z, activated)
     del z, activated, u, problem
-    return (
-        output.project(y, layer.output_weight, layer.output_bias, layer.x),
-        attention,
-        seed,
-        *kept,
-    )
+    return linear(y, layer.output_weight, layer.output_bias, layer.x), attention, seed, *kept
 
 
 def backward(

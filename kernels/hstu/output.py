@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opsreg.kernels.hstu.norm import Norm
+from opsreg.kernels.linear import linear
 
 
 def _norm(
@@ -26,19 +27,12 @@ def draw_seed(like: Tensor, dropout: float) -> Tensor | None:
     return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
 
 
-def project(y: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-    if bias is None:
-        return torch.addmm(residual, y, weight)
-    return torch.addmm(bias, y, weight).add_(residual)
-
-
 def forward(
     residual: Tensor, weight: Tensor, bias: Tensor | None, dropout: float, **norm: Any
 ) -> tuple[Tensor, Tensor | None]:
     seed = draw_seed(residual, dropout)
-    return project(
-        _norm(dropout=dropout, seed=seed, **norm).forward(), weight, bias, residual
-    ), seed
+    y = _norm(dropout=dropout, seed=seed, **norm).forward()
+    return linear(y, weight, bias, residual), seed
 
 
 def backward(

@@ -9,7 +9,7 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range, silu_of_half
 from opsreg.kernels.hstu.norm import Norm
 from opsreg.kernels.launch import as_matrix, ceil_div, row_tile
-from opsreg.kernels.linear import linear_silu
+from opsreg.kernels.linear import linear, linear_silu
 from opsreg.launching import launch
 
 
@@ -49,16 +49,12 @@ def _join_gradients_kernel(
     _join_part(grad_k + row * k_stride + column, z, grad_z, at + 2 * HV + HA, in_q, SILU_ALL)
 
 
-def project(normed: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return normed @ weight if bias is None else torch.addmm(bias, normed, weight)
-
-
 def project_and_activate(
     normed: Tensor, weight: Tensor, bias: Tensor | None, keep: bool
 ) -> tuple[Any, Tensor]:
     """The projection, which may be None unless `keep`, and its SiLU."""
     if normed.element_size() == 4:  # In float32 the product outweighs a second pass.
-        z = project(normed, weight, bias)
+        z = linear(normed, weight, bias)
         return z, _silu(z, int(z.shape[1]))
     return linear_silu(normed, weight, bias, keep)
 
@@ -97,7 +93,7 @@ def forward(
     if silu_all:
         z, activated = project_and_activate(normed, weight, bias, keep=bool(needs_grad))
         return *split(activated, heads, qk_width, v_width), z
-    z = project(normed, weight, bias)
+    z = linear(normed, weight, bias)
     u, q, k, v = split(z, heads, qk_width, v_width)
     return _silu(z, int(u.shape[1])), q, k, v, z
 

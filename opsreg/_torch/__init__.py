@@ -38,6 +38,18 @@ def tf32_enabled() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
+def bare_allocator(like: torch.Tensor) -> Any:
+    """What Inductor's code calls with sizes, strides and a dtype, if it can stand for `new_empty`.
+
+    It takes the current GPU, and fills nothing for deterministic mode.
+    """
+    if type(like) not in PLAIN_TENSORS or deterministic():
+        return None
+    if like.is_cuda and like.device.index == torch.cuda.current_device():
+        return torch._C._dynamo.guards._empty_strided_cuda
+    return torch._C._dynamo.guards._empty_strided_cpu if like.is_cpu else None
+
+
 def transform_active() -> bool:
     """Whether `torch.func`, forward-mode AD or `jit.trace` is watching. None sees a kernel."""
     return (

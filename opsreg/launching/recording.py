@@ -151,13 +151,26 @@ class Recorder(torch.overrides.TorchFunctionMode):
         def run() -> Any:
             return f(*_values(args), **_values(kwargs))
 
-        result = self._answer(text, run, is_needed=name not in _ALLOCATIONS)
         if name == "new_empty" and args[1:]:
             sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
+            text = self._bare_allocation(args[0], sizes, **kwargs) or text
+            result = self._answer(text, run, is_needed=False)
             self._known[f"{self._spell(result)}.shape"] = torch.Size(sizes)
-        elif self._checks_only and name not in _ALLOCATIONS:  # Replays would repeat the work.
+            return result
+        result = self._answer(text, run, is_needed=name not in _ALLOCATIONS)
+        if self._checks_only and name not in _ALLOCATIONS:  # Replays would repeat the work.
             self.is_recording &= all(map(_torch.is_view, leaves(result)))
         return result
+
+    def _bare_allocation(self, x: Tensor, sizes: Any, dtype: Any = None, **others: Any) -> str:
+        """`x.new_empty(sizes)` at half the host's cost, or nothing if that cannot be had."""
+        is_plain = isinstance(dtype, torch.dtype | None) and all(isinstance(n, int) for n in sizes)
+        if others or not is_plain or (allocate := _torch.bare_allocator(x)) is None:
+            return ""
+        factors = [f"({self._spell(size)} or 1)" for size in sizes]
+        strides = "".join(f"{' * '.join(factors[n + 1 :]) or 1}, " for n in range(len(sizes)))
+        function, shape, kind = map(self._spell, (allocate, tuple(sizes), dtype or x.dtype))
+        return f"{function}({shape}, ({strides}), {kind})"
 
     def _answer(self, text: str, run: Callable[[], Any], *, is_needed: bool) -> Any:
         """Adds the lines that set variables to `text`, and gives the function their values."""

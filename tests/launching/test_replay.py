@@ -40,6 +40,25 @@ def test_new_sizes_and_numbers_follow_the_recorded_path():
     assert len(runs) == 2
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_replay_allocates_what_new_empty_would(device, mode):
+    def function(x, n):
+        shapes = (), (n,), (x.shape[0], n, 3), torch.Size([2, n, x.shape[0]])
+        return [*map(x.new_empty, shapes), x.new_empty(n, 2, dtype=torch.int8), x.new_empty(2, n)]
+
+    def facts(tensors):
+        return [(x.shape, x.stride(), x.dtype, x.device, x.is_inference()) for x in tensors]
+
+    run, runs = counted(function)
+    with mode():
+        for rows, n in [(2, 3), (2, 3), (0, 5), (7, 0), (1, 1)]:
+            x = torch.ones(rows, dtype=torch.float16, device=device)
+            assert facts(run(x=x, n=n)) == facts(function(x, n))
+        assert len(runs) == 2
+        with pytest.raises(RuntimeError, match=r"negative|>= 0"):
+            run(x=x, n=-1)
+
+
 def test_a_new_branch_repeats_no_write_and_no_draw():
     def function(x, count):
         count.add_(1)
@@ -237,13 +256,12 @@ def test_our_launchers_replay_their_own_launches_at_every_size(made, call):
         draw = random.Random(0).choice
         for _ in range(150):
             call(draw)
-        is_address = 2**40
-        own = [(*x[:3], [n for n in x[3] if n is None or n < is_address]) for x in made]
-        return own, sum(x[4] for x in made) / len(made)
+        return [x[:4] for x in made], sum(x[4] for x in made) / len(made)
 
-    with replay.suspended():
-        expected, _ = launches()
-    got, share_direct = launches()
+    with patch.object(Tensor, "data_ptr", lambda x: x.storage_offset() * x.itemsize):
+        with replay.suspended():
+            expected, _ = launches()
+        got, share_direct = launches()
     assert got == expected
     assert share_direct > 0.6
 

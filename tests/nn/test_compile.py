@@ -156,7 +156,7 @@ def test_16_bit_epilogues_and_split_keys_compile_to_eagers_results():
         with simulation.recorded() as launches:
             out, grads = with_gradients(model, run, args)
         got, got_grads = with_gradients(model, torch.compile(run, fullgraph=True), args)
-    assert "_linear_silu_kernel" in {launch.kernel.fn.__name__ for launch in launches}
+    assert "_linear_kernel" in {launch.kernel.fn.__name__ for launch in launches}
     assert max(s.programs for one in launches if (s := one.arguments.get("splits"))) > 1
     for a, b in zip((got, *got_grads), (out, *grads), strict=True):
         assert (a - b).float().norm() <= 2**-6 * b.float().norm()

@@ -51,7 +51,7 @@ CALLS = {
 )
 def test_results_and_gradients_are_right(device, routed, name, route):
     op, arguments = CALLS[name]()
-    device, first = "cpu" if route == "blocks" else device, next(iter(arguments))
+    device, first = "cpu" if route in ("blocks", "tiles") else device, next(iter(arguments))
 
     def results(dtype):
         given = {n: x.to(device) if torch.is_tensor(x) else x for n, x in arguments.items()}
