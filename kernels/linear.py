@@ -18,7 +18,6 @@ from opsreg.kernels.tables import Config, Tunable
 from opsreg.launching import launch
 from opsreg.targets import Target
 
-_SMALL = {"BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 5}
 _MOST_MULTIPLICATIONS, _DEEPEST = 2**30, 2048
 """Of a small product. Past either, cuBLAS has better tiles or shares a sum among programs."""
 
@@ -77,6 +76,12 @@ _SPACE = {
 _TUNABLE = Tunable("linear_silu", _linear_kernel, ("keeping",), _SPACE, _default, _worth_trying)
 
 
+def _for_small(n: int) -> Config:
+    """Tiles that are many enough to fill the card, at the rows that the limits leave."""
+    block_n, stages = (128, 4) if n >= 1024 else (64, 5)
+    return {"BLOCK_M": 64, "BLOCK_N": block_n, "BLOCK_K": 64, "num_warps": 4, "num_stages": stages}
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
@@ -84,19 +89,20 @@ def linear(
     rows, (k, n) = x.shape[0], map(int, weight.shape)
     may_be_small = x.element_size() == 2 and k <= _DEEPEST
     if may_be_small and _torch.is_known(rows * (k * n) <= _MOST_MULTIPLICATIONS):
-        _launch(_SMALL, rows, x, weight, bias, residual, out := x.new_empty(rows, n), None)
+        _launch(_for_small(n), rows, x, weight, bias, residual, out := x.new_empty(rows, n), None)
         return out
     out = _by_cublas(x, weight, bias, residual)
     if may_be_small and not _torch.tracer_active():  # So that a later small call need not build.
-        _launch(_SMALL, 0, x, weight, bias, residual, out, None, ahead=[{}])
+        _launch(_for_small(n), 0, x, weight, bias, residual, out, None, ahead=[{}])
     return out
 
 
 def linear_silu(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> tuple[Any, Tensor]:
     """z = x @ weight + bias if `keep`, and silu(z)."""
     rows, n = x.shape[0], int(weight.shape[1])
+    c = _TUNABLE.choose(targets.of(x.device), keeping=keep)
     z, out = x.new_empty(rows, n) if keep else None, x.new_empty(rows, n)
-    _launch(_TUNABLE.choose(targets.of(x.device), keeping=keep), rows, x, weight, bias, None, z, out)
+    _launch(c, rows, x, weight, bias, None, z, out)
     return z, out
 
 

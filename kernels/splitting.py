@@ -26,6 +26,7 @@ class Splits(NamedTuple):
     """[tokens, heads, programs] of a softmax, or None where the parts simply add up."""
 
 
+JOIN = {"BLOCK_S": 16, "num_warps": 2}
 UNSPLIT = Splits(1, None, None)
 
 
@@ -60,22 +61,23 @@ def share_of(begin, end, split, programs, FEWEST: tl.constexpr):
 
 @grouped
 @triton.jit(do_not_specialize=["splits"])
-def _join_kernel(splits, out, WIDTH: tl.constexpr, BLOCK_V: tl.constexpr):
+def _join_kernel(splits, out, WIDTH: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_V: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_V)
-    count, acc = splits.programs, tl.zeros((BLOCK_V,), tl.float32)
+    count, sums = splits.programs, tl.zeros((BLOCK_S, BLOCK_V), tl.float32)
     if splits.log_sums is not None:
         log_sums, every = splits.log_sums + row * count, tl.arange(0, _BLOCK_SPLITS)
         logs = tl.load(log_sums + every, every < count, other=-float("inf"))
         row_max = tl.maximum(tl.max(logs), -3e38)
         row_sum = tl.sum(tl.exp2(logs - row_max))
-    for first in range(0, count, 8):
-        split = first + tl.arange(0, 8)[:, None]
+    for first in range(0, count, BLOCK_S):
+        split = first + tl.arange(0, BLOCK_S)[:, None]
         stored, weight = split < count, 1.0
         if splits.log_sums is not None:
             log = tl.load(log_sums + split, stored, other=-float("inf"))
             stored, weight = log != -float("inf"), tl.exp2(log - row_max)
         at = splits.parts + (row * count + split) * WIDTH + column[None, :]
-        acc += tl.sum(tl.load(at, stored & (column < WIDTH)[None, :], other=0.0) * weight, 0)
+        sums += tl.load(at, stored & (column < WIDTH)[None, :], other=0.0) * weight
+    acc = tl.sum(sums, 0)
     if splits.log_sums is not None:
         acc /= tl.where(row_sum == 0, 1.0, row_sum)
     tl.store(out + row * WIDTH + column, acc, column < WIDTH)
@@ -85,6 +87,6 @@ def join(splits: Splits, out: Tensor) -> Tensor:
     width = int(out.shape[2])
     launch(
         _join_kernel, (_rows(out, splits.programs),), splits, out,
-        WIDTH=width, BLOCK_V=power_of_two(width, 16), num_warps=2, ahead=[{}],
+        WIDTH=width, BLOCK_V=power_of_two(width, 16), **JOIN, ahead=[{}],
     )
     return out

@@ -39,9 +39,7 @@ def spoiled_on_gpu(entry: Entry, arguments: Arguments, outputs: tuple[Tensor, ..
     """The same, with no pass over outputs that are right."""
     if not all(x.is_floating_point() and x.is_contiguous() for x in outputs):
         return spoiled(entry, arguments, outputs)
-    for offsets, most in _limited(entry, arguments):
-        for x in outputs:
-            spoil(x, offsets, most)
+    spoil(outputs, _limited(entry, arguments))
     return outputs
 
 

@@ -1,5 +1,6 @@
-"""Overwrites a result if its offsets are bad, and otherwise only reads the offsets."""
+"""Overwrites an op's results if any of its offsets are bad, and otherwise only reads the offsets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range
-from opsreg.launching import launch
+from opsreg.launching import grouped, launch
 
 _BLOCK = 1024
 
@@ -18,24 +19,29 @@ def poison(dtype: torch.dtype) -> Any:
     return False if dtype == torch.bool else torch.iinfo(dtype).min
 
 
-@triton.jit(do_not_specialize=["count", "most", "size"])
-def spoil_kernel(out, offsets, stride, count, most, size, BLOCK: tl.constexpr):
+@grouped
+@triton.jit(do_not_specialize=["outputs", "limited"])
+def spoil_kernel(outputs, limited, BLOCK: tl.constexpr):
     is_bad = tl.zeros((BLOCK,), tl.int1)
-    for first in range(0, count, BLOCK):
-        at = block_range(first, BLOCK)
-        offset = tl.load(offsets + at * stride, at < count, other=0)
-        before = tl.load(offsets + (at - 1) * stride, (at > 0) & (at < count), other=0)
-        is_bad |= (offset < before) | (offset > most)
+    for n in tl.static_range(len(limited)):
+        offsets, stride, count, most = limited[n]
+        for first in range(0, count, BLOCK):
+            at = block_range(first, BLOCK)
+            offset = tl.load(offsets + at * stride, at < count, other=0)
+            before = tl.load(offsets + (at - 1) * stride, (at > 0) & (at < count), other=0)
+            is_bad |= (offset < before) | (offset > most)
     if tl.max(is_bad.to(tl.int32)) > 0:
         nan = tl.full((BLOCK,), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
-        for start in range(0, size, BLOCK):
-            element = block_range(start, BLOCK)
-            tl.store(out + element, nan, element < size)
+        for n in tl.static_range(len(outputs)):
+            for start in range(0, outputs[n][1], BLOCK):
+                element = block_range(start, BLOCK)
+                tl.store(outputs[n][0] + element, nan, element < outputs[n][1])
 
 
-def spoil(out: Tensor, offsets: Tensor, most: Any) -> None:
-    """`out` is floating and contiguous."""
-    launch(
-        spoil_kernel, (1,), out, offsets, offsets.stride(0), offsets.shape[0], most, out.numel(),
-        BLOCK=_BLOCK,
-    )
+def spoil(outputs: Sequence[Tensor], limited: Sequence[tuple[Tensor, Any]]) -> None:
+    """The outputs are floating and contiguous. Each offsets come with where they may end."""
+    if outputs and limited:
+        launch(
+            spoil_kernel, (1,), tuple((x, x.numel()) for x in outputs),
+            tuple((x, x.stride(0), x.shape[0], most) for x, most in limited), BLOCK=_BLOCK,
+        )

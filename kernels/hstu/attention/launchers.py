@@ -27,6 +27,7 @@ from opsreg.kernels.splitting import UNSPLIT, Splits, join, split_keys
 from opsreg.kernels.tables import Tunable
 from opsreg.launching import group, launch
 
+PER_SM = 2
 _LONG_WALK, _MANY_QUERIES = 2048, 2**17
 
 
@@ -54,7 +55,7 @@ def attend(p: Problem) -> Tensor:
     batch = torch.sym_max(p.offsets.shape[0] - 1, 1)
     keys = p.k.shape[0] // batch + (0 if p.paged is None else p.paged.capacity)
     busy = torch.sym_max(p.q.shape[0] // 64, batch) * shared.heads
-    splits = split_keys(out, busy, keys, programs_per_sm=4, softmax=False)
+    splits = split_keys(out, busy, keys, programs_per_sm=PER_SM, softmax=False)
     tunable = tiles.FORWARD if p.paged is None else tiles.PAGED
     shared.over_queries(tunable, _output(out, shared.hv), splits=splits)
     return join(splits, out)
