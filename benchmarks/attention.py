@@ -74,7 +74,8 @@ def attention(
             max_attn_len=window, sort_by_length=True, **options,
         )  # fmt: skip
 
-    contenders = ways.of(attend, (*leaves, offsets, targets, *tables, *times))
+    contenders = ways.of(attend, (*leaves, offsets, targets, *tables, *times), ours=None)
+    del contenders["compiled reference"]  # It would not fit in memory.
     if not biased and width & (width - 1) == 0:
         triton = "triton.triton_hstu_attention", "triton_hstu_mha"
         contenders["Meta Triton"] = partial(metas, *triton, enable_tma=True)
@@ -117,7 +118,7 @@ WORKLOADS = {
     "A4": partial(attention, 256, 8192, 128, skewed=True),
     "A5": partial(attention, 8, 2048, 128),
     "A2-window": partial(attention, 64, 4096, 128, window=256),
-    "A3-bias": partial(attention, 64, 2048, 64, biased=True),
+    "B1": partial(attention, 256, 2048, 64, biased=True),
     "A2-batch-37": partial(attention, 37, 4096, 128),
     "A2-batch-640": partial(attention, 640, 4096, 128),
     "A2-heads-2": partial(attention, 64, 4096, 128, heads=2),

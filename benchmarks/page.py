@@ -43,7 +43,7 @@ def tables(rows: Rows) -> dict[str, str]:
     return {
         "attention": _table(rows, ours(r"A\d"), PEERS),
         "stack": _table(rows, ours(r"M\d"), PEERS[1:]),
-        "neighbours": _table(rows, ours(r"A\d-.*|delta"), (REFERENCE,)),
+        "neighbours": _table(rows, ours(r"A\d-.*|B1|delta"), ()),
         "single": _table(rows, ours(r"(?!delta)[a-z-]+"), (REFERENCE,)),
         "rewritten": _table(rows, rewritten, ("compiled formula",)),
         "compiled": _table(

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def timed(name: str, work: Callable[[], Tensor], expected: Tensor) -> Row:
 
 def packaged(path: Path, model: nn.Module, args: tuple[Any, ...], shapes: Any) -> Path:
     if not path.exists():
-        with opsreg.pin("triton" if ON_GPU else "reference"):
+        with nullcontext() if ON_GPU else opsreg.pin("reference"):
             opsreg.export.package(model, args, path, dynamic_shapes=shapes)
     return path
 

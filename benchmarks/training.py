@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ def trainer(stage: str) -> Callable[[], Tensor]:
     def step() -> Tensor:
         optimizer.zero_grad()
         for inputs, labels in itertools.islice(batches, USERS // users):
-            with opsreg.pin("triton" if "kernels" in has else "reference"):
+            with nullcontext() if "kernels" in has else opsreg.pin("reference"):
                 with torch.autocast("cuda", torch.bfloat16):
                     loss = model.loss(forward(*inputs), labels)
                 (loss * users / USERS).backward()

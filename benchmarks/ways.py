@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,30 +21,36 @@ class Function(nn.Module):
         return self.function(*args)
 
 
+def _on(route: str | None) -> Any:
+    return nullcontext() if route is None else opsreg.pin(route)
+
+
 def of(
-    model: Callable[..., Tensor], args: tuple[Tensor, ...]
+    model: Callable[..., Tensor], args: tuple[Tensor, ...], *, ours: str | None = "triton"
 ) -> dict[str, Callable[[], Run | None]]:
-    def pinned(route: str, call: Any) -> Run:
+    """`ours` is the route to pin. With None, routing chooses among an op's kernels."""
+
+    def pinned(route: str | None, call: Any) -> Run:
         def run() -> Tensor:
-            with opsreg.pin(route):
+            with _on(route):
                 return call(*args)
 
         return run
 
-    def compiled(route: str) -> Run:
+    def compiled(route: str | None) -> Run:
         torch.compiler.reset()
         return pinned(route, torch.compile(model, fullgraph=True))
 
     def packaged() -> Run:
         module = model if isinstance(model, nn.Module) else Function(model)
-        with tempfile.TemporaryDirectory() as folder, opsreg.pin("triton"):
+        with tempfile.TemporaryDirectory() as folder, _on(ours):
             path = opsreg.export.package(module, args, f"{folder}/model.pt2")
             loaded = opsreg.export.load(path, check_values=False)  # As the other ways do not.
         return lambda: loaded(*args)
 
     return {
-        OURS: lambda: pinned("triton", model),
-        f"{OURS} compiled": lambda: compiled("triton"),
+        OURS: lambda: pinned(ours, model),
+        f"{OURS} compiled": lambda: compiled(ours),
         f"{OURS} packaged": packaged,
         "compiled reference": lambda: compiled("reference"),
     }

@@ -17,6 +17,12 @@ def is_describable(x: Tensor) -> bool:
     return aligned and all(hint(n) > 0 for n in (*steps, x.shape[-1]))
 
 
+def describable(x: Tensor) -> Tensor:
+    """`x`, whose last axis is a multiple of 8, or a copy if TMA cannot load it."""
+    fits = x.stride(-1) == 1 and is_describable(x) and hint(x.stride(0)) < 2**34
+    return x if fits else x.new_empty(x.shape).copy_(x)
+
+
 def multiprocessors(device: torch.device) -> int:
     """Of a device that is only simulated, few."""
     if device.type != "cuda" or not torch.cuda.is_available():

@@ -15,7 +15,7 @@ from opsreg.kernels.arithmetic import block_range, silu_of_half
 from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, uses_fast_tanh
 from opsreg.kernels.scheduling import swizzled
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.launching import launch
+from opsreg.launching import build_ahead, launch
 from opsreg.targets import Target
 
 _MOST_MULTIPLICATIONS, _DEEPEST = 2**30, 2048
@@ -76,25 +76,19 @@ _SPACE = {
 _TUNABLE = Tunable("linear_silu", _linear_kernel, ("keeping",), _SPACE, _default, _worth_trying)
 
 
-def _for_small(n: int) -> Config:
-    """Tiles that are many enough to fill the card, at the rows that the limits leave."""
-    block_n, stages = (128, 4) if n >= 1024 else (64, 5)
-    return {"BLOCK_M": 64, "BLOCK_N": block_n, "BLOCK_K": 64, "num_warps": 4, "num_stages": stages}
-
-
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None
 ) -> Tensor:
     """x @ weight + bias + residual. A row count that is symbolic is taken to be large."""
     rows, (k, n) = x.shape[0], map(int, weight.shape)
-    may_be_small = x.element_size() == 2 and k <= _DEEPEST
-    if may_be_small and _torch.is_known(rows * (k * n) <= _MOST_MULTIPLICATIONS):
-        _launch(_for_small(n), rows, x, weight, bias, residual, out := x.new_empty(rows, n), None)
-        return out
-    out = _by_cublas(x, weight, bias, residual)
-    if may_be_small and not _torch.tracer_active():  # So that a later small call need not build.
-        _launch(_for_small(n), 0, x, weight, bias, residual, out, None, ahead=[{}])
-    return out
+    if x.element_size() == 2 and k <= _DEEPEST:
+        if _torch.is_known(rows * (k * n) <= _MOST_MULTIPLICATIONS):
+            return _small(x, weight, bias, residual)
+        build_ahead(_small, x, weight, bias, residual)
+    if bias is None:
+        return x @ weight if residual is None else torch.addmm(residual, x, weight)
+    out = torch.addmm(bias, x, weight)
+    return out if residual is None else out.add_(residual)
 
 
 def linear_silu(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> tuple[Any, Tensor]:
@@ -102,22 +96,24 @@ def linear_silu(x: Tensor, weight: Tensor, bias: Tensor | None, keep: bool) -> t
     rows, n = x.shape[0], int(weight.shape[1])
     c = _TUNABLE.choose(targets.of(x.device), keeping=keep)
     z, out = x.new_empty(rows, n) if keep else None, x.new_empty(rows, n)
-    _launch(c, rows, x, weight, bias, None, z, out)
+    _launch(c, x, weight, bias, None, z, out)
     return z, out
 
 
-def _by_cublas(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    if bias is None:
-        return x @ weight if residual is None else torch.addmm(residual, x, weight)
-    out = torch.addmm(bias, x, weight)
-    return out if residual is None else out.add_(residual)
+def _small(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    """On tiles that are many enough to fill the card, at the rows that the limits leave."""
+    out = x.new_empty(x.shape[0], n := int(weight.shape[1]))
+    block_n, stages = (128, 4) if n >= 1024 else (64, 5)
+    c = {"BLOCK_M": 64, "BLOCK_N": block_n, "BLOCK_K": 64, "num_warps": 4, "num_stages": stages}
+    _launch(c, x, weight, bias, residual, out, None)
+    return out
 
 
 def _launch(
-    c: Config, rows: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-    *outputs: Tensor | None, ahead: Any = (),
+    c: Config, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
+    *outputs: Tensor | None,
 ) -> None:
-    x, (k, n) = unit_stride(x), map(int, weight.shape)
+    x, rows, (k, n) = unit_stride(x), x.shape[0], map(int, weight.shape)
     residual = None if residual is None else unit_stride(residual)
     block_n = min(c["BLOCK_N"], power_of_two(n, 16))
     block_k = min(c["BLOCK_K"], power_of_two(k, 16))
@@ -126,5 +122,4 @@ def _launch(
         x, weight, packed(bias), residual, *outputs, x.stride(0), *weight.stride(),
         None if residual is None else residual.stride(0), rows,
         K=k, N=n, FAST=uses_fast_tanh(x), **{**c, "BLOCK_N": block_n, "BLOCK_K": block_k},
-        ahead=ahead,
     )

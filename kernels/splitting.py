@@ -26,18 +26,19 @@ class Splits(NamedTuple):
     """[tokens, heads, programs] of a softmax, or None where the parts simply add up."""
 
 
-JOIN = {"BLOCK_S": 16, "num_warps": 2}
 UNSPLIT = Splits(1, None, None)
 
 
-def split_keys(out: Tensor, tiles: Any, keys: Any, programs_per_sm: int, softmax: bool) -> Splits:
+def split_keys(
+    out: Tensor, tiles: Any, keys: Any, programs_per_sm: int, softmax: bool, most: int = _MOST
+) -> Splits:
     """For `out` [tokens, heads, width], with work in about this many `tiles` of this many `keys`.
 
     Any number of programs gives the right result, so both may be guesses.
     """
     spare = multiprocessors(out.device) * programs_per_sm // torch.sym_max(tiles, 1)
     programs = torch.sym_min(spare, ceil_div(keys, FEWEST_KEYS))
-    programs = torch.sym_max(torch.sym_min(programs, _MOST), 1)
+    programs = torch.sym_max(torch.sym_min(programs, most), 1)
 
     def buffer(width: int) -> Tensor:
         """Never empty, so that tracing need not ask whether it is."""
@@ -87,6 +88,7 @@ def join(splits: Splits, out: Tensor) -> Tensor:
     width = int(out.shape[2])
     launch(
         _join_kernel, (_rows(out, splits.programs),), splits, out,
-        WIDTH=width, BLOCK_V=power_of_two(width, 16), **JOIN, ahead=[{}],
+        WIDTH=width, BLOCK_S=16 if width <= 128 else 8, BLOCK_V=power_of_two(width, 16),
+        num_warps=1 if width <= 256 else 2, ahead=[{}],
     )
     return out

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-__all__ = ["INSTALLED", "INTERPRETING", "tl", "triton"]
+__all__ = ["INSTALLED", "INTERPRETING", "gl", "gluon", "hopper", "tl", "triton"]
 
 
 class _Absent:
@@ -20,8 +20,11 @@ class _Absent:
 try:
     import triton
     import triton.language as tl
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia import hopper
 except ImportError:
-    triton = tl = _Absent()
+    triton = tl = gluon = gl = hopper = _Absent()
 
 INSTALLED: bool = not isinstance(triton, _Absent)
 INTERPRETING: bool = INSTALLED and bool(triton.knobs.runtime.interpret)

@@ -4,6 +4,7 @@ u's SiLU is done by the gate. Every gradient of the projection is written straig
 and the residual's is added by the input norm.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,11 +88,10 @@ _ATTENTION_OPTIONS = (
 SAVES = ("attention", "seed", "z", "activated")
 
 
-def forward(**arguments: Any) -> tuple[Tensor | None, ...]:
-    layer = Layer(**arguments)
+def forward(layer: Layer, attend: Callable[[Problem], Tensor]) -> tuple[Tensor | None, ...]:
     z, activated = layer.project(layer.input_norm.forward(), for_backward=not layer.recompute)
     u, problem = layer.parts(activated if layer.silu_all else z)
-    attention, seed = launchers.attend(problem).flatten(1), output.draw_seed(u, layer.dropout)
+    attention, seed = attend(problem).flatten(1), output.draw_seed(u, layer.dropout)
     y = layer.gate(attention, u, seed, silu_u=not layer.silu_all).forward()
     kept = (None, None) if layer.recompute else (z, activated)
     del z, activated, u, problem

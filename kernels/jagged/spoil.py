@@ -1,4 +1,4 @@
-"""Overwrites an op's results if any of its offsets are bad, and otherwise only reads the offsets."""
+"""Overwrites an op's results if any offsets are bad, and otherwise only reads the offsets."""
 
 from collections.abc import Sequence
 from typing import Any

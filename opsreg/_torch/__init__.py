@@ -45,9 +45,10 @@ def bare_allocator(like: torch.Tensor) -> Any:
     """
     if type(like) not in PLAIN_TENSORS or deterministic():
         return None
+    guards: Any = torch._C._dynamo.guards
     if like.is_cuda and like.device.index == torch.cuda.current_device():
-        return torch._C._dynamo.guards._empty_strided_cuda
-    return torch._C._dynamo.guards._empty_strided_cpu if like.is_cpu else None
+        return guards._empty_strided_cuda
+    return guards._empty_strided_cpu if like.is_cpu else None
 
 
 def transform_active() -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from opsreg import _files, targets
 from opsreg.coverage.results import FUSED, MODES, OpCall, Report, any_layer
 from opsreg.errors import ArgumentError
-from opsreg.registry.entry import REFERENCE
+from opsreg.registry.entry import ENTRIES, REFERENCE
 
 FORMAT = 1
 _LARGEST = 2**24
@@ -116,10 +116,16 @@ def _falls(locked: list[Any], now: list[Any]) -> dict[tuple[str, str], list[tupl
                 left = routes(gone or before, mode)
                 taken = [name for name in has if name not in left]
             kernels = [name for name in left if name not in (REFERENCE, FUSED)]
-            worse = [name for name in taken if name not in (FUSED, *kernels)]
+            worse = [name for name in taken if name not in (FUSED, *kernels, *_ahead(op, kernels))]
             if kernels and worse:
                 falls[op, module].append((mode, ", ".join(kernels), ", ".join(worse)))
     return falls
+
+
+def _ahead(op: str, kernels: list[str]) -> list[str]:
+    """The routes that the op prefers to these, such as one that a later release has added."""
+    routes = ENTRIES[op].routes if op in ENTRIES else []
+    return routes[: min((routes.index(name) for name in kernels if name in routes), default=0)]
 
 
 def _reasons(report: Report, op: str, module: str) -> list[str]:

@@ -76,6 +76,7 @@ class Launch:
         binary = with_scratch(run, *args, grid=self.grid, warmup=is_empty, **self.kwargs)
         if self.ahead and binary is not None and binary not in _built_ahead_of:
             _built_ahead_of.add(binary)
+            getattr(binary, "run", None)  # This loads it, for which Triton may compile some C.
             for others in self.ahead:
                 run(grid=self.grid, warmup=True, **self.given | dict(others))
         return binary

@@ -170,3 +170,7 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _suspensions.pop()
+
+
+def is_suspended() -> bool:
+    return bool(_suspensions)

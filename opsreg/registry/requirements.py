@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opsreg import _triton, targets
+from opsreg import _torch, _triton, targets
 from opsreg.registry.call import Call, TensorFacts, dtype_name
 from opsreg.registry.symbolic import show, span
 
@@ -50,6 +50,32 @@ def gpu(oldest: str = "sm80") -> Requirement:
         return "Triton's interpreter computes bfloat16 wrongly", "cast to float16 or float32"
 
     return Requirement(holds, lambda call: shortfall(call)[0], lambda call: shortfall(call)[1])
+
+
+def only_on(name: str) -> Requirement:
+    """Triton on this one architecture, and not in its interpreter, as a Gluon kernel needs."""
+    arch = targets.named(name).arch
+    return Requirement(
+        lambda call: _triton.INSTALLED and call.target.arch == arch,
+        f"it runs only on {name}",
+    )
+
+
+def all_of(*parts: Requirement) -> Requirement:
+    """A requirement that names only its first unmet part, for a kernel that most calls pass by."""
+
+    def holds(call: Call) -> Any:
+        result: Any = True
+        for part in parts:
+            if (result := result & part.holds(call)) is False:
+                break
+        return result
+
+    def reason(call: Call) -> str:
+        text = next(part for part in parts if not _torch.is_known(part.holds(call))).reason
+        return text if isinstance(text, str) else text(call)
+
+    return Requirement(holds, reason)
 
 
 def eager_cpu() -> Requirement:

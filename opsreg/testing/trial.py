@@ -49,7 +49,9 @@ class Trial:
     @property
     def must_launch(self) -> bool:
         """Another route for a GPU may be a library's kernel."""
-        return self.on_triton and "triton" in self.route.lower()
+        return self.on_triton and any(
+            x in self.route.lower() for x in ("triton", "gluon", "hopper")
+        )
 
     @property
     def kernels(self) -> list[Kernel]:

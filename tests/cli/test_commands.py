@@ -78,7 +78,7 @@ def run(capsys, monkeypatch, tmp_path):
 
 def test_ops_lists_ours_and_a_modules_own(run, root, name):
     listing = " ".join(run("ops", root / "examples/custom_op.py").split())
-    assert "opsreg::hstu_attention triton, blocks, tiles, reference" in listing
+    assert "opsreg::hstu_attention hopper, triton, blocks, tiles, reference" in listing
     assert "example::swiglu triton (no backward), reference" in listing
     assert "sm80-sm120 bfloat16, float32 triton reference" in listing
 
@@ -121,6 +121,10 @@ jagged_split                  1      triton  triton   triton  0.1%
 on kernels           eager    compile   export
 by op calls          6 of 6   6 of 6    6 of 6
 by estimated FLOPs   99.4%    99.4%     99.4%
+
+Kernels passed over
+  hopper (eager, compile, export): no, it needs x in 16 bits
+    hstu_attention_layer at layer.py
 
 None found: blockers, graph breaks, host synchronisations.""",
     )

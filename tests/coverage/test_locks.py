@@ -8,13 +8,11 @@ from opsreg.coverage.results import MODES
 from opsreg.registry.routing import Decision
 
 
-def report(text="", breaks=()):
+def report(text="", breaks=(), op="my::op"):
     """`a.0=k b=reference` is a call in each of two modules, with its route."""
     calls = (word.split("=") for word in text.split())
     made = [
-        OpCall(
-            "my::op", "m.py:1", dict.fromkeys(MODES, Decision("my::op", "sm90", route, "")), module
-        )
+        OpCall(op, "m.py:1", dict.fromkeys(MODES, Decision(op, "sm90", route, "")), module)
         for module, route in calls
     ]
     return Report(tuple(made), "sm90", graph_breaks=tuple(breaks))
@@ -48,6 +46,12 @@ def test_only_leaving_a_kernel_is_a_regression(before, after, diff):
     assert [x.partition(",")[0] for x in lines if "eager" in x] == (
         [f"- eager: {diff[0]}", f"+ eager: {diff[1]}"] if diff else []
     )
+
+
+def test_a_kernel_that_the_op_prefers_is_no_regression():
+    old, new = (report(f"a={x}", op="opsreg::hstu_attention") for x in ("triton", "hopper"))
+    assert not locks.regressions(locks.of(old), new)
+    assert locks.regressions(locks.of(new), old)
 
 
 def test_a_break_is_known_by_more_than_its_line():

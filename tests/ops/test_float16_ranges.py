@@ -47,7 +47,8 @@ CALLS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "route"), [(name, route) for name in CALLS for route in getattr(ops, name).routes]
+    ("name", "route"),
+    [(name, route) for name in CALLS for route in getattr(ops, name).routes if route != "hopper"],
 )
 def test_results_and_gradients_are_right(device, routed, name, route):
     op, arguments = CALLS[name]()

@@ -102,6 +102,7 @@ def test_explain_needs_no_data_and_no_gpu():
         str(explain(257, "sm75", dtype=torch.float64)),
         """\
 opsreg::hstu_attention on sm75: reference (no kernel is eligible)
+  not hopper: it runs only on sm90
   not triton: the target is sm75 (use an NVIDIA GPU, sm80 or newer)
   not triton: q is float64 (cast to float32 or float16 or bfloat16)
   not triton: q.shape[2] is 257, and must be at most 256 (make q.shape[2] at most 256)

@@ -15,6 +15,8 @@ class Rows(NamedTuple):
 
 class Form(NamedTuple):
     HEADS: tl.constexpr
+    TOGETHER: tl.constexpr
+    """How many heads a program takes. See `bias`."""
     A: tl.constexpr
     """The width of q and k."""
     V: tl.constexpr
@@ -55,4 +57,3 @@ class SmallGradients(NamedTuple):
     scale: Any
     positions: Any
     times: Any
-    BLOCK_BUCKETS: tl.constexpr

@@ -1,24 +1,17 @@
-"""The forward, dq, and dk/dv kernels. Each program owns one tile of one head.
+"""The forward, dq, and dk/dv kernels. Each program owns one tile of one head, or of a few.
 
 Separate backward kernels need no atomics and no float32 buffer. Scores are kept halved, as
 `silu_of_half` takes them, and the divisor is applied once at the end.
 
 The tile that a program holds stays in shared memory. In registers it is no faster, and Triton
 3.6's ptxas then overwrites it in the loop for some widths, with no error. Loads use no TMA, since
-making descriptors costs each program more than they save, except on the longest sequences.
+making descriptors pays only in a persistent kernel, as `hopper` is.
 """
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import half_silu_gradient, silu_of_half
 from opsreg.kernels.hstu.attention.arguments import Output
-from opsreg.kernels.hstu.attention.bias import (
-    add_by_bucket,
-    diagonals,
-    load_times,
-    position_index,
-    sum_diagonals,
-    time_bucket,
-)
+from opsreg.kernels.hstu.attention.bias import add_by_bucket, add_by_position, half_bias, load_times
 from opsreg.kernels.hstu.attention.mask import (
     CLEAR,
     IN_PAGES,
@@ -53,11 +46,11 @@ def _load_tile(
 
 
 @triton.jit
-def _load_cached_or_new(head, cache, located, base, stride, new_row, count, SPLIT: tl.constexpr):
+def _load_cached_or_new(cache, head, base, stride, located, new_row, count, SPLIT: tl.constexpr):
     """Each row from the cache, or from `new_row` 0 on from the call's own `count` rows."""
     page, row, found = located
     own = base + new_row.to(tl.int64) * stride
-    cached = head + page * cache.PAGE_STRIDE + row * cache.ROW_STRIDE
+    cached = head_of(cache, head) + page * cache.PAGE_STRIDE + row * cache.ROW_STRIDE
     mask = tl.where(new_row >= 0, new_row < count, found)
     return load_pieces(tl.where(new_row >= 0, own, cached), 0, mask, cache.WIDTH, SPLIT)
 
@@ -76,16 +69,36 @@ def _store_tile(out, row, own, head, tile, factor, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _half_scores(a, b, half_alpha, distance, gap, bias, TF32: tl.constexpr):
-    """(alpha · a @ bᵀ + bias) / 2, and each score's time bucket."""
+def _load_heads(x, first_row, head, first, count, ROWS: tl.constexpr, WIDTH: tl.constexpr, form):
+    """The tile that a program holds, for each of its heads."""
+    tiles: tl.tuple = ()
+    for n in tl.static_range(form.TOGETHER):
+        base, stride = _head_of(x, first_row, head + n)
+        tiles += (_load_tile(base, stride, first, count, MASKED, ROWS, WIDTH, form.SPLIT),)
+    return tiles
+
+
+@triton.jit
+def _zero_heads(ROWS: tl.constexpr, WIDTH: tl.constexpr, form):
+    tiles: tl.tuple = ()
+    for _ in tl.static_range(form.TOGETHER):
+        tiles += (zero_pieces(ROWS, WIDTH, form.SPLIT),)
+    return tiles
+
+
+@triton.jit
+def _half_scores(a, b, half_alpha, added, bias, TF32: tl.constexpr):
     h = row_products(a, b, TF32) * half_alpha
-    bucket = 0
-    if bias.positions is not None:
-        h += 0.5 * tl.load(bias.positions + position_index(distance, bias.POSITIONS)).to(tl.float32)
-    if bias.times is not None:
-        bucket = time_bucket(gap, bias.edges, bias.BUCKETS)
-        h += 0.5 * tl.load(bias.times + bucket).to(tl.float32)
-    return h, bucket
+    if bias.positions is not None or bias.times is not None:
+        h += added
+    return h
+
+
+@triton.jit
+def _tile_and_head(program, form):
+    """The first of the program's heads."""
+    PROGRAMS: tl.constexpr = form.HEADS // form.TOGETHER
+    return program // PROGRAMS, (program % PROGRAMS * form.TOGETHER).to(tl.int64)
 
 
 @triton.jit
@@ -127,7 +140,7 @@ def attention_query_kernel(
     if splits.parts is not None:
         programs = tl.cast(splits.programs, tl.int32)
         split, program = program % programs, program // programs
-    tile, head = program // HEADS, (program % HEADS).to(tl.int64)
+    tile, head = _tile_and_head(program, form)
     first, q_start, queries, k_start, sequence, walk = read_tile(schedule, tile, window, full_tail)
     if first >= queries:
         return
@@ -135,13 +148,9 @@ def attention_query_kernel(
     past = length - queries
     i = (index + past)[:, None]
 
-    q_base, q_row = _head_of(q_rows, q_start, head)
-    k_base, k_row = _head_of(k_rows, k_start, head)
-    v_base, v_row = _head_of(v_rows, k_start, head)
     if page_table is not None:
         table = page_table.start + read_sequence(schedule, tile) * page_table.columns
-        keys, values = head_of(k_cache, head), head_of(v_cache, head)
-    q = _load_tile(q_base, q_row, first, queries, MASKED, BLOCK_M, A, SPLIT)
+    q = _load_heads(q_rows, q_start, head, first, queries, BLOCK_M, A, form)
     half_alpha = 0.5 * alpha
     if bias.times is not None:
         q_time = load_times(bias.q_times, q_start, index, queries)
@@ -149,14 +158,10 @@ def attention_query_kernel(
     if scale is not None:
         scaled = tl.where(length > 0, queries, 0)
         factor *= _row_scale(scale, scale_stride, q_start, index, scaled)[:, None]
-    if grad_rows is None:
-        acc = zero_pieces(BLOCK_M, V, SPLIT)
-    else:
-        acc = zero_pieces(BLOCK_M, A, SPLIT)
-        grad_base, grad_row = _head_of(grad_rows, q_start, head)
-        grad = _load_tile(grad_base, grad_row, first, queries, MASKED, BLOCK_M, V, SPLIT)
+    acc = _zero_heads(BLOCK_M, V if grad_rows is None else A, form)
+    if grad_rows is not None:
+        grad = _load_heads(grad_rows, q_start, head, first, queries, BLOCK_M, V, form)
     scale_sums = tl.zeros((BLOCK_M,), tl.float32)
-    bucket_sums = tl.zeros((small.BLOCK_BUCKETS,), tl.float32)
 
     PEELED: tl.constexpr = CLEAR if page_table is None else IN_PAGES
     for PART in tl.static_range(PEELED if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
@@ -172,66 +177,68 @@ def attention_query_kernel(
         for step in range(begin, end):
             start, masked = _first_key(walk, step, past, PART, page_table is not None, BLOCK_N)
             j = start + tl.arange(0, BLOCK_N)
-            if page_table is None:
-                k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
-                v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
-            elif PART == CLEAR:
-                k = _load_tile(k_base, k_row, start - past, queries, PART, BLOCK_N, A, SPLIT)
-                v = _load_tile(v_base, v_row, start - past, queries, PART, BLOCK_N, V, SPLIT)
-            else:
+            if page_table is not None and PART != CLEAR:
                 upcoming = _first_key(walk, step + 1, past, PART, True, BLOCK_N)[0]
                 listed, ahead = ahead, list_pages(table, upcoming, past, k_cache.PAGE, BLOCK_N)
                 located = locate(listed, start, page_table.pages, k_cache.PAGE, BLOCK_N)
-                if PART == IN_PAGES:
-                    k = load_rows(keys, k_cache, *located, SPLIT)
-                    v = load_rows(values, v_cache, *located, SPLIT)
-                else:
-                    new = (j - past)[:, None], queries
-                    k = _load_cached_or_new(keys, k_cache, located, k_base, k_row, *new, SPLIT)
-                    v = _load_cached_or_new(values, v_cache, located, v_base, v_row, *new, SPLIT)
             gap = 0
             if bias.times is not None:
                 gap = q_time[:, None] - load_times(bias.k_times, k_start, j, length)[None, :]
-            h, bucket = _half_scores(
-                q, k, half_alpha, j[None, :] - i, gap, bias, form.TF32
-            )
-            if PART > CLEAR:
-                if masked:
-                    h = tl.where(sees(i, j[None, :], sequence, form.GROUP), h, _HIDDEN)
-            weight, _slope = silu_of_half(h, form.FAST)
+            added, bucket = half_bias(bias, j[None, :] - i, gap, form.FAST)
 
-            if grad_rows is None:
-                acc = add_product(acc, weight, v, form.TF32)
-            else:
-                d_weight = row_products(grad, v, form.TF32)
-                d_h = half_silu_gradient(h, d_weight, form.FAST)
-                acc = add_product(acc, d_h, k, form.TF32)
-                if small.scale is not None:
-                    scale_sums += tl.sum(d_weight * weight, 1)
-                d_bias = d_h * (0.5 * factor)
-                if small.positions is not None:
-                    distance = diagonals(BLOCK_M, BLOCK_N)
-                    sums = sum_diagonals(d_bias, distance)
-                    at = position_index(distance + start - first - past, bias.POSITIONS)
-                    tl.atomic_add(small.positions + at, sums, sums != 0, sem="relaxed")
-                if small.times is not None:
-                    bucket_sums = add_by_bucket(bucket_sums, d_bias, bucket, d_bias != 0)
+            sums: tl.tuple = ()
+            d_bias = 0.0
+            for n in tl.static_range(form.TOGETHER):
+                k_base, k_row = _head_of(k_rows, k_start, head + n)
+                v_base, v_row = _head_of(v_rows, k_start, head + n)
+                if page_table is None:
+                    k = _load_tile(k_base, k_row, start, length, PART, BLOCK_N, A, SPLIT)
+                    v = _load_tile(v_base, v_row, start, length, PART, BLOCK_N, V, SPLIT)
+                elif PART == CLEAR:
+                    k = _load_tile(k_base, k_row, start - past, queries, PART, BLOCK_N, A, SPLIT)
+                    v = _load_tile(v_base, v_row, start - past, queries, PART, BLOCK_N, V, SPLIT)
+                elif PART == IN_PAGES:
+                    k = load_rows(head_of(k_cache, head + n), k_cache, *located, SPLIT)
+                    v = load_rows(head_of(v_cache, head + n), v_cache, *located, SPLIT)
+                else:
+                    new = located, (j - past)[:, None], queries
+                    k = _load_cached_or_new(k_cache, head + n, k_base, k_row, *new, SPLIT)
+                    v = _load_cached_or_new(v_cache, head + n, v_base, v_row, *new, SPLIT)
+                h = _half_scores(q[n], k, half_alpha, added, bias, form.TF32)
+                if PART > CLEAR:
+                    if masked:
+                        h = tl.where(sees(i, j[None, :], sequence, form.GROUP), h, _HIDDEN)
+                weight, _slope = silu_of_half(h, form.FAST)
+                if grad_rows is None:
+                    sums += (add_product(acc[n], weight, v, form.TF32),)
+                else:
+                    d_weight = row_products(grad[n], v, form.TF32)
+                    d_h = half_silu_gradient(h, d_weight, form.FAST)
+                    sums += (add_product(acc[n], d_h, k, form.TF32),)
+                    if small.scale is not None:
+                        scale_sums += tl.sum(d_weight * weight, 1)
+                    d_bias += d_h
+            acc = sums
+            if small.positions is not None:
+                corner = start - first - past
+                add_by_position(small.positions, d_bias * (0.5 * factor), corner, bias.POSITIONS)
+            if small.times is not None:
+                add_by_bucket(small.times, d_bias * (0.5 * factor), bucket, bias.BUCKETS)
 
     row, own = q_start + index, index < queries
-    if grad_rows is None:
-        if splits.parts is not None:
-            part, parts = (row * HEADS + head) * programs + split, Output(splits.parts, None, V, 0)
-            _store_tile(parts, part, own & (programs > 1), 0, acc, factor, V)
-            own &= programs == 1
-        _store_tile(out, row, own, head, acc, factor, V)
-    else:
-        _store_tile(out, row, own, head, acc, half_alpha * factor, A)
+    for n in tl.static_range(form.TOGETHER):
+        if grad_rows is not None:
+            _store_tile(out, row, own, head + n, acc[n], half_alpha * factor, A)
+        elif splits.parts is None:
+            _store_tile(out, row, own, head + n, acc[n], factor, V)
+        else:
+            part = (row * HEADS + head + n) * programs + split
+            parts = Output(splits.parts, None, V, 0)
+            _store_tile(parts, part, own & (programs > 1), 0, acc[n], factor, V)
+            _store_tile(out, row, own & (programs == 1), head + n, acc[n], factor, V)
     if small.scale is not None:
         scale_sums /= tl.cast(divisor, tl.float32)
-        tl.store(small.scale + row * HEADS + head, scale_sums, own)
-    if small.times is not None:
-        slot = tl.arange(0, small.BLOCK_BUCKETS)
-        tl.atomic_add(small.times + slot, bucket_sums, bucket_sums != 0, sem="relaxed")
+        tl.store(small.scale + (row * HEADS + head) // form.TOGETHER, scale_sums, own)
 
 
 @triton.jit(do_not_specialize=["divisor"])
@@ -241,26 +248,21 @@ def attention_key_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PEEL: tl.constexpr,
 ):
     """Sums over a key tile's queries: dk and dv, which go into one buffer if `grad_v` has none."""
-    HEADS: tl.constexpr = form.HEADS
     A: tl.constexpr = form.A
     V: tl.constexpr = form.V
     SPLIT: tl.constexpr = form.SPLIT
-    tile, head = tl.program_id(0) // HEADS, (tl.program_id(0) % HEADS).to(tl.int64)
+    tile, head = _tile_and_head(tl.program_id(0), form)
     first, q_start, queries, k_start, sequence, walk = read_tile(schedule, tile, window, full_tail)
     length, j = sequence[0], first + tl.arange(0, BLOCK_N)
     if first >= length:
         return
 
-    q_base, q_row = _head_of(q_rows, q_start, head)
-    k_base, k_row = _head_of(k_rows, k_start, head)
-    v_base, v_row = _head_of(v_rows, k_start, head)
-    grad_base, grad_row = _head_of(grad_rows, q_start, head)
-    k = _load_tile(k_base, k_row, first, length, MASKED, BLOCK_N, A, SPLIT)
-    v = _load_tile(v_base, v_row, first, length, MASKED, BLOCK_N, V, SPLIT)
+    k = _load_heads(k_rows, k_start, head, first, length, BLOCK_N, A, form)
+    v = _load_heads(v_rows, k_start, head, first, length, BLOCK_N, V, form)
     half_alpha = 0.5 * alpha
     if bias.times is not None:
         k_time = load_times(bias.k_times, k_start, j, length)
-    d_k, d_v = zero_pieces(BLOCK_N, A, SPLIT), zero_pieces(BLOCK_N, V, SPLIT)
+    d_k, d_v = _zero_heads(BLOCK_N, A, form), _zero_heads(BLOCK_N, V, form)
 
     for PART in tl.static_range(CLEAR if PEEL else WHOLE, WHOLE if PEEL else WHOLE + 1):
         for step in range(step_count(walk, PART)):
@@ -268,29 +270,36 @@ def attention_key_kernel(
             start *= BLOCK_M
             index = start + tl.arange(0, BLOCK_M)
             i = (index + (length - queries))[None, :]
-            q = _load_tile(q_base, q_row, start, queries, PART, BLOCK_M, A, SPLIT)
-            grad = _load_tile(grad_base, grad_row, start, queries, PART, BLOCK_M, V, SPLIT)
             gap = 0
             if bias.times is not None:
                 gap = load_times(bias.q_times, q_start, index, queries)[None, :] - k_time[:, None]
-            h, _bucket = _half_scores(
-                k, q, half_alpha, j[:, None] - i, gap, bias, form.TF32
-            )
-            if PART != CLEAR:
-                if masked:
-                    h = tl.where(is_seen(j[:, None], i, sequence, form.GROUP), h, _HIDDEN)
-            weight, _slope = silu_of_half(h, form.FAST)
-            d_h = half_silu_gradient(h, row_products(v, grad, form.TF32), form.FAST)
-            if scale is not None:
-                row_scale = _row_scale(scale, scale_stride, q_start, index, queries)[None, :]
-                weight, d_h = weight * row_scale, d_h * row_scale
-            d_v = add_product(d_v, weight, grad, form.TF32)
-            d_k = add_product(d_k, d_h, q, form.TF32)
+            added, _bucket = half_bias(bias, j[:, None] - i, gap, form.FAST)
+
+            k_sums: tl.tuple = ()
+            v_sums: tl.tuple = ()
+            for n in tl.static_range(form.TOGETHER):
+                q_base, q_row = _head_of(q_rows, q_start, head + n)
+                grad_base, grad_row = _head_of(grad_rows, q_start, head + n)
+                q = _load_tile(q_base, q_row, start, queries, PART, BLOCK_M, A, SPLIT)
+                grad = _load_tile(grad_base, grad_row, start, queries, PART, BLOCK_M, V, SPLIT)
+                h = _half_scores(k[n], q, half_alpha, added, bias, form.TF32)
+                if PART != CLEAR:
+                    if masked:
+                        h = tl.where(is_seen(j[:, None], i, sequence, form.GROUP), h, _HIDDEN)
+                weight, _slope = silu_of_half(h, form.FAST)
+                d_h = half_silu_gradient(h, row_products(v[n], grad, form.TF32), form.FAST)
+                if scale is not None:
+                    row_scale = _row_scale(scale, scale_stride, q_start, index, queries)[None, :]
+                    weight, d_h = weight * row_scale, d_h * row_scale
+                v_sums += (add_product(d_v[n], weight, grad, form.TF32),)
+                k_sums += (add_product(d_k[n], d_h, q, form.TF32),)
+            d_k, d_v = k_sums, v_sums
 
     row, own, factor = k_start + j, j < length, 1.0 / tl.cast(divisor, tl.float32)
-    _store_tile(grad_k, row, own, head, d_k, half_alpha * factor, A)
-    if grad_v.start is None:
-        beside = Output(grad_k.start, grad_k.before_silu, grad_v.ROW, grad_v.AT)
-        _store_tile(beside, row, own, head, d_v, factor, V)
-    else:
-        _store_tile(grad_v, row, own, head, d_v, factor, V)
+    for n in tl.static_range(form.TOGETHER):
+        _store_tile(grad_k, row, own, head + n, d_k[n], half_alpha * factor, A)
+        if grad_v.start is None:
+            beside = Output(grad_k.start, grad_k.before_silu, grad_v.ROW, grad_v.AT)
+            _store_tile(beside, row, own, head + n, d_v[n], factor, V)
+        else:
+            _store_tile(grad_v, row, own, head + n, d_v[n], factor, V)

@@ -1,22 +1,24 @@
 """Launches the attention kernels."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opsreg import targets
+from opsreg import _torch, targets
 from opsreg.kernels import pieces
-from opsreg.kernels.hstu.attention import tiles
+from opsreg.kernels.hstu.attention import hopper, tiles
 from opsreg.kernels.hstu.attention.arguments import Bias, Form, Output, Rows, SmallGradients
-from opsreg.kernels.hstu.attention.bias import bucket_edges
+from opsreg.kernels.hstu.attention.bias import COPIES, bucket_edges
 from opsreg.kernels.hstu.attention.mask import group_size
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.schedule import schedule_tiles
 from opsreg.kernels.launch import (
+    describable,
     hint,
+    multiprocessors,
     packed,
-    power_of_two,
     precision,
     unit_stride,
     uses_fast_tanh,
@@ -25,10 +27,9 @@ from opsreg.kernels.launch import (
 from opsreg.kernels.paged.pages import cache_of, table_of
 from opsreg.kernels.splitting import UNSPLIT, Splits, join, split_keys
 from opsreg.kernels.tables import Tunable
-from opsreg.launching import group, launch
+from opsreg.launching import build_ahead, group, launch
 
-PER_SM = 2
-_LONG_WALK, _MANY_QUERIES = 2048, 2**17
+_SHORT, _LONG_WALK, _MANY_QUERIES = 512, 2048, 2**17
 
 
 class Projection(NamedTuple):
@@ -55,10 +56,35 @@ def attend(p: Problem) -> Tensor:
     batch = torch.sym_max(p.offsets.shape[0] - 1, 1)
     keys = p.k.shape[0] // batch + (0 if p.paged is None else p.paged.capacity)
     busy = torch.sym_max(p.q.shape[0] // 64, batch) * shared.heads
-    splits = split_keys(out, busy, keys, programs_per_sm=PER_SM, softmax=False)
+    splits = split_keys(out, busy, keys, programs_per_sm=3, softmax=False, most=32)
     tunable = tiles.FORWARD if p.paged is None else tiles.PAGED
     shared.over_queries(tunable, _output(out, shared.hv), splits=splits)
     return join(splits, out)
+
+
+def attend_on_hopper(p: Problem, *, always: bool) -> Tensor:
+    """Unless `always`, the Triton kernel takes the batches on which it is the faster."""
+    if always:
+        return _attend_in_gluon(p)
+    chosen, other = (attend, _attend_in_gluon) if _is_short(p) else (_attend_in_gluon, attend)
+    build_ahead(other, p)
+    return chosen(p)
+
+
+def _attend_in_gluon(p: Problem) -> Tensor:
+    heads, width, out = int(p.v.shape[1]), int(p.v.shape[2]), p.v.new_empty(p.v.shape)
+    schedule = schedule_tiles(p, hopper.BLOCK_M, hopper.BLOCK_N, of_keys=False)
+    items, is_windowed = schedule.shape[0] * heads, not _torch.is_known(p.window == 0)
+    work = group(
+        hopper.Work, schedule, items, p.window, p.full_tail, heads, group_size(p), is_windowed
+    )
+    launch(
+        hopper.attention_hopper_kernel, (torch.sym_min(items, multiprocessors(out.device)),),
+        work, hopper.Factors(varying(p.alpha), p.divisor, p.scale, _scale_stride(p)),
+        *(_rows(describable(x)) for x in (p.q, p.k, p.v)), _rows(out), width,
+        writes=["work", "out_rows"],
+    )
+    return out
 
 
 def gradients(
@@ -77,10 +103,11 @@ def gradients(
         return grads
 
     if "scale" in needs_grad:
-        grads["scale"] = p.q.new_empty(p.q.shape[:2], dtype=torch.float32)
-    for table in ("position_bias", "time_bias"):
+        programs = shared.heads // shared.together(tiles.GRAD_Q)
+        grads["scale"] = p.q.new_empty(p.q.shape[0], programs, dtype=torch.float32)
+    for table, copies in ("position_bias", ()), ("time_bias", (COPIES,)):
         if table in needs_grad:
-            grads[table] = p.q.new_zeros(getattr(p, table).shape, dtype=torch.float32)
+            grads[table] = p.q.new_zeros(*copies, getattr(p, table).shape[0], dtype=torch.float32)
     small = tuple(grads.get(name) for name in ("scale", "position_bias", "time_bias"))
     if into is not None:
         shared.over_queries(tiles.GRAD_Q, group(Output, *into, row, 2 * hv), small)
@@ -89,6 +116,8 @@ def gradients(
         shared.over_queries(tiles.GRAD_Q, _output(grads["q"], ha), small)
     if "scale" in needs_grad and p.scale is not None:
         grads["scale"] = grads["scale"].sum(1 if p.scale.ndim else (0, 1))
+    if "time_bias" in needs_grad:
+        grads["time_bias"] = grads["time_bias"].sum(0)
     return grads
 
 
@@ -98,6 +127,20 @@ def _output(x: Tensor | None, row: int, at: int = 0) -> Output:
 
 def _rows(x: Tensor) -> Rows:
     return Rows(x := unit_stride(x), *x.stride()[:2])
+
+
+def _scale_stride(p: Problem) -> Any:
+    return p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0
+
+
+def _is_short(p: Problem) -> bool:
+    """Whether Hopper's tiles would be mostly empty, or too few to repay their descriptors.
+
+    An exported program's example says little of its requests, so there only the bound counts.
+    """
+    rows, batch = hint(p.k.shape[0]), hint(p.offsets.shape[0]) - 1
+    has_few_rows = rows <= _SHORT or rows < hopper.BLOCK_M * batch
+    return hint(p.max_len) <= _SHORT or (has_few_rows and not _torch.exporting())
 
 
 def _is_long(p: Problem, heads: int) -> bool:
@@ -122,33 +165,37 @@ class _Shared:
             "bias": p.position_bias is not None or p.time_bias is not None,
             "long": _is_long(p, heads),
         }
-        form = group(
-            Form, heads, a, v, GROUP=group_size(p), FAST=uses_fast_tanh(p.q),
+        self.form = functools.partial(
+            group, Form, HEADS=heads, A=a, V=v, GROUP=group_size(p), FAST=uses_fast_tanh(p.q),
             TF32=self.key["precision"] == "tf32", SPLIT=pieces.may_split(self.target),
         )
-        self.buckets = 0 if p.time_bias is None else int(p.time_bias.shape[0])
         bias = group(
             Bias, packed(p.position_bias), packed(p.time_bias),
             None if p.time_bias is None else bucket_edges(p.time_bias),
             packed(p.q_times), packed(p.timestamps),
             POSITIONS=0 if p.position_bias is None else int(p.position_bias.shape[0]),
-            BUCKETS=self.buckets,
+            BUCKETS=0 if p.time_bias is None else int(p.time_bias.shape[0]),
         )
         self.arguments = (
-            form, *map(_rows, (p.q, p.k, p.v)), None if grad is None else _rows(grad), bias,
-            p.scale, p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0,
-            varying(p.alpha), p.divisor, p.window, p.full_tail,
+            *map(_rows, (p.q, p.k, p.v)), None if grad is None else _rows(grad), bias,
+            p.scale, _scale_stride(p), varying(p.alpha), p.divisor, p.window, p.full_tail,
         )
+
+    def together(self, tunable: Tunable) -> int:
+        """Delta attention has too few programs as it is."""
+        is_shared = self.key["bias"] and self.key["precision"] == "16-bit"
+        if not is_shared or self.problem.query_offsets is not None:
+            return 1
+        return tiles.heads_together(tunable, self.heads, self.key["width"])
 
     def over_queries(
         self, tunable: Tunable, out: Output, small: tuple[Tensor | None, ...] = (None,) * 3,
         splits: Splits = UNSPLIT,
     ) -> None:
-        gradients = group(SmallGradients, *small, power_of_two(self.buckets))
         pages: tuple[Any, ...] = (None,) * 3
         if (paged := self.problem.paged) is not None:
             pages = cache_of(paged.keys), cache_of(paged.values), table_of(paged.table, paged.keys)
-        self._launch(tunable, splits.programs, out, gradients, splits, *pages)
+        self._launch(tunable, splits.programs, out, SmallGradients(*small), splits, *pages)
 
     def over_keys(self, grad_k: Output, grad_v: Output) -> None:
         self._launch(tiles.GRAD_KV, 1, grad_k, grad_v)
@@ -158,7 +205,8 @@ class _Shared:
         other = tunable.look_up(self.target, **self.key | {"long": not self.key["long"]})
         sides = (c["BLOCK_N"], c["BLOCK_M"]) if of_keys else (c["BLOCK_M"], c["BLOCK_N"])
         schedule = schedule_tiles(self.problem, *sides, of_keys=of_keys)
+        together = self.together(tunable)
         launch(
-            tunable.kernel, (schedule.shape[0] * (self.heads * copies),),
-            schedule, *self.arguments, *own, **c, ahead=[other],
+            tunable.kernel, (schedule.shape[0] * (self.heads // together * copies),),
+            schedule, self.form(TOGETHER=together), *self.arguments, *own, **c, ahead=[other],
         )

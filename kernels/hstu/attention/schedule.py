@@ -53,7 +53,7 @@ def _schedule_kernel(
         else:
             i = first + (length - queries)
             walk = walk_keys(i, i + tile_size - 1, sequence, log_step, GROUP)
-        fields = (first, q_start, queries, k_start) + sequence[:3] + walk + (number,)
+        fields = (first, q_start, queries, k_start) + sequence[:3] + walk + (number, 0)
         write_tiles(schedule, tile, stop, fields, _ROW)
 
 
@@ -78,6 +78,12 @@ def read_tile(schedule, tile, window, full_tail):
 def read_sequence(schedule, tile):
     """Which of the batch a tile belongs to."""
     return tl.load(schedule + tile.to(tl.int64) * _ROW + 13)
+
+
+@triton.jit
+def counter_in(schedule):
+    """A zero, at which a persistent kernel's programs count the tiles that they have taken."""
+    return schedule + 14
 
 
 def schedule_tiles(p: Problem, tile_size: int, step: int, *, of_keys: bool) -> Tensor:

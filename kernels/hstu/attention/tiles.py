@@ -43,9 +43,11 @@ def _tunable(name: str, kernel: Any, operands: int, sums: int, paged: bool = Fal
         registers = owned * (sums * width + operands * step) / (32 * warps)
         if paged and not c["PEEL"]:  # Then every tile would find each row's page.
             return False
-        if precision != "16-bit" or bias:
-            small = step <= 32 <= owned <= 64 and registers <= 170
+        small = step <= 32 <= owned <= 64 and registers <= 170
+        if precision != "16-bit":
             return small and c["PEEL"] == paged and stages == 2
+        if bias:
+            return small and warps == 4 and stages in (2, 3)
         whole_groups = owned == 16 * warps or (width > 128 and owned == 64)
         deep = stages >= (2 if width * step >= 96 * 64 else 3)
         fits = registers <= 230 and width * (2 * stages * step + operands * owned) <= 227 * 512
@@ -58,3 +60,12 @@ FORWARD = _tunable("hstu_attention.forward", attention_query_kernel, operands=1,
 GRAD_Q = _tunable("hstu_attention.grad_q", attention_query_kernel, operands=2, sums=1)
 GRAD_KV = _tunable("hstu_attention.grad_kv", attention_key_kernel, operands=2, sums=2)
 PAGED = _tunable("hstu_paged_attention", attention_query_kernel, operands=1, sums=1, paged=True)
+
+
+_COLUMNS_TOGETHER = {FORWARD: 256, GRAD_Q: 192, GRAD_KV: 128}
+
+
+def heads_together(tunable: Tunable, heads: int, width: int) -> int:
+    """How many can share a program's bias before their sums spill."""
+    most = min(_COLUMNS_TOGETHER[tunable] // width, 4)
+    return max((n for n in range(1, most + 1) if heads % n == 0), default=1)

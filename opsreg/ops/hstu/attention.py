@@ -1,7 +1,7 @@
 """HSTU attention over whole sequences, and over their last positions."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +15,20 @@ from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST, WIDTHS
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, rate
 from opsreg.ops.hstu import attention_formula as formula
 from opsreg.ops.hstu import attention_tiles as tiles
+from opsreg.registry import pins
+from opsreg.registry.call import Call
 from opsreg.registry.entry import Bound
-from opsreg.registry.requirements import at_most, atomic_gradients, dtypes, eager_cpu, equals, gpu
+from opsreg.registry.requirements import (
+    Requirement,
+    all_of,
+    at_most,
+    atomic_gradients,
+    dtypes,
+    eager_cpu,
+    equals,
+    gpu,
+    only_on,
+)
 
 TABLES = ("position_bias", "time_bias")
 _QUERY_ROWS, _KEY_ROWS = ("q", "scale", "query_timestamps"), ("k", "v", "timestamps")
@@ -198,6 +210,39 @@ for _op, _more in (hstu_attention, [equals("dropout", 0.0)]), (hstu_delta_attent
     )
 
 
+def on_hopper(
+    widths: Callable[[Call], tuple[Any, Any]], first: str, *more: Requirement
+) -> Requirement:
+    """What the Hopper kernel needs. `widths` gives q's and v's, and `first` has their dtype."""
+
+    def widths_fit(call: Call) -> Any:
+        a, v = widths(call)
+        return (a == v) & ((v == 64) | (v == 128))
+
+    return all_of(
+        only_on("sm90"),
+        Requirement(lambda call: call[first].dtype.itemsize == 2, f"it needs {first} in 16 bits"),
+        Requirement(widths_fit, "it needs one width for q, k and v, of 64 or 128"),
+        Requirement(lambda call: all(call[x] is None for x in TABLES), "it takes no bias"),
+        dtypes(*KERNEL_FLOATS),
+        *more,
+    )
+
+
+def attend_on_hopper(p: Problem, *ops: str) -> Tensor:
+    """A pin on any of these ops gets the Gluon kernel at every size."""
+    is_pinned = any(pins.route_of(name, pins.current()) for name in (hstu_attention.name, *ops))
+    return launchers.attend_on_hopper(p, always=is_pinned)
+
+
+_HOPPER = on_hopper(lambda c: (c["q"].shape[2], c["v"].shape[2]), "q", equals("dropout", 0.0))
+
+
+@hstu_attention.kernel("hopper", requires=[_HOPPER], backward=launchers.backward, replay=True)
+def _(**arguments: Any) -> Tensor:
+    return attend_on_hopper(Problem(**arguments))
+
+
 def _sample(
     make: Any, offsets: Tensor, heads: int, a: int, v: int, *, spare: int = 0, **options: Any
 ) -> dict[str, Any]:
@@ -229,7 +274,7 @@ def _(make: Any) -> Iterator[Any]:
     yield _sample(make, offsets(200, 3, start=2).int(), 1, 32, 16, spare=3)
     yield _sample(make, offsets(70, 9), 2, 24, 8, biased=True, scale=make())
     meta = {"num_targets": counts(40, 2), "context": 3, "window": 70, "full_tail": 5}
-    yield _sample(make, offsets(190, 6), 1, 16, 16, **meta)
+    yield _sample(make, offsets(190, 6), 2, 64, 64, **meta)
     nvidia = {"num_targets": counts(100, 5), "context_lengths": counts(35, 0), "target_group": 3}
     yield _sample(make, offsets(180, 7), 1, 8, 8, window=90, **nvidia)
     yield _sample(make, offsets(20, 3), 1, 96, 128)
@@ -237,6 +282,8 @@ def _(make: Any) -> Iterator[Any]:
     yield _sample(make, offsets(0, 0, 1), 2, 8, 8)
     yield _sample(make, offsets(0, 0), 2, 8, 8, scaled=True, biased=True)
     yield _sample(make, offsets(), 2, 8, 8, spare=2)
+    ranked = {"num_targets": counts(20, 0, 70, 1), "scaled": True}
+    yield _sample(make, offsets(200, 0, 70, 1, start=3), 2, 128, 128, spare=2, **ranked)
 
 
 @hstu_delta_attention.samples

@@ -8,15 +8,21 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.kernels.hstu import layer as kernel
 from opsreg.kernels.hstu import norm
-from opsreg.kernels.hstu.attention import tiles
+from opsreg.kernels.hstu.attention import launchers, tiles
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.layer import Layer
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of, rate
-from opsreg.ops.hstu.attention import TABLES, check_sequences, count_bounds, hstu_attention
+from opsreg.ops.hstu.attention import (
+    TABLES,
+    attend_on_hopper,
+    check_sequences,
+    count_bounds,
+    hstu_attention,
+    on_hopper,
+)
 from opsreg.ops.hstu.output import CONCATENATIONS, gated_parts, hstu_output
 from opsreg.ops.hstu.uvqk import hstu_uvqk
 from opsreg.registry import pins
-from opsreg.registry.call import Call
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import Requirement, at_most, atomic_gradients, dtypes, gpu
 
@@ -120,17 +126,25 @@ def _attention_of(layer: Layer) -> Problem:
     return Problem(q=x, k=x, v=x, scale=None, full_tail=0, **layer.attention_options)
 
 
-def _redirected(call: Call) -> list[str]:
-    stages = (hstu_uvqk, hstu_attention, hstu_output)
-    routes = {s.name: pins.route_of(s.name, pins.current()) or s.routes[0] for s in stages}
-    return [name for name, route in routes.items() if route != "triton"]
+def _as_shipped(own: str) -> Requirement:
+    """The layer's kernel `own` stands for attention's of that name, and the others' 'triton'."""
+
+    def redirected() -> Iterator[str]:
+        for stage in (hstu_uvqk, hstu_attention, hstu_output):
+            if pinned := pins.route_of(stage.name, pins.current()):
+                fits = pinned == own or (pinned == "triton" and stage is not hstu_attention)
+            else:
+                fits = stage.routes[0] in ("hopper", "triton")
+            if not fits:
+                yield stage.name
+
+    return Requirement(
+        lambda call: not any(redirected()),
+        lambda call: f"{next(redirected())} is pinned elsewhere or has a kernel ahead of ours",
+        "leave that op unpinned, or let each stage take its own route",
+    )
 
 
-_STAGES_AS_SHIPPED = Requirement(
-    lambda call: not _redirected(call),
-    lambda call: f"{_redirected(call)[0]} is pinned elsewhere or has a kernel ahead of ours",
-    "leave that op on 'triton', or let each stage take its own route",
-)
 _NARROW_HEADS = Requirement(
     lambda call: (
         (call["qk_width"] <= tiles.WIDEST)
@@ -141,21 +155,26 @@ _NARROW_HEADS = Requirement(
     "use narrower heads; until then each stage takes its own route",
 )
 
-hstu_attention_layer.kernel(
-    "triton",
-    requires=[
-        gpu(),
-        dtypes(*KERNEL_FLOATS),
-        at_most("x", 1, norm.WIDEST),
-        _NARROW_HEADS,
-        at_most("time_bias", 0, tiles.MOST_BUCKETS),
-        atomic_gradients(*TABLES),
-        _STAGES_AS_SHIPPED,
-    ],
-    backward=kernel.backward,
-    saves=kernel.SAVES,
-    replay=True,
-)(kernel.forward)
+_FITTING = [
+    at_most("x", 1, norm.WIDEST),
+    _NARROW_HEADS,
+    at_most("time_bias", 0, tiles.MOST_BUCKETS),
+    atomic_gradients(*TABLES),
+]
+_SAME: dict[str, Any] = {"backward": kernel.backward, "saves": kernel.SAVES, "replay": True}
+_TRITON = [gpu(), dtypes(*KERNEL_FLOATS), *_FITTING, _as_shipped("triton")]
+_HOPPER = on_hopper(lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper"))
+
+
+@hstu_attention_layer.kernel("triton", requires=_TRITON, **_SAME)
+def _(**arguments: Any) -> Any:
+    return kernel.forward(Layer(**arguments), launchers.attend)
+
+
+@hstu_attention_layer.kernel("hopper", requires=[_HOPPER], **_SAME)
+def _(**arguments: Any) -> Any:
+    name = hstu_attention_layer.name
+    return kernel.forward(Layer(**arguments), lambda p: attend_on_hopper(p, name))
 
 
 @hstu_attention_layer.samples
@@ -184,6 +203,7 @@ def _(make: Any) -> Iterator[Any]:
     )
     yield sample(make.offsets(9), 9, 8, 1, 8, 8, 1) | {"recompute": False, "context": 2}
     yield sample(make.offsets(0, 0), 0, 8, 1, 8, 8, 1) | {"silu_all": True}
+    yield sample(make.offsets(70, 0, 3), 73, 32, 2, 64, 64, 1) | targets
 
 
 @hstu_attention_layer.workloads

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opsreg
-from opsreg.kernels import tables
+from opsreg.kernels import splitting, tables
 from opsreg.kernels.hstu.attention import blocks
 from opsreg.ops import hstu_attention, hstu_delta_attention
 from opsreg.testing import simulation
@@ -120,7 +120,7 @@ def test_few_queries_share_a_long_history_among_programs(on_kernels, device):
     with opsreg.pin("reference"):
         expected = hstu_delta_attention(*args, max_len=1100, max_queries=2, alpha=0.25, divisor=30)
     torch.testing.assert_close(out, expected)
-    assert launches[-1].arguments["splits"].programs == (5 if device == "cuda" else 4)
+    assert launches[-1].arguments["splits"].programs == (5 if device == "cuda" else 3)
 
 
 def test_the_kernel_puts_gaps_beside_an_edge_in_the_right_bucket(on_kernels, device):
@@ -137,6 +137,30 @@ def test_the_kernel_puts_gaps_beside_an_edge_in_the_right_bucket(on_kernels, dev
             time_bias=bias, timestamps=0 * times, query_timestamps=times,
         )  # fmt: skip
     assert (out[:, 0, 0].round() - 30).tolist() == [int(math.log(gap) / 0.301) for gap in gaps]
+
+
+@pytest.mark.parametrize(("heads", "width", "together"), [(4, 16, [4, 4, 4]), (6, 64, [3, 2, 3])])
+def test_heads_that_share_a_bias_get_their_own_results(on_kernels, device, heads, width, together):
+    """Times fall as well as rise, so that a row of a tile spans many buckets."""
+    shapes = *[(140, heads, width)] * 3, (140,), (61,), (40,)
+    inputs = [torch.randn(shape, device=device).half() for shape in shapes]
+    times, grad = (torch.rand(140, device=device) * 12).exp().long(), torch.randn_like(inputs[0])
+
+    def run(dtype):
+        q, k, v, scale, positions, buckets = (x.to(dtype).requires_grad_() for x in inputs)
+        out = hstu_attention(
+            q, k, v, offsets_of([135, 5], device), max_len=135, alpha=width**-0.5, divisor=9,
+            scale=scale, position_bias=positions, time_bias=buckets, timestamps=times,
+        )  # fmt: skip
+        leaves = q, k, v, scale, positions, buckets
+        return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    with on_kernels() as launches:
+        got = run(torch.float16)
+    assert [x.TOGETHER.value for one in launches if (x := one.arguments.get("form"))] == together
+    with opsreg.pin("reference"):
+        for results in zip(got, run(torch.float16), run(torch.float64), strict=True):
+            opsreg.testing.assert_accurate(*results)
 
 
 @pytest.mark.parametrize("route", ["reference", "blocks"])
@@ -219,7 +243,11 @@ def test_tf32_meets_the_accuracy_rule(op, monkeypatch):
     case.run()
 
 
-def test_one_graph_splits_the_keys_of_a_small_batch_and_not_of_a_large_one(traced, graphs):
+def test_one_graph_splits_the_keys_of_a_small_batch_and_not_of_a_large_one(
+    traced, graphs, monkeypatch
+):
+    monkeypatch.setattr(splitting, "multiprocessors", lambda device: 2)
+
     def attend(q, k, q_offsets, offsets):
         return hstu_delta_attention(
             q, k, k, q_offsets, offsets, max_len=600, alpha=0.25, divisor=30

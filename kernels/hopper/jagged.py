@@ -1,0 +1,48 @@
+"""TMA on jagged rows: a tile reads as zero past its sequence's end, and is not written there.
+
+TMA clips a tile only at the end of an axis. So a descriptor has the rows twice: one axis says where
+the tile's own rows end, and a second counts back from there, from its own end. A third takes off
+the length of the second, by overflowing 64 bits. The base cannot do that, as it must be mapped.
+"""
+
+from opsreg._triton import gl, gluon, hopper
+from opsreg.kernels.arithmetic import clamp
+from opsreg.kernels.hopper.rings import at
+
+_AXIS, _MOST = gl.constexpr(2**30), gl.constexpr(2**31 - 2**16)
+
+
+@gluon.jit
+def describe(x, HEADS: gl.constexpr, ring):
+    """Of `x` [rows, HEADS, width], for tiles like the ring's slots."""
+    ROWS: gl.constexpr = ring.slots.shape[1]
+    WIDTH: gl.constexpr = ring.slots.shape[2]
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 5)
+    row, head = gl.cast(x.row_stride, gl.int64), gl.cast(x.head_stride, gl.int64)
+    return hopper.tma.make_tensor_descriptor(
+        x.start, [_MOST, _MOST, HEADS, _AXIS, WIDTH], [2**34 - row, row, head, row, 1],
+        [1, 1, 1, ROWS, WIDTH], LAYOUT,
+    )
+
+
+@gluon.jit
+def _corner(descriptor, head, row, count):
+    count = clamp(count, 0, descriptor.block_shape[3])
+    return _AXIS, (row + count).to(gl.int32), head, _AXIS - count, 0
+
+
+@gluon.jit
+def load_tile(descriptor, head, row, count, ring, turn):
+    """Fills an empty slot from `row` on, of which at most `count` rows are the sequence's."""
+    full, slot = at(ring.full, turn), at(ring.slots, turn)
+    hopper.mbarrier.expect(full, descriptor.block_type.nbytes)
+    corner = _corner(descriptor, head, row, count)
+    hopper.tma.async_copy_global_to_shared(descriptor, corner, full, slot)
+
+
+@gluon.jit
+def store_tile(descriptor, head, row, count, slot, tile):
+    """By way of `slot`, which is in use until `tma.store_wait`."""
+    slot.store(tile.to(slot.dtype))
+    hopper.fence_async_shared()
+    hopper.tma.async_copy_shared_to_global(descriptor, _corner(descriptor, head, row, count), slot)

@@ -1,0 +1,26 @@
+"""Builds the kernels that a route would take at another size, so that no later call waits."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from opsreg import _torch
+from opsreg.launching import replay
+from opsreg.launching.launches import Launch, read_by
+from opsreg.launching.recording import is_recording
+
+
+def build_ahead(launcher: Callable[..., Any], *args: Any) -> None:
+    """Runs a function that only allocates and launches, but builds its kernels in place of that.
+
+    A route's first eager call is never a recorded one, so its replays have nothing to add. A tuner,
+    which suspends replays, must not take these kernels for ones that ran.
+    """
+    if not (_torch.tracer_active() or is_recording() or replay.is_suspended()):
+        with read_by(_build):
+            launcher(*args)
+
+
+def _build(launch: Launch) -> None:
+    with read_by(None):
+        replace(launch, grid=(0,), ahead=launch.ahead or [{}]).make()

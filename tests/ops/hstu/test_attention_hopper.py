@@ -1,0 +1,136 @@
+"""Which batches the Gluon kernel takes, and its results on sequences of many tiles."""
+
+import itertools
+from contextlib import nullcontext
+
+import pytest
+import torch
+import triton
+
+import opsreg
+from opsreg.kernels import tables
+from opsreg.ops import hstu_attention
+from opsreg.testing import simulation
+
+GLUON, TRITON = "attention_hopper_kernel", "attention_query_kernel"
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    with opsreg.pin("hopper"), simulation.recorded() as launches:
+        yield
+    assert GLUON in {one.kernel.__name__ for one in launches}
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """Each attention kernel that reaches Triton as if on Hopper, and whether it is only built."""
+    found = []
+
+    def run(kernel, *args, warmup, **kwargs):
+        if kernel.__name__ in (GLUON, TRITON):
+            found.append((kernel.__name__, warmup))
+
+    monkeypatch.setattr(triton.JITFunction, "run", run)
+    with opsreg.targets.assume(opsreg.targets.named("sm90")):
+        yield found
+
+
+def attend(lengths, max_len):
+    q = torch.empty(sum(lengths), 2, 64, dtype=torch.bfloat16)
+    hstu_attention(q, q, q, torch.tensor([0, *itertools.accumulate(lengths)]), max_len=max_len)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "max_len", "launched", "built"),
+    [
+        ([600, 100], 600, GLUON, TRITON),
+        ([500] * 9, 500, TRITON, GLUON),
+        ([400], 4000, TRITON, GLUON),
+        ([600] + [20] * 30, 4000, TRITON, GLUON),
+    ],
+)
+def test_short_batches_take_the_triton_kernel_and_both_are_built(
+    seen, lengths, max_len, launched, built
+):
+    attend(lengths, max_len)
+    assert seen == [(built, True), (launched, False)]
+
+
+def test_a_pin_gets_the_gluon_kernel_at_any_size(seen):
+    with opsreg.pin("hopper"):
+        attend([3], 3)
+    assert seen == [(GLUON, False)]
+
+
+def test_a_tuner_is_not_asked_about_a_kernel_that_does_not_run(seen):
+    asked = []
+    with tables.choosing(lambda tunable, key: asked.append(tunable)):
+        attend([600], 600)
+    assert (asked, seen) == ([], [(GLUON, False)])
+
+
+@pytest.mark.parametrize(
+    ("pin", "route"),
+    [
+        ((), "hopper"),
+        (("hopper", hstu_attention), "hopper"),
+        (("triton", hstu_attention), "triton"),
+        (("triton", opsreg.ops.hstu_uvqk), "hopper"),
+        (("reference", hstu_attention), "reference"),
+    ],
+)
+def test_a_layer_follows_a_pin_on_its_attention(pin, route):
+    x, uvqk, output = (torch.empty(n, m).bfloat16() for n, m in ((9, 8), (8, 256), (64, 8)))
+    sizes = {"heads": 1, "qk_width": 64, "v_width": 64, "max_len": 9, "target": "sm90"}
+    with opsreg.pin(*pin) if pin else nullcontext():
+        decision = opsreg.ops.hstu_attention_layer.explain(
+            x, torch.tensor([0, 9]), uvqk, output, **sizes
+        )
+    assert decision.route == route
+
+
+MASKS = {
+    "causal": lambda n: {},
+    "meta": lambda n: {"num_targets": n // 3, "context": 150, "window": 200, "full_tail": 30},
+    "nvidia": lambda n: {"num_targets": n // 2, "context_lengths": n // 5, "target_group": 7},
+    "sliding": lambda n: {"num_targets": n // 2, "window": 90, "target_group": 140},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("width", "dtype"), [(64, torch.float16), (128, torch.bfloat16)])
+def test_each_mask_is_right_beside_rows_of_nan(hopper, width, dtype, mask):
+    """There are more tiles than programs. Every other sequence, and the rows outside, are NaN."""
+    lengths = torch.tensor([0, 1, 63, 64, 65, 127, 128, 129, 192, 193, 256, 700, 1025] * 4).cuda()
+    offsets = torch.cat([lengths[:1], lengths.cumsum(0)]) + 5
+    is_clean = (torch.arange(len(lengths)).cuda() % 2 == 0).repeat_interleave(lengths)
+    clean = is_clean.nonzero()[:, 0] + 5
+    rows = torch.full((int(offsets[-1]) + 7, 3, 3, width), torch.nan, device="cuda", dtype=dtype)
+    rows[clean] = torch.randn_like(rows[clean])
+    scale = torch.rand(len(rows), device="cuda") if mask == "nvidia" else None
+
+    def run(rows):
+        return hstu_attention(
+            *rows.unbind(1), offsets, max_len=1025, alpha=width**-0.5, divisor=30, scale=scale,
+            **MASKS[mask](lengths),
+        )  # fmt: skip
+
+    got = run(rows)
+    assert not got[:5].any()
+    assert not got[-7:].any()
+    with opsreg.pin("reference"):
+        rounded, exact = run(rows.nan_to_num()), run(rows.nan_to_num().double())
+    opsreg.testing.assert_accurate(got[clean], rounded[clean], exact[clean])
+
+
+@pytest.mark.gpu
+def test_a_thousand_forwards_give_the_same_bits(hopper):
+    offsets = torch.randint(1500, (41,), device="cuda").cumsum(0)
+    q, k, v = torch.randn(3, int(offsets[-1]), 4, 128, device="cuda").bfloat16()
+    results = (hstu_attention(q, k, v, offsets, max_len=1500, alpha=0.1) for _ in range(1001))
+    first = next(results)
+    assert not sum((out != first).any() for out in results)
