@@ -48,7 +48,7 @@ class _Call:
     """What the parameters are given."""
     scope: dict[str, Any] = field(default_factory=dict)
     owners: dict[str, str] = field(default_factory=dict)
-    """For each tensor, the kernel's parameter that it is or lies in."""
+    """For each tensor, the kernel's parameter that it is, or its place in one, as `out.start`."""
 
     def __post_init__(self) -> None:
         pairs = list(zip(self.launch.kernel.params, self.launch.args, strict=True))
@@ -67,10 +67,10 @@ class _Call:
         source = f"{_head(kernel, self.values)}{loads}    _carried({self.arguments})  # {digest}\n"
         return type(kernel)(define(source, self.scope | {"_carried": kernel})[kernel.__name__])
 
-    def _spell(self, parameter: Any, name: str, x: Any) -> str:
+    def _spell(self, parameter: Any, place: str, x: Any) -> str:
         if isinstance(x, tuple):
             parts = zip(getattr(x, "_fields", range(len(x))), x, strict=True)
-            members = "".join(f"{self._spell(parameter, f'{name}_{n}', y)}, " for n, y in parts)
+            members = "".join(f"{self._spell(parameter, f'{place}.{n}', y)}, " for n, y in parts)
             return f"{self._constant(type(x)) if hasattr(x, '_fields') else ''}({members})"
         if x is None:
             return "None"
@@ -84,10 +84,11 @@ class _Call:
                 "but compiled code passes only tensors, numbers and constants; "
                 "make a descriptor inside the kernel, with make_tensor_descriptor"
             )
+        name = place.replace(".", "_")
         name += "_" * sum(known.rstrip("_") == name for known in self.values)
         self.values[name] = x
         if isinstance(x, Tensor):
-            self.owners[name] = parameter.name
+            self.owners[name] = place
             return name
         if isinstance(x, torch.SymFloat):  # By memory, as Inductor would compile in its value.
             self.values[name] = torch.ones((), dtype=torch.float32, device=_device(self.launch)) * x
@@ -125,9 +126,15 @@ def _parameters(call: _Call) -> list[Any]:
 def _writes(calls: list[_Call], read_only: set[int]) -> list[str]:
     first, launch = calls[0], calls[0].launch
     if launch.writes is not None:
-        if unknown := set(launch.writes) - set(launch.kernel.arg_names):
-            raise DeclarationError(f"{launch.kernel.__name__} has no {unknown.pop()!r} to write")
-        return [name for name, owner in first.owners.items() if owner in launch.writes]
+        for place in launch.writes:
+            name, *fields = place.split(".")
+            try:
+                functools.reduce(getattr, fields, launch.given[name])
+            except (KeyError, AttributeError):
+                kernel = launch.kernel.__name__
+                raise DeclarationError(f"{kernel} has no {place!r} to write") from None
+        places = tuple(f"{place}." for place in launch.writes)
+        return [name for name, owner in first.owners.items() if f"{owner}.".startswith(places)]
     found = first.owners if launch.kernel.is_gluon() else {n for c in calls for n in _stored(c)}
     written = [name for name in first.owners if name in found]
     if len(written) < len(first.owners):

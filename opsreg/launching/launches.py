@@ -99,8 +99,9 @@ def launch(
     """`kernel[grid](*args, **kwargs)`, with memory for its descriptors and two more options.
 
     Args:
-        writes: names of the parameters that the kernel writes through. The compiler finds a Triton
-            kernel's itself, and takes a Gluon kernel to write all that its route may write.
+        writes: names of the parameters that the kernel writes through, or of a group's fields, as
+            "out.start". The compiler finds a Triton kernel's itself, and takes a Gluon kernel to
+            write all that its route may write.
         ahead: dicts with other values of some constants and options. The first eager launch builds
             those binaries too, even if its grid is empty, so that no later size has to wait.
     """

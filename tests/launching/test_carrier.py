@@ -20,7 +20,7 @@ from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 
 import opsreg
-from benchmarks.products import product, specialized_kernel
+from benchmarks.products import Matrix, product, specialized_kernel
 from opsreg import _torch, targets
 from opsreg._torch import backends
 from opsreg.launching import carrier
@@ -189,6 +189,32 @@ def test_gluon_writes_what_it_names_or_else_all_but_the_ops_inputs(
     with simulation.built_for("sm90"):
         traced(declared(name, launcher))(operands(1)[1])
     assert [list(written) for *_, written in _torch.triton_launches(graphs[0])] == [due]
+
+
+@triton.jit
+def pair_kernel(pair):
+    tl.store(pair.stride, tl.load(pair.start))
+
+
+@pytest.mark.parametrize(
+    ("writes", "due"), [("pair.stride", ["pair_stride"]), ("pair", ["pair_start", "pair_stride"])]
+)
+def test_a_launch_may_name_the_field_that_it_writes(name, traced, graphs, writes, due):
+    def launcher(x):
+        opsreg.launch(pair_kernel, (1,), Matrix(x + 1, out := torch.empty_like(x)), writes=[writes])
+        return out
+
+    with simulation.simulated("sm90"):
+        assert traced(declared(name, launcher))(torch.ones(1)) == 2
+    assert [list(written) for *_, written in _torch.triton_launches(graphs[0])] == [due]
+
+
+def test_a_field_that_a_group_lacks_is_refused(name, traced):
+    def launcher(x):
+        opsreg.launch(pair_kernel, (1,), Matrix(x, x + 1), writes=["pair.end"])
+
+    with simulation.simulated("sm90"), pytest.raises(Exception, match=r"no 'pair\.end' to write"):
+        traced(declared(name, launcher))(torch.ones(1))
 
 
 def test_a_descriptor_made_on_the_host_is_refused(name, traced):

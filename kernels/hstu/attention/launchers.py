@@ -29,7 +29,9 @@ from opsreg.kernels.splitting import UNSPLIT, Splits, join, split_keys
 from opsreg.kernels.tables import Tunable
 from opsreg.launching import build_ahead, group, launch
 
-_SHORT, _LONG_WALK, _MANY_QUERIES = 512, 2048, 2**17
+_SHORT, _FEW_QUERIES, _LONG_WALK, _MANY_QUERIES = 512, 2**15, 2048, 2**17
+_KEYS_WRITE, _QUERIES_WRITE = ("grad_k.start", "grad_v.start"), ("out.start", "small", "splits")
+"""Torch's analysis would add the bias's tables, since a time bucket becomes an address."""
 
 
 class Projection(NamedTuple):
@@ -139,7 +141,7 @@ def _is_short(p: Problem) -> bool:
     An exported program's example says little of its requests, so there only the bound counts.
     """
     rows, batch = hint(p.k.shape[0]), hint(p.offsets.shape[0]) - 1
-    has_few_rows = rows <= _SHORT or rows < hopper.BLOCK_M * batch
+    has_few_rows = rows * int(p.k.shape[1]) < _FEW_QUERIES or rows < hopper.BLOCK_M * batch
     return hint(p.max_len) <= _SHORT or (has_few_rows and not _torch.exporting())
 
 
@@ -209,4 +211,5 @@ class _Shared:
         launch(
             tunable.kernel, (schedule.shape[0] * (self.heads // together * copies),),
             schedule, self.form(TOGETHER=together), *self.arguments, *own, **c, ahead=[other],
+            writes=_KEYS_WRITE if of_keys else _QUERIES_WRITE,
         )

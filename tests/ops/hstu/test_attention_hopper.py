@@ -46,10 +46,10 @@ def attend(lengths, max_len):
 @pytest.mark.parametrize(
     ("lengths", "max_len", "launched", "built"),
     [
-        ([600, 100], 600, GLUON, TRITON),
-        ([500] * 9, 500, TRITON, GLUON),
-        ([400], 4000, TRITON, GLUON),
-        ([600] + [20] * 30, 4000, TRITON, GLUON),
+        ([600] * 30, 600, GLUON, TRITON),
+        ([500] * 40, 500, TRITON, GLUON),
+        ([4000], 4000, TRITON, GLUON),
+        ([600] + [20] * 1000, 4000, TRITON, GLUON),
     ],
 )
 def test_short_batches_take_the_triton_kernel_and_both_are_built(
@@ -68,7 +68,7 @@ def test_a_pin_gets_the_gluon_kernel_at_any_size(seen):
 def test_a_tuner_is_not_asked_about_a_kernel_that_does_not_run(seen):
     asked = []
     with tables.choosing(lambda tunable, key: asked.append(tunable)):
-        attend([600], 600)
+        attend([600] * 30, 600)
     assert (asked, seen) == ([], [(GLUON, False)])
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ import torch.nn.functional as F
 import opsreg
 from opsreg import ops
 from opsreg.kernels import tables
-from opsreg.testing import compiler_checks, simulation
+from opsreg.testing import compiler_checks, registers, simulation
 from opsreg.testing.trial import Trial
 
 ROUTES = ["reference", "triton"]
@@ -216,3 +218,13 @@ def test_more_pages_than_the_kernel_can_count_are_refused(decode):
     vast = cache[:1].expand(2**31, -1, -1, -1)
     with pytest.raises(opsreg.ArgumentError, match="cache has 2,147,483,648 pages, but may"):
         ops.paged_attention(q, vast, vast, *batch)
+
+
+@pytest.mark.parametrize("page", [16, 64])
+def test_four_programs_of_decode_fit_a_multiprocessors_registers(page):
+    q, cache = (torch.empty(shape).bfloat16() for shape in ((2, 32, 128), (9, page, 8, 128)))
+    offsets, table = torch.arange(3).int(), torch.zeros(2, 4, dtype=torch.int32)
+    with simulation.built_for("sm90") as binaries, opsreg.checked(False):
+        ops.paged_attention(q, cache, cache, offsets, offsets[1:].clone(), table, causal=True)
+    (sass,) = (registers.disassembly(x) for x in binaries if x.name == "attention_kernel")
+    assert max(map(int, re.findall(r"\bR(\d+)", sass))) < 128
