@@ -36,8 +36,8 @@ def load_times(times, start, index, count):
 @triton.jit
 def _gather(table, index, FAST: tl.constexpr):
     """For `tl.load` Triton would move the tile out of the products' layout and back."""
-    dtype: tl.constexpr = table.dtype.element_ty
     if FAST:
+        dtype: tl.constexpr = table.dtype.element_ty
         return tl.inline_asm_elementwise(
             _load_of(dtype, 0), _load_of(dtype, 1), [(table + index).to(tl.int64, bitcast=True)],
             dtype=table.dtype.element_ty, is_pure=True, pack=1,

@@ -71,7 +71,7 @@ def _store_tile(out, row, own, head, tile, factor, WIDTH: tl.constexpr):
 @triton.jit
 def _load_heads(x, first_row, head, first, count, ROWS: tl.constexpr, WIDTH: tl.constexpr, form):
     """The tile that a program holds, for each of its heads."""
-    tiles: tl.tuple = ()
+    tiles = ()
     for n in tl.static_range(form.TOGETHER):
         base, stride = _head_of(x, first_row, head + n)
         tiles += (_load_tile(base, stride, first, count, MASKED, ROWS, WIDTH, form.SPLIT),)
@@ -80,7 +80,7 @@ def _load_heads(x, first_row, head, first, count, ROWS: tl.constexpr, WIDTH: tl.
 
 @triton.jit
 def _zero_heads(ROWS: tl.constexpr, WIDTH: tl.constexpr, form):
-    tiles: tl.tuple = ()
+    tiles = ()
     for _ in tl.static_range(form.TOGETHER):
         tiles += (zero_pieces(ROWS, WIDTH, form.SPLIT),)
     return tiles
@@ -186,8 +186,7 @@ def attention_query_kernel(
                 gap = q_time[:, None] - load_times(bias.k_times, k_start, j, length)[None, :]
             added, bucket = half_bias(bias, j[None, :] - i, gap, form.FAST)
 
-            sums: tl.tuple = ()
-            d_bias = 0.0
+            sums, d_bias = (), 0.0
             for n in tl.static_range(form.TOGETHER):
                 k_base, k_row = _head_of(k_rows, k_start, head + n)
                 v_base, v_row = _head_of(v_rows, k_start, head + n)
@@ -275,8 +274,7 @@ def attention_key_kernel(
                 gap = load_times(bias.q_times, q_start, index, queries)[None, :] - k_time[:, None]
             added, _bucket = half_bias(bias, j[:, None] - i, gap, form.FAST)
 
-            k_sums: tl.tuple = ()
-            v_sums: tl.tuple = ()
+            k_sums, v_sums = (), ()
             for n in tl.static_range(form.TOGETHER):
                 q_base, q_row = _head_of(q_rows, q_start, head + n)
                 grad_base, grad_row = _head_of(grad_rows, q_start, head + n)

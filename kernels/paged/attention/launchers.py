@@ -1,5 +1,6 @@
 """Picks the tiles of paged attention, and launches it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -85,10 +86,10 @@ def _has_plain_tiles(keys: Tensor, values: Tensor) -> bool:
     return width == power_of_two(width, 16) and is_describable(keys) and is_describable(values)
 
 
-def _register_cap(c: Config, bytes: int, width: int, few: bool, long_pages: bool) -> int | None:
-    """On long pages decode would take 136, and so fit three programs where four are counted on."""
+def _register_cap(c: Config, key: Mapping[str, int]) -> int | None:
+    """On long pages decode would take 136 registers, and only three of four programs would fit."""
     is_four = (c["programs_per_sm"], c["num_warps"], c["BLOCK_M"]) == (4, 4, 16)
-    return 128 if is_four and long_pages and bytes * width == 256 else None
+    return 128 if is_four and key["long_pages"] and key["bytes"] * key["width"] == 256 else None
 
 
 def _queries(x: Tensor | None) -> Queries | None:
@@ -117,7 +118,7 @@ def attend(
         tma = c["TMA"] and peel and page % c["BLOCK_N"] == 0 and _has_plain_tiles(keys, values)
         tile = {"BLOCK_M": c["BLOCK_M"], "BLOCK_N": c["BLOCK_N"], "PEEL": peel, "TMA": bool(tma)}
         options = {"num_warps": c["num_warps"], "num_stages": c["num_stages"]}
-        return tile | options | {"maxnreg": _register_cap(c, **key)}
+        return tile | options | {"maxnreg": _register_cap(c, key)}
 
     out, capacity = q.new_empty(tokens, heads, value_width), table.shape[1] * page
     schedule = schedule_tiles(offsets, lengths, tokens, capacity, c["BLOCK_M"], group)
