@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 import opsreg
-from benchmarks import batches, stack
+from benchmarks import batches, stack, ways
 from benchmarks.measure import LARGEST_ERROR, gpu_ms, relative_error, wall_ms
 from opsreg.compat import meta
 from opsreg.export import load
@@ -65,7 +64,7 @@ def timed(name: str, work: Callable[[], Tensor], expected: Tensor) -> Row:
 
 def packaged(path: Path, model: nn.Module, args: tuple[Any, ...], shapes: Any) -> Path:
     if not path.exists():
-        with nullcontext() if ON_GPU else opsreg.pin("reference"):
+        with ways.on(None if ON_GPU else "reference"):
             opsreg.export.package(model, args, path, dynamic_shapes=shapes)
     return path
 
@@ -153,11 +152,11 @@ def threads(folder: Path) -> Iterator[Row]:
         ]
         requests[n] = *faults[n % 4], *rest
     requests = list(map(_moved, requests))
-    ways: dict[str, Any] = {
+    bucketings: dict[str, Any] = {
         "no buckets": None,
         "buckets": {"events": STEPS, "users": [8], "candidates": [32]},
     }
-    for how, buckets in ways.items():
+    for how, buckets in bucketings.items():
         yield f"{THREADS} threads, {how}", _shared(load(path, buckets=buckets), requests)
 
 

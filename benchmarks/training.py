@@ -7,12 +7,11 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-import opsreg
+from benchmarks import ways
 from benchmarks.embedding import zipf
 from opsreg.distributed import hstu_flops
 from opsreg.nn import DynamicEmbedding, HSTUConfig, HSTURanker
@@ -57,7 +56,7 @@ def trainer(stage: str) -> Callable[[], Tensor]:
     def step() -> Tensor:
         optimizer.zero_grad()
         for inputs, labels in itertools.islice(batches, USERS // users):
-            with nullcontext() if "kernels" in has else opsreg.pin("reference"):
+            with ways.on(None if "kernels" in has else "reference"):
                 with torch.autocast("cuda", torch.bfloat16):
                     loss = model.loss(forward(*inputs), labels)
                 (loss * users / USERS).backward()

@@ -21,18 +21,17 @@ class Function(nn.Module):
         return self.function(*args)
 
 
-def _on(route: str | None) -> Any:
+def on(route: str | None) -> Any:
+    """A pin, or with None the routes that users get."""
     return nullcontext() if route is None else opsreg.pin(route)
 
 
 def of(
     model: Callable[..., Tensor], args: tuple[Tensor, ...], *, ours: str | None = "triton"
 ) -> dict[str, Callable[[], Run | None]]:
-    """`ours` is the route to pin. With None, routing chooses among an op's kernels."""
-
     def pinned(route: str | None, call: Any) -> Run:
         def run() -> Tensor:
-            with _on(route):
+            with on(route):
                 return call(*args)
 
         return run
@@ -43,7 +42,7 @@ def of(
 
     def packaged() -> Run:
         module = model if isinstance(model, nn.Module) else Function(model)
-        with tempfile.TemporaryDirectory() as folder, _on(ours):
+        with tempfile.TemporaryDirectory() as folder, on(ours):
             path = opsreg.export.package(module, args, f"{folder}/model.pt2")
             loaded = opsreg.export.load(path, check_values=False)  # As the other ways do not.
         return lambda: loaded(*args)

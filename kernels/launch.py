@@ -18,7 +18,7 @@ def is_describable(x: Tensor) -> bool:
 
 
 def describable(x: Tensor) -> Tensor:
-    """`x`, whose last axis is a multiple of 8, or a copy if TMA cannot load it."""
+    """`x`, whose last axis is a multiple of 8, or a copy if `hopper.jagged` cannot describe it."""
     fits = x.stride(-1) == 1 and is_describable(x) and hint(x.stride(0)) < 2**34
     return x if fits else x.new_empty(x.shape).copy_(x)
 

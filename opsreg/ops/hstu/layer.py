@@ -155,14 +155,10 @@ _NARROW_HEADS = Requirement(
     "use narrower heads; until then each stage takes its own route",
 )
 
-_FITTING = [
-    at_most("x", 1, norm.WIDEST),
-    _NARROW_HEADS,
-    at_most("time_bias", 0, tiles.MOST_BUCKETS),
-    atomic_gradients(*TABLES),
-]
+_FITTING = [at_most("x", 1, norm.WIDEST), _NARROW_HEADS]
+_FITTING_BIAS = [at_most("time_bias", 0, tiles.MOST_BUCKETS), atomic_gradients(*TABLES)]
 _SAME: dict[str, Any] = {"backward": kernel.backward, "saves": kernel.SAVES, "replay": True}
-_TRITON = [gpu(), dtypes(*KERNEL_FLOATS), *_FITTING, _as_shipped("triton")]
+_TRITON = [gpu(), dtypes(*KERNEL_FLOATS), *_FITTING, *_FITTING_BIAS, _as_shipped("triton")]
 _HOPPER = on_hopper(lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper"))
 
 
