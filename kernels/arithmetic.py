@@ -27,8 +27,15 @@ def multiple(stride, UNIT: tl.constexpr):
 
 
 @triton.jit
-def sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(-x))
+def sigmoid(x, FAST: tl.constexpr = False):
+    """FAST is as exact, but gives 0 for results that would be subnormal."""
+    if FAST:
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;", "=f,f",
+            [x * -1.4426950408889634], dtype=tl.float32, is_pure=True, pack=1,
+        )
+    else:
+        return 1.0 / (1.0 + tl.exp(-x))
 
 
 @triton.jit

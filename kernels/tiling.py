@@ -22,9 +22,9 @@ def new_schedule(offsets: Tensor, rows: Any, tile_size: int, columns: int) -> Te
 
 
 @triton.jit
-def write_tiles(schedule, tile, stop, fields, COLUMNS: tl.constexpr):
+def write_tiles(schedule, tile, stop, fields, columns):
     for n in tl.static_range(len(fields)):
-        tl.store(schedule + tile * COLUMNS + n, fields[n], tile < stop)
+        tl.store(schedule + tile * columns + n, fields[n], tile < stop)
 
 
 @triton.jit

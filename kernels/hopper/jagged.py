@@ -7,7 +7,6 @@ the length of the second, by overflowing 64 bits. The base cannot do that, as it
 
 from opsreg._triton import gl, gluon, hopper
 from opsreg.kernels.arithmetic import clamp
-from opsreg.kernels.hopper.rings import at
 
 _AXIS, _MOST = gl.constexpr(2**30), gl.constexpr(2**31 - 2**16)
 
@@ -26,23 +25,7 @@ def describe(x, HEADS: gl.constexpr, ring):
 
 
 @gluon.jit
-def _corner(descriptor, head, row, count):
+def corner(descriptor, head, row, count):
+    """Of the tile from `row` on, of which at most `count` rows are the sequence's."""
     count = clamp(count, 0, descriptor.block_shape[3])
     return _AXIS, (row + count).to(gl.int32), head, _AXIS - count, 0
-
-
-@gluon.jit
-def load_tile(descriptor, head, row, count, ring, turn):
-    """Fills an empty slot from `row` on, of which at most `count` rows are the sequence's."""
-    full, slot = at(ring.full, turn), at(ring.slots, turn)
-    hopper.mbarrier.expect(full, descriptor.block_type.nbytes)
-    corner = _corner(descriptor, head, row, count)
-    hopper.tma.async_copy_global_to_shared(descriptor, corner, full, slot)
-
-
-@gluon.jit
-def store_tile(descriptor, head, row, count, slot, tile):
-    """By way of `slot`, which is in use until `tma.store_wait`."""
-    slot.store(tile.to(slot.dtype))
-    hopper.fence_async_shared()
-    hopper.tma.async_copy_shared_to_global(descriptor, _corner(descriptor, head, row, count), slot)

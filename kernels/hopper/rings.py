@@ -6,6 +6,7 @@ A *turn* counts the fills. It names a slot, and the phase of that slot's two bar
 from typing import Any, NamedTuple
 
 from opsreg._triton import gl, gluon, hopper
+from opsreg.kernels.hopper.products import ROWS
 
 
 class Ring(NamedTuple):
@@ -15,19 +16,28 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
+def new_slots(dtype: gl.constexpr, SLOTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
+    """For 16-bit tiles, at least 64 wide."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
+    return gl.allocate_shared_memory(dtype, [SLOTS, HEIGHT, WIDTH], LAYOUT)
+
+
+@gluon.jit
+def new_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
+    for n in gl.static_range(SLOTS):
+        hopper.mbarrier.init(barriers.index(n), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
 def new_ring(
-    dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr,
+    dtype: gl.constexpr, SLOTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
     READERS: gl.constexpr,
 ):
-    """Of 16-bit tiles, at least 64 wide. A slot is empty once READERS have released it."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    slots = gl.allocate_shared_memory(dtype, [SLOTS, ROWS, WIDTH], LAYOUT)
-    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], hopper.mbarrier.MBarrierLayout())
-    for n in gl.static_range(SLOTS):
-        hopper.mbarrier.init(full.index(n), count=1)
-        hopper.mbarrier.init(empty.index(n), count=READERS)
-    return Ring(slots, full, empty)
+    """A slot is empty once READERS have released it."""
+    slots = new_slots(dtype, SLOTS, HEIGHT, WIDTH)
+    return Ring(slots, new_barriers(SLOTS, 1), new_barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -48,8 +58,28 @@ def wait_until_full(ring, turn):
 
 
 @gluon.jit
+def mark_full(ring, turn):
+    hopper.mbarrier.arrive(at(ring.full, turn))
+
+
+@gluon.jit
 def release(ring, turn, wanted=True):
     hopper.mbarrier.arrive(at(ring.empty, turn), pred=wanted)
+
+
+@gluon.jit
+def pass_over(ring, turn):
+    wait_until_full(ring, turn)
+    release(ring, turn)
+
+
+@gluon.jit
+def take(ring, turn, FIRST: gl.constexpr, LAYOUT: gl.constexpr):
+    """A warpgroup's rows of a slot, from FIRST on, after which the slot is released."""
+    rows = wait_until_full(ring, turn).slice(FIRST, ROWS).load(LAYOUT)
+    hopper.fence_async_shared()  # Else the slot's next fill can overtake the load.
+    release(ring, turn)
+    return rows
 
 
 @gluon.jit
@@ -69,3 +99,21 @@ def write_note(notes, turn, note):
 def read_note(notes, turn):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     return gl.max(at(notes, turn).load(LAYOUT), 0)
+
+
+@gluon.jit
+def fill(ring, turn, descriptor, corner):
+    """Starts to load a tile, once its slot is empty. Gives the next turn."""
+    wait_until_empty(ring, turn)
+    full, slot = at(ring.full, turn), at(ring.slots, turn)
+    hopper.mbarrier.expect(full, descriptor.block_type.nbytes)
+    hopper.tma.async_copy_global_to_shared(descriptor, corner, full, slot)
+    return turn + 1
+
+
+@gluon.jit
+def store(descriptor, corner, slot, tile):
+    """By way of `slot`, which is in use until `tma.store_wait`."""
+    slot.store(tile.to(slot.dtype))
+    hopper.fence_async_shared()
+    hopper.tma.async_copy_shared_to_global(descriptor, corner, slot)

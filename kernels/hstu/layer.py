@@ -6,12 +6,14 @@ and the residual's is added by the input norm.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from opsreg.kernels.hstu import output, uvqk
 from opsreg.kernels.hstu.attention import launchers
+from opsreg.kernels.hstu.attention.arguments import Projection
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.norm import Norm
 from opsreg.kernels.linear import linear
@@ -74,12 +76,6 @@ class Layer:
             concat_u=self.concat_u, concat_x=self.concat_attention, dropout=self.dropout, seed=seed,
         )
 
-    def project(self, normed: Tensor, *, for_backward: bool) -> tuple[Any, Any]:
-        """The projection before SiLU and, with `silu_all`, after it."""
-        if self.silu_all:
-            return uvqk.project_and_activate(normed, self.uvqk_weight, self.uvqk_bias, for_backward)
-        return linear(normed, self.uvqk_weight, self.uvqk_bias), None
-
 
 _ATTENTION_OPTIONS = (
     *("offsets", "max_len", "alpha", "divisor", "num_targets", "context", "context_lengths"),
@@ -88,29 +84,48 @@ _ATTENTION_OPTIONS = (
 SAVES = ("attention", "seed", "z", "activated")
 
 
-def forward(layer: Layer, attend: Callable[[Problem], Tensor]) -> tuple[Tensor | None, ...]:
-    z, activated = layer.project(layer.input_norm.forward(), for_backward=not layer.recompute)
+@dataclass(frozen=True)
+class Stages:
+    """The costly steps of a layer, in Triton and cuBLAS."""
+
+    ones: ClassVar[int] = 0
+    """Columns of 1 beside the normalised input. The weight's gradient then has the bias's."""
+
+    def project(self, layer: Layer, *, for_backward: bool) -> tuple[Any, Any, Any]:
+        """The normalised input if that was stored, the projection, and with `silu_all` its SiLU."""
+        normed, weight, bias = layer.input_norm.forward(), layer.uvqk_weight, layer.uvqk_bias
+        if layer.silu_all:
+            return normed, *uvqk.project_and_activate(normed, weight, bias, for_backward)
+        return normed, linear(normed, weight, bias), None
+
+    def attend(self, p: Problem) -> Tensor:
+        return launchers.attend(p)
+
+    def gradients(self, p: Problem, *args: Any) -> dict[str, Any]:
+        return launchers.gradients(p, *args)
+
+    def output(self, layer: Layer, gate: Norm) -> Callable[[], Tensor]:
+        """Makes y. What it gives makes the result, once the projection has been freed."""
+        return partial(linear, gate.forward(), layer.output_weight, layer.output_bias, layer.x)
+
+
+def forward(layer: Layer, stages: Stages) -> tuple[Tensor | None, ...]:
+    z, activated = stages.project(layer, for_backward=not layer.recompute)[1:]
     u, problem = layer.parts(activated if layer.silu_all else z)
-    attention, seed = attend(problem).flatten(1), output.draw_seed(u, layer.dropout)
-    y = layer.gate(attention, u, seed, silu_u=not layer.silu_all).forward()
+    attention, seed = stages.attend(problem).flatten(1), output.draw_seed(u, layer.dropout)
+    finish = stages.output(layer, layer.gate(attention, u, seed, silu_u=not layer.silu_all))
     kept = (None, None) if layer.recompute else (z, activated)
     del z, activated, u, problem
-    return linear(y, layer.output_weight, layer.output_bias, layer.x), attention, seed, *kept
+    return finish(), attention, seed, *kept
 
 
 def backward(
-    grad: Tensor,
-    attention: Tensor,
-    seed: Tensor | None,
-    z: Any,
-    activated: Any,
-    needs_grad: tuple[str, ...],
-    **arguments: Any,
+    layer: Layer, stages: Stages, grad: Tensor, needs_grad: tuple[str, ...], attention: Tensor,
+    seed: Tensor | None, z: Any, activated: Any,
 ) -> dict[str, Any]:
-    layer, grad, normed = Layer(**arguments), grad.contiguous(), None
+    grad, normed = grad.contiguous(), None
     if layer.recompute:
-        normed = layer.input_norm.forward()
-        z, activated = layer.project(normed, for_backward=True)
+        normed, z, activated = stages.project(layer, for_backward=True)
     grad_z = z.new_empty(z.shape)
     u, problem = layer.parts(z)
     y, gate = layer.gate(attention, u, seed, silu_u=True).backward(
@@ -123,15 +138,19 @@ def backward(
 
     if layer.silu_all:
         _, problem = layer.parts(activated)
-    into = launchers.Projection(grad_z, z if layer.silu_all else None)
-    grads |= launchers.gradients(problem, gate.x.unflatten(1, (layer.heads, -1)), needs_grad, into)
+    into = Projection(grad_z, z if layer.silu_all else None)
+    grads |= stages.gradients(problem, gate.x.unflatten(1, (layer.heads, -1)), needs_grad, into)
     del z, activated, u, problem, into, gate
 
+    ones = stages.ones if {"uvqk_weight", "uvqk_bias"} <= {*needs_grad} else 0
     again, norm = layer.input_norm.backward(
-        grad_z @ layer.uvqk_weight.T, bypass=grad, wants_y=normed is None
+        grad_z @ layer.uvqk_weight.T, bypass=grad, wants_y=normed is None, ones=ones
     )
     normed = again if normed is None else normed
     grads |= {"x": norm.x, "input_norm_weight": norm.weight, "input_norm_bias": norm.bias}
+    if ones:
+        both, width = normed.T @ grad_z, layer.x.shape[1]
+        return grads | {"uvqk_weight": both[:width], "uvqk_bias": both[width]}
     grads["uvqk_weight"] = normed.T @ grad_z if "uvqk_weight" in needs_grad else None
     grads["uvqk_bias"] = grad_z.sum(0) if "uvqk_bias" in needs_grad else None
     return grads

@@ -14,21 +14,63 @@ from torch import Tensor
 from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, program_range, sigmoid
-from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, varying
+from opsreg.kernels.dropout import dropout_factors
+from opsreg.kernels.launch import (
+    ceil_div,
+    packed,
+    power_of_two,
+    unit_stride,
+    uses_fast_tanh,
+    varying,
+)
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.launching import launch
+from opsreg.launching import group, launch
 from opsreg.targets import Target
 
 WIDEST = 8192
 _BACKWARD_PROGRAMS = 1024
+_PREFETCHED = 4096
+"""The bytes of the largest tile that the gate's backward loads ahead, by way of shared memory."""
+
+
+class Form(NamedTuple):
+    COLUMNS: tl.constexpr
+    WIDTH: tl.constexpr
+    """Of a group of columns that is normalised together."""
+    PER_GROUP: tl.constexpr
+    """Whether a group has one weight and one bias."""
+    PARTS: tl.constexpr
+    SILU_U: tl.constexpr
+    ACTIVATION: tl.constexpr
+    CONCAT_U: tl.constexpr
+    CONCAT_X: tl.constexpr
+    FAST: tl.constexpr
+    """See `sigmoid`."""
+
+
+class Parameters(NamedTuple):
+    """Any tensor may be None."""
+
+    weight: Any
+    bias: Any
+    seed: Any
+    rate: Any
+    eps: Any
 
 
 @triton.jit
-def _normalize(x, mask, eps, WIDTH: tl.constexpr):
-    centered = tl.where(mask, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-    variance = tl.sum(centered * centered, 1)[:, None] / WIDTH
-    inverse_deviation = 1.0 / tl.sqrt_rn(variance + tl.cast(eps, tl.float32))
-    return tl.where(mask, centered * inverse_deviation, 0.0), inverse_deviation
+def inverse_deviation_of(variance, eps):
+    return 1.0 / tl.sqrt_rn(variance + tl.cast(eps, tl.float32))
+
+
+@triton.jit
+def _normalize(x, is_row, in_row, form, parameters):
+    """The standardised rows, which are 0 outside the tensor, and their two moments."""
+    mean = tl.sum(x, 1)[:, None] / form.WIDTH
+    centered = tl.where(in_row, x - mean, 0.0)
+    variance = tl.where(is_row, tl.sum(centered * centered, 1)[:, None] / form.WIDTH, 1.0)
+    inverse_deviation = inverse_deviation_of(variance, parameters.eps)
+    return centered * inverse_deviation, mean, inverse_deviation
 
 
 @triton.jit
@@ -43,148 +85,133 @@ def _load_affine(pointer, column, in_row, ABSENT: tl.constexpr, PER_GROUP: tl.co
 
 
 @triton.jit
-def _activate(u, ACTIVATION: tl.constexpr):
+def activate(u, ACTIVATION: tl.constexpr, FAST: tl.constexpr):
     """The gate and its derivative."""
     if ACTIVATION == 0:
-        gate, slope = u, tl.full(u.shape, 1.0, tl.float32)
+        gate, slope = u, 1.0
     elif ACTIVATION == 1:
-        s = sigmoid(u)
+        s = sigmoid(u, FAST)
         gate, slope = u * s, s + u * s * (1.0 - s)
     else:
-        gate = sigmoid(u)
+        gate = sigmoid(u, FAST)
         slope = gate * (1.0 - gate)
     return gate, slope
 
 
 @triton.jit
-def _factors(bits, dropped, kept):
-    draws = tl.interleave(bits & 0xFFFF, bits >> 16).to(tl.int32)
-    return tl.where(draws < dropped, 0.0, kept)
-
-
-@triton.jit
-def _dropout_factors(seed, rate, first, BLOCK_W: tl.constexpr):
-    """What each of the three parts of y is multiplied by, in rows whose first elements are given.
-
-    Random bits cost more than the memory traffic. So an element takes 16, with the rate rounded to
-    match, from the 7 rounds that Philox needs to pass BigCrush.
-    """
-    if seed is None:
-        one = tl.full((first.shape[0], BLOCK_W), 1.0, tl.float32)
-        a, b, c = one, one, one
+def _dropout_factors(parameters, form, row, x):
+    if parameters.seed is None:
+        return 1.0, 1.0, 1.0
     else:
-        dropped = tl.cast(rate * 65536.0 + 0.5, tl.int32)
-        kept = 65536.0 / tl.maximum(65536 - dropped, 1)
-        a, b, c, _ = tl.randint4x(tl.load(seed), first + tl.arange(0, BLOCK_W // 2)[None, :], 7)
-        a, b, c = _factors(a, dropped, kept), _factors(b, dropped, kept), _factors(c, dropped, kept)
-    return a, b, c
+        first = row * form.COLUMNS + tl.program_id(1) * form.WIDTH
+        return dropout_factors(parameters.seed, parameters.rate, first, x)
 
 
 @triton.jit
-def _store_y(
-    y, mask, x, u, normed, product, keep_u, keep_x, keep_product,
-    COLUMNS: tl.constexpr, CONCAT_U: tl.constexpr, CONCAT_X: tl.constexpr,
-):
-    if CONCAT_U:
-        tl.store(y, u * keep_u, mask)
-    if CONCAT_X == 1:
-        tl.store(y + CONCAT_U * COLUMNS, x * keep_x, mask)
-    if CONCAT_X == 2:
-        tl.store(y + CONCAT_U * COLUMNS, normed * keep_x, mask)
-    tl.store(y + (CONCAT_U + (CONCAT_X + 1) // 2) * COLUMNS, product * keep_product, mask)
+def _store_y(y, mask, form, x, u, normed, gate, kept):
+    if form.CONCAT_U:
+        tl.store(y, u * kept[0], mask)
+    if form.CONCAT_X:
+        second = x if form.CONCAT_X == 1 else normed
+        tl.store(y + form.CONCAT_U * form.COLUMNS, second * kept[1], mask)
+    tl.store(y + (form.PARTS - 1) * form.COLUMNS, gate * normed * kept[2], mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward_kernel(
-    x_ptr, u_ptr, weight_ptr, bias_ptr, seed, y, x_stride, u_stride, rows, eps, rate,
-    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, PER_GROUP: tl.constexpr, PARTS: tl.constexpr,
-    SILU_U: tl.constexpr, ACTIVATION: tl.constexpr, CONCAT_U: tl.constexpr, CONCAT_X: tl.constexpr,
+    form, parameters, x_ptr, u_ptr, x_stride, u_stride, rows, y, moments,
     BLOCK_R: tl.constexpr, BLOCK_W: tl.constexpr,
 ):
     row = program_range(0, BLOCK_R)[:, None]
-    in_row = (tl.arange(0, BLOCK_W) < WIDTH)[None, :]
-    column = (tl.program_id(1) * WIDTH + tl.arange(0, BLOCK_W))[None, :]
+    in_row = (tl.arange(0, BLOCK_W) < form.WIDTH)[None, :]
+    column = (tl.program_id(1) * form.WIDTH + tl.arange(0, BLOCK_W))[None, :]
     mask = (row < rows) & in_row
     x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
-    weight = _load_affine(weight_ptr, column, in_row, 1.0, PER_GROUP)
-    bias = _load_affine(bias_ptr, column, in_row, 0.0, PER_GROUP)
-    standard, _ = _normalize(x, mask, eps, WIDTH)
-    normed = standard * weight + bias
-    if u_ptr is None:
-        tl.store(y + row * COLUMNS + column, normed, mask)
-    else:
+    if u_ptr is not None:
         u = tl.load(u_ptr + row * u_stride + column, mask, other=0.0).to(tl.float32)
-        u, _u_slope = _activate(u, SILU_U)
-        gate, _slope = _activate(u, ACTIVATION)
-        first = row * COLUMNS + tl.program_id(1) * WIDTH
-        keep_u, keep_x, keep_product = _dropout_factors(seed, rate, first, BLOCK_W)
-        _store_y(
-            y + row * (PARTS * COLUMNS) + column, mask, x, u, normed, gate * normed,
-            keep_u, keep_x, keep_product, COLUMNS, CONCAT_U, CONCAT_X,
-        )
+    weight = _load_affine(parameters.weight, column, in_row, 1.0, form.PER_GROUP)
+    bias = _load_affine(parameters.bias, column, in_row, 0.0, form.PER_GROUP)
+    standard, mean, inverse_deviation = _normalize(x, row < rows, in_row, form, parameters)
+    normed = standard * weight + bias
+    if y is None:
+        at = moments + 2 * (row * tl.num_programs(1) + tl.program_id(1))
+        tl.store(at, mean, row < rows)
+        tl.store(at + 1, inverse_deviation, row < rows)
+    elif u_ptr is None:
+        tl.store(y + row * form.COLUMNS + column, normed, mask)
+    else:
+        u = activate(u, form.SILU_U, form.FAST)[0]
+        gate = activate(u, form.ACTIVATION, form.FAST)[0]
+        kept = _dropout_factors(parameters, form, row, x)
+        in_y = row * (form.PARTS * form.COLUMNS) + column
+        _store_y(y + in_y, mask, form, x, u, normed, gate, kept)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward_kernel(
-    x_ptr, u_ptr, weight_ptr, bias_ptr, seed, grad_y, bypass, y, grad_x, grad_u, partial_sums,
-    x_stride, u_stride, rows, eps, rate, GRAD_U_ROW: tl.constexpr,
-    COLUMNS: tl.constexpr, WIDTH: tl.constexpr, PER_GROUP: tl.constexpr, PARTS: tl.constexpr,
-    SILU_U: tl.constexpr, ACTIVATION: tl.constexpr, CONCAT_U: tl.constexpr, CONCAT_X: tl.constexpr,
-    BLOCK_R: tl.constexpr, BLOCK_W: tl.constexpr,
+    form, parameters, x_ptr, u_ptr, x_stride, u_stride, rows, grad_y, bypass, y, grad_x, grad_u,
+    partial_sums, GRAD_U_ROW: tl.constexpr, ONES: tl.constexpr, BLOCK_R: tl.constexpr,
+    BLOCK_W: tl.constexpr, STAGES: tl.constexpr,
 ):
-    in_row = (tl.arange(0, BLOCK_W) < WIDTH)[None, :]
-    column = (tl.program_id(1) * WIDTH + tl.arange(0, BLOCK_W))[None, :]
-    weight = _load_affine(weight_ptr, column, in_row, 1.0, PER_GROUP)
-    bias = _load_affine(bias_ptr, column, in_row, 0.0, PER_GROUP)
+    COLUMNS: tl.constexpr = form.COLUMNS
+    in_row = (tl.arange(0, BLOCK_W) < form.WIDTH)[None, :]
+    column = (tl.program_id(1) * form.WIDTH + tl.arange(0, BLOCK_W))[None, :]
+    weight = _load_affine(parameters.weight, column, in_row, 1.0, form.PER_GROUP)
+    bias = _load_affine(parameters.bias, column, in_row, 0.0, form.PER_GROUP)
     grad_weight = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
     grad_bias = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
 
-    for tile in range(tl.program_id(0), (rows + BLOCK_R - 1) // BLOCK_R, tl.num_programs(0)):
+    tiles = (rows + BLOCK_R - 1) // BLOCK_R
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         row = block_range(tl.cast(tile, tl.int64) * BLOCK_R, BLOCK_R)[:, None]
         mask = (row < rows) & in_row
-        element, in_y = row * COLUMNS + column, row * (PARTS * COLUMNS) + column
+        element, in_y = row * COLUMNS + column, row * (form.PARTS * COLUMNS) + column
+        # All loads come first. The compiler would not move one past a store.
         x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
-        d_normed = tl.load(grad_y + in_y + (PARTS - 1) * COLUMNS, mask, other=0.0).to(tl.float32)
-        standard, inverse_deviation = _normalize(x, mask, eps, WIDTH)
-        normed = standard * weight + bias
+        d_parts = ()
+        for n in tl.static_range(form.PARTS):
+            d_parts += (tl.load(grad_y + in_y + n * COLUMNS, mask, other=0.0).to(tl.float32),)
+        if u_ptr is not None:
+            u = tl.load(u_ptr + row * u_stride + column, mask, other=0.0).to(tl.float32)
         d_x = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
+        if bypass is not None:
+            d_x = tl.load(bypass + element, mask, other=0.0).to(tl.float32)
+
+        standard, _, inverse_deviation = _normalize(x, row < rows, in_row, form, parameters)
+        normed, d_normed = standard * weight + bias, d_parts[form.PARTS - 1]
         if u_ptr is None:
             if y is not None:
-                tl.store(y + in_y, normed, mask)
+                tl.store(y + in_y + row * ONES, normed, mask)
+            if ONES:
+                beside = COLUMNS + tl.arange(0, ONES)[None, :]
+                tl.store(y + row * (COLUMNS + ONES) + beside, 1.0, row < rows)
         else:
-            u = tl.load(u_ptr + row * u_stride + column, mask, other=0.0).to(tl.float32)
-            u, u_slope = _activate(u, SILU_U)
-            gate, slope = _activate(u, ACTIVATION)
-            first = row * COLUMNS + tl.program_id(1) * WIDTH
-            keep_u, keep_x, keep_product = _dropout_factors(seed, rate, first, BLOCK_W)
-            _store_y(
-                y + in_y, mask, x, u, normed, gate * normed,
-                keep_u, keep_x, keep_product, COLUMNS, CONCAT_U, CONCAT_X,
-            )
-            d_u = d_normed * keep_product * normed * slope
-            d_normed *= keep_product * gate
-            if CONCAT_U:
-                d_u += tl.load(grad_y + in_y, mask, other=0.0) * keep_u
+            u, u_slope = activate(u, form.SILU_U, form.FAST)
+            gate, slope = activate(u, form.ACTIVATION, form.FAST)
+            kept = _dropout_factors(parameters, form, row, x)
+            _store_y(y + in_y, mask, form, x, u, normed, gate, kept)
+            d_u = d_normed * kept[2] * normed * slope
+            d_normed = d_normed * kept[2] * gate
+            if form.CONCAT_U:
+                d_u += d_parts[0] * kept[0]
             tl.store(grad_u + row * GRAD_U_ROW + column, d_u * u_slope, mask)
-            if CONCAT_X == 1:
-                d_x = tl.load(grad_y + in_y + CONCAT_U * COLUMNS, mask, other=0.0) * keep_x
-            if CONCAT_X == 2:
-                d_normed += tl.load(grad_y + in_y + CONCAT_U * COLUMNS, mask, other=0.0) * keep_x
+            if form.CONCAT_X == 1:
+                d_x += d_parts[form.CONCAT_U] * kept[1]
+            if form.CONCAT_X == 2:
+                d_normed += d_parts[form.CONCAT_U] * kept[1]
 
-        if bypass is not None:
-            d_x += tl.load(bypass + element, mask, other=0.0)
         grad_weight += d_normed * standard
         grad_bias += d_normed
         d = d_normed * weight
-        centering = (tl.sum(d, 1)[:, None] + standard * tl.sum(d * standard, 1)[:, None]) / WIDTH
-        if WIDTH > 1:  # One column's is zero, but an FMA would leave a rounding over √eps.
-            d_x += (d - centering) * inverse_deviation
+        sums = tl.sum(d, 1)[:, None] + standard * tl.sum(d * standard, 1)[:, None]
+        if form.WIDTH > 1:  # One column's is zero, but an FMA would leave a rounding over √eps.
+            d_x += (d - sums / form.WIDTH) * inverse_deviation
         tl.store(grad_x + element, d_x, mask)
 
     if partial_sums is not None:
-        sums = partial_sums + tl.program_id(0).to(tl.int64) * (2 * COLUMNS) + column
-        tl.store(sums, tl.sum(grad_weight, 0)[None, :], in_row)
-        tl.store(sums + COLUMNS, tl.sum(grad_bias, 0)[None, :], in_row)
+        at = partial_sums + tl.program_id(0).to(tl.int64) * (2 * COLUMNS) + column
+        tl.store(at, tl.sum(grad_weight, 0)[None, :], in_row)
+        tl.store(at + COLUMNS, tl.sum(grad_bias, 0)[None, :], in_row)
 
 
 def _default(target: Target, width: int, **_: Any) -> Config:
@@ -226,64 +253,84 @@ class Norm:
     dropout: float = 0.0
     seed: Tensor | None = None
 
+    @property
+    def form(self) -> Form:
+        columns = int(self.x.shape[1])
+        return group(
+            Form, COLUMNS=columns, WIDTH=columns // self._groups,
+            PER_GROUP=self.groups is not None,
+            PARTS=1 + self.concat_u + (self.concat_x is not None), SILU_U=int(self.silu_u),
+            ACTIVATION=("none", "silu", "sigmoid").index(self.activation),
+            CONCAT_U=int(self.concat_u), CONCAT_X=(None, "raw", "normalized").index(self.concat_x),
+            FAST=uses_fast_tanh(self.x),
+        )
+
+    @property
+    def parameters(self) -> Parameters:
+        affine = packed(self.weight), packed(self.bias)
+        return Parameters(*affine, self.seed, varying(self.dropout), float(self.eps))
+
     def forward(self) -> Tensor:
-        inputs, scalars, c = self._arguments(_FORWARD)
-        y = self.x.new_empty(self.x.shape[0], c["PARTS"] * c["COLUMNS"])
-        grid = (ceil_div(self.x.shape[0], c["BLOCK_R"]), c["COLUMNS"] // c["WIDTH"])
-        launch(_norm_forward_kernel, grid, *inputs, y, *scalars, **c)
+        y = self.x.new_empty(self.x.shape[0], self.form.PARTS.value * int(self.x.shape[1]))
+        self._launch_forward(y, None)
         return y
 
+    def moments(self) -> Tensor:
+        """[rows, groups, 2]: each group's mean and inverse deviation."""
+        moments = self.x.new_empty(self.x.shape[0], self._groups, 2, dtype=torch.float32)
+        Norm(self.x, None, None, self.eps, self.groups)._launch_forward(None, moments)
+        return moments
+
     def backward(
-        self, grad_y: Tensor, *,
-        grad_u: Tensor | None = None, bypass: Tensor | None = None, wants_y: bool = True,
+        self, grad_y: Tensor, *, grad_u: Tensor | None = None, bypass: Tensor | None = None,
+        wants_y: bool = True, ones: int = 0,
     ) -> tuple[Any, Gradients]:
         """y again, and the gradients.
 
         u's goes into the first columns of `grad_u`, if that is given. `bypass` is added to x's.
+        Without u, `ones` columns of 1 follow y's. Their number is 0 or a power of two.
         """
-        inputs, scalars, c = self._arguments(_BACKWARD)
+        arguments, c = self._arguments(_BACKWARD)
         x, rows, programs = self.x, self.x.shape[0], _BACKWARD_PROGRAMS
         if isinstance(rows, int):
             programs = min(programs, ceil_div(rows, c["BLOCK_R"]))
-        y, grad_x = grad_y.new_empty(grad_y.shape) if wants_y else None, grad_y.new_empty(x.shape)
+        y = grad_y.new_empty(rows, grad_y.shape[1] + ones) if wants_y else None
+        grad_x = grad_y.new_empty(x.shape)
         if self.u is not None and grad_u is None:
             grad_u = grad_y.new_empty(x.shape)
         affine = self.weight is not None or self.bias is not None
-        partial = x.new_empty(programs, 2, c["COLUMNS"], dtype=torch.float32) if affine else None
+        partial = x.new_empty(programs, 2, x.shape[1], dtype=torch.float32) if affine else None
+        is_small = c["BLOCK_R"] * c["BLOCK_W"] * x.element_size() <= _PREFETCHED
         launch(
-            _norm_backward_kernel, (programs, c["COLUMNS"] // c["WIDTH"]),
-            *inputs, grad_y.contiguous(), packed(bypass), y, grad_x, grad_u, partial, *scalars,
-            GRAD_U_ROW=0 if grad_u is None else int(grad_u.shape[1]), **c,
+            _norm_backward_kernel, (programs, self._groups),
+            *arguments, grad_y.contiguous(), packed(bypass), y, grad_x, grad_u, partial,
+            GRAD_U_ROW=0 if grad_u is None else int(grad_u.shape[1]), ONES=ones,
+            STAGES=3 if is_small and self.u is not None else 1, **c,
         )
         if partial is None:
             return y, Gradients(grad_x, grad_u, None, None)
         sums = partial.sum(0)
         if self.groups is not None:
-            sums = sums.unflatten(1, (self.groups, c["WIDTH"])).sum(2)
+            sums = sums.unflatten(1, (self._groups, -1)).sum(2)
         return y, Gradients(grad_x, grad_u, sums[0], sums[1])
 
-    def _arguments(self, tunable: Tunable) -> tuple[Any, Any, dict[str, Any]]:
+    @property
+    def _groups(self) -> int:
+        return int(self.groups or 1)
+
+    def _launch_forward(self, y: Tensor | None, moments: Tensor | None) -> None:
+        arguments, c = self._arguments(_FORWARD)
+        grid = (ceil_div(self.x.shape[0], c["BLOCK_R"]), self._groups)
+        launch(_norm_forward_kernel, grid, *arguments, y, moments, **c)
+
+    def _arguments(self, tunable: Tunable) -> tuple[Any, dict[str, Any]]:
+        """Those that both kernels begin with, and their tile."""
         x, u = unit_stride(self.x), None if self.u is None else unit_stride(self.u)
-        columns = int(x.shape[1])
-        width = columns // int(self.groups or 1)
-        block_w = power_of_two(width, 2)
-        config = tunable.choose(
+        block_w = power_of_two(int(x.shape[1]) // self._groups, 2)
+        c = tunable.choose(
             targets.of(x.device), bytes=x.element_size(), width=block_w, gated=u is not None
         )
-        constants = {
-            "COLUMNS": columns,
-            "WIDTH": width,
-            "PER_GROUP": self.groups is not None,
-            "PARTS": 1 + self.concat_u + (self.concat_x is not None),
-            "SILU_U": int(self.silu_u),
-            "ACTIVATION": ("none", "silu", "sigmoid").index(self.activation),
-            "CONCAT_U": int(self.concat_u),
-            "CONCAT_X": (None, "raw", "normalized").index(self.concat_x),
-            "BLOCK_R": min(max(config["BLOCK_SIZE"] // block_w, 1), 64),
-            "BLOCK_W": block_w,
-            "num_warps": config["num_warps"],
-        }
-        inputs = x, u, packed(self.weight), packed(self.bias), self.seed
-        u_stride = 0 if u is None else u.stride(0)
-        scalars = x.stride(0), u_stride, x.shape[0], float(self.eps), varying(self.dropout)
-        return inputs, scalars, constants
+        block_r = min(max(c["BLOCK_SIZE"] // block_w, 1), 64)
+        strides = x.stride(0), 0 if u is None else u.stride(0)
+        tile = {"BLOCK_R": block_r, "BLOCK_W": block_w, "num_warps": c["num_warps"]}
+        return (self.form, self.parameters, x, u, *strides, x.shape[0]), tile

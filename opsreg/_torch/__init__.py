@@ -38,6 +38,10 @@ def tf32_enabled() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
+empty_on_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+"""Takes sizes, strides and a dtype."""
+
+
 def bare_allocator(like: torch.Tensor) -> Any:
     """What Inductor's code calls with sizes, strides and a dtype, if it can stand for `new_empty`.
 
@@ -47,7 +51,7 @@ def bare_allocator(like: torch.Tensor) -> Any:
         return None
     guards: Any = torch._C._dynamo.guards
     if like.is_cuda and like.device.index == torch.cuda.current_device():
-        return guards._empty_strided_cuda
+        return empty_on_gpu
     return guards._empty_strided_cpu if like.is_cpu else None
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from opsreg import _torch
 from opsreg.launching import replay
 from opsreg.launching.launches import Launch, read_by
 from opsreg.launching.recording import is_recording
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def build_ahead(launcher: Callable[..., Any], *args: Any) -> None:
@@ -19,6 +21,13 @@ def build_ahead(launcher: Callable[..., Any], *args: Any) -> None:
     if not (_torch.tracer_active() or is_recording() or replay.is_suspended()):
         with read_by(_build):
             launcher(*args)
+
+
+def either(is_first: bool, first: F, second: F, *args: Any) -> F:
+    """One of two launchers. The other's kernels are built, as it would launch them on `args`."""
+    chosen, other = (first, second) if is_first else (second, first)
+    build_ahead(other, *args)
+    return chosen
 
 
 def _build(launch: Launch) -> None:

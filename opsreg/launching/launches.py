@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opsreg import _triton
+from opsreg import _torch, _triton
 from opsreg._torch import patches
 from opsreg._triton import triton
 
@@ -127,9 +127,14 @@ def read_by(reader: Reader | None) -> Iterator[None]:
 
 def with_scratch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls it with an allocator for TMA descriptors, and leaves the user's own alone."""
+    return scratch_context().run(function, *args, **kwargs)
 
-    def run() -> Any:
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
-        return function(*args, **kwargs)
 
-    return contextvars.copy_context().run(run)
+def scratch_context() -> contextvars.Context:
+    context = contextvars.copy_context()
+    context.run(triton.set_allocator, _allocate)
+    return context
+
+
+def _allocate(size: int, *_: Any) -> torch.Tensor:
+    return _torch.empty_on_gpu((size,), (1,), torch.int8)

@@ -12,10 +12,11 @@ from opsreg.errors import ArgumentError
 from opsreg.nn.layer import PagedPast
 from opsreg.nn.ranker import ANY_ID, HSTURanker, rows_of
 from opsreg.ops.jagged.rows import locate, take
-from opsreg.ops.paged.rows import slots_of
+from opsreg.ops.paged.rows import put, slots_of
 
 FORMAT = 1
 """Of the scorer's arguments, which stored packages hold."""
+_EXAMPLE_TIMES = 10**6
 
 
 class Limits(NamedTuple):
@@ -49,25 +50,32 @@ class CachedScorer(nn.Module):
         context_ids: Tensor | None = None,
         context_lengths: Tensor | None = None,
         whole_context_lengths: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        candidate_timestamps: Tensor | None = None,
+        time_cache: Tensor | None = None,
     ) -> Tensor:
         """The ranker's logits, without dropout, from the ids of only the tokens not yet cached.
 
-        Those tokens' keys and values are written to whatever pages the table lists for them.
+        Those tokens' keys, values and times are written to whatever pages the table lists for them.
         """
         ranker = self.ranker
         batch = ranker._embed(
             item_ids, action_ids, lengths, candidate_ids, num_candidates,
-            context_ids, context_lengths, starts=cached_lengths, frozen=True,
+            context_ids, context_lengths, None, timestamps, candidate_timestamps,
+            starts=cached_lengths, frozen=True,
         )  # fmt: skip
         x, offsets = batch.x, batch.offsets
         sequence, position, owned = locate(offsets, x.shape[0])
         is_past = position < take(offsets.diff() - num_candidates, sequence, owned)
         slots = slots_of(keys[0], page_table, offsets, x.shape[0], cached_lengths)
         slots = torch.where(is_past, slots, -1)
+        if time_cache is not None and batch.timestamps is not None:
+            put(time_cache, slots, batch.timestamps)
         for layer, k, v in zip(ranker.stack._each(), keys, values, strict=True):
             x, _, _ = layer._run(
                 x, offsets, past=PagedPast(k, v, page_table, cached_lengths, slots), training=False,
                 max_len=ranker.max_len, num_targets=num_candidates,
+                timestamps=batch.timestamps, time_cache=time_cache,
                 context_lengths=None if ranker.disable_contextual_mask else whole_context_lengths,
             )  # fmt: skip
         return ranker._predict(x, batch)
@@ -83,22 +91,22 @@ class Layout:
     value_page: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    is_timed: bool
 
     @classmethod
     def of_ranker(cls, ranker: HSTURanker, page_size: int) -> Self:
         c, table = next(ranker.stack._each()).config, ranker.actions.weight
-        if c.time_buckets:
-            raise ArgumentError("the ranker has time_buckets, but is given no timestamps")
         rows = map(rows_of, (ranker.items, ranker.actions, ranker.contexts))
         pages = (page_size, c.heads, c.qk_width), (page_size, c.heads, c.v_width)
         limits = Limits(FORMAT, ranker.max_len, c.context, *rows)
-        return cls(limits, len(ranker.stack.layers), *pages, table.dtype, table.device)
+        layers = len(ranker.stack.layers)
+        return cls(limits, layers, *pages, table.dtype, table.device, ranker._is_timed)
 
     @classmethod
     def of_manifest(cls, manifest: Mapping[str, Any]) -> Self:
-        keys, values, limits = (
+        keys, values, limits, times = (
             [x for x in manifest["inputs"] if x["name"].startswith(prefix)]
-            for prefix in ("keys_", "values_", "limits_")
+            for prefix in ("keys_", "values_", "limits_", "time_cache")
         )
         if not (keys and values and limits):
             raise ArgumentError("the package was not built from HSTUUserCache.example()")
@@ -111,7 +119,7 @@ class Layout:
         )
         return cls(
             Limits(*(x["value"] for x in limits)), len(keys), key_page, value_page,
-            getattr(torch, keys[0]["dtype"]), torch.device(keys[0]["device"]),
+            getattr(torch, keys[0]["dtype"]), torch.device(keys[0]["device"]), bool(times),
         )  # fmt: skip
 
     @property
@@ -130,6 +138,11 @@ class Layout:
                 tuple(torch.empty(pages, *page, **like) for _ in range(self.layers))
                 for page in (self.key_page, self.value_page)
             )
+
+    def time_cache(self, pages: int) -> Tensor | None:
+        with torch.inference_mode(False):
+            times = torch.zeros(pages, self.page_size, dtype=torch.int64, device=self.device)
+        return times if self.is_timed else None
 
     def example(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """A small request, and its `dynamic_shapes`."""
@@ -151,14 +164,23 @@ class Layout:
             end = 2**62 if rows == ANY_ID else rows
             return torch.randint(end, (users * each,), generator=generator), {0: dim}
 
-        events = Dim("events")
-        given = [(table, by_user), counts(2 * each)]
+        events, candidates, by_page = Dim("events"), Dim("candidates"), {0: Dim("pages", min=1)}
+        given: list[tuple[Any, Any]] = [(table, by_user), counts(2 * each)]
         given += ids(limits.items, events), ids(limits.actions, events), counts(each)
-        given += ids(limits.items, Dim("candidates")), counts(each)
+        given += ids(limits.items, candidates), counts(each)
         if limits.contexts:
             given += ids(limits.contexts, Dim("contexts")), counts(each), counts(each)
-        by_page = ({0: Dim("pages", min=1)},) * self.layers
+        if self.is_timed:
+            given += [] if limits.contexts else [(None, None)] * 3
+            given += ids(_EXAMPLE_TIMES, events), ids(_EXAMPLE_TIMES, candidates)
+            given.append((self.time_cache(users * used), by_page))
+        by_layer = (by_page,) * self.layers
         return (
-            (tuple(limits), keys, values, *(x.to(self.device) for x, _ in given)),
-            ((None,) * len(limits), by_page, by_page, *(shape for _, shape in given)),
+            (
+                tuple(limits),
+                keys,
+                values,
+                *(x if x is None else x.to(self.device) for x, _ in given),
+            ),
+            ((None,) * len(limits), by_layer, by_layer, *(shape for _, shape in given)),
         )

@@ -6,7 +6,8 @@ import numpy
 from torch import Tensor
 
 from opsreg.errors import ArgumentError
-from opsreg.nn.cached_scorer import Limits
+from opsreg.nn.cached_scorer import Layout, Limits
+from opsreg.nn.inputs import check_times
 from opsreg.nn.ranker import ANY_ID
 from opsreg.ops.expect import INTEGERS, Shapes
 
@@ -20,13 +21,15 @@ class History(NamedTuple):
     context: Ids
     events: Ids
     """Each event's item, then its action: an id for each token."""
+    times: Ids
+    """One for each event, or none if the ranker has no time bias."""
 
     @property
     def tokens(self) -> int:
         return len(self.context) + len(self.events)
 
     def copy(self) -> "History":
-        return History(self.context.copy(), self.events.copy())
+        return History(self.context.copy(), self.events.copy(), self.times.copy())
 
     def shared_with(self, other: "History", context: int) -> "History":
         """The leading part whose keys and values are the same in both.
@@ -35,22 +38,26 @@ class History(NamedTuple):
         """
         length = min(len(self.events), len(other.events))
         differs = self.events[:length] != other.events[:length]
+        if len(self.times):
+            differs[::2] |= self.times[: length // 2] != other.times[: length // 2]
         if length and differs[first := int(differs.argmax())]:
             length = first // 2 * 2
         events = self.events[:length]
         if context or len(self.context) or len(other.context):
             same = len(events) == len(self.events) == len(other.events)
             return self if same and numpy.array_equal(self.context, other.context) else NOTHING
-        return History(NO_IDS, events)
+        return History(NO_IDS, events, self.times[: length // 2])
 
 
-NOTHING = History(NO_IDS, NO_IDS)
+NOTHING = History(NO_IDS, NO_IDS, NO_IDS)
 
 _AXES = {
     **dict.fromkeys(("user_ids", "lengths", "num_candidates", "context_lengths"), "batch"),
-    **{"item_ids": "events", "action_ids": "events"},
-    **{"candidate_ids": "candidates", "context_ids": "contexts"},
+    **dict.fromkeys(("item_ids", "action_ids", "timestamps"), "events"),
+    **dict.fromkeys(("candidate_ids", "candidate_timestamps"), "candidates"),
+    "context_ids": "contexts",
 }
+_OPTIONAL = ("context_ids", "context_lengths", "timestamps", "candidate_timestamps")
 
 
 class Request(NamedTuple):
@@ -58,6 +65,7 @@ class Request(NamedTuple):
     histories: list[History]
     candidate_ids: Ids
     num_candidates: Ids
+    candidate_timestamps: Ids
 
     def ids(self) -> tuple[Ids, Ids]:
         """All its histories' items, and their contexts."""
@@ -68,14 +76,16 @@ class Request(NamedTuple):
     def histories_of(self, items: Ids, contexts: Ids) -> list[History]:
         """With these in place of `ids()`."""
         histories = [history.copy() for history in self.histories]
-        for context, events in histories:
+        for context, events, _ in histories:
             context[:], contexts = contexts[: len(context)], contexts[len(context) :]
             events[::2], items = items[: len(events) // 2], items[len(events) // 2 :]
         return histories
 
 
-def read_request(limits: Limits, **given: Tensor | None) -> Request:
+def read_request(layout: Layout, **given: Tensor | None) -> Request:
     """Raises for whatever the ranker would refuse."""
+    limits = layout.limits
+    check_times(layout.is_timed, given["timestamps"], given["candidate_timestamps"])
     if (given["context_ids"] is None) != (given["context_lengths"] is None):
         raise ArgumentError("context_ids and context_lengths must be given together")
     if given["context_ids"] is not None and not limits.contexts:
@@ -83,12 +93,12 @@ def read_request(limits: Limits, **given: Tensor | None) -> Request:
     shapes, ids = Shapes(), dict[str, Ids]()
     for name, x in given.items():
         if not isinstance(x, Tensor):
-            if x is None and name.startswith("context"):
+            if x is None and name in _OPTIONAL:
                 continue
             raise ArgumentError(f"{name} is of type {type(x).__name__}, but must be a Tensor")
         shapes.expect(name, x, _AXES[name], INTEGERS)
         ids[name] = x.cpu().long().numpy()
-    ids = {"context_ids": NO_IDS, "context_lengths": numpy.zeros_like(ids["lengths"])} | ids
+    ids = dict.fromkeys(_OPTIONAL, NO_IDS) | {"context_lengths": 0 * ids["lengths"]} | ids
     _check_values(limits, ids)
 
     def divided(values: Ids, lengths: Ids) -> list[Ids]:
@@ -97,8 +107,9 @@ def read_request(limits: Limits, **given: Tensor | None) -> Request:
 
     events = numpy.stack([ids["item_ids"], ids["action_ids"]], 1).ravel()
     contexts = divided(ids["context_ids"], ids["context_lengths"])
-    histories = list(map(History, contexts, divided(events, 2 * ids["lengths"])))
-    return Request(ids["user_ids"].tolist(), histories, ids["candidate_ids"], ids["num_candidates"])
+    times = divided(ids["timestamps"], ids["lengths"])
+    histories = list(map(History, contexts, divided(events, 2 * ids["lengths"]), times))
+    return Request(ids["user_ids"].tolist(), histories, *(ids[x] for x in Request._fields[2:]))
 
 
 def _check_values(limits: Limits, ids: dict[str, Ids]) -> None:

@@ -20,3 +20,11 @@ def check_lengths(name: str, lengths: Tensor, ids_name: str, ids: Tensor) -> Non
             raise ArgumentError(
                 f"{name} sums to {int(lengths.sum())}, but {ids_name} has {len(ids)}"
             )
+
+
+def check_times(is_timed: bool, of_events: Tensor | None, of_candidates: Tensor | None) -> None:
+    for name, times in ("timestamps", of_events), ("candidate_timestamps", of_candidates):
+        if is_timed and times is None:
+            raise ArgumentError(f"the ranker has time_buckets, but {name} is None")
+        if times is not None and not is_timed:
+            raise ArgumentError(f"{name} is given, but the ranker was built with time_buckets=0")

@@ -57,9 +57,7 @@ class PagedPast(NamedTuple):
     cached_lengths: Tensor
     slots: Tensor
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, time_bias: None, **options: Any
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, **options: Any) -> Tensor:
         # Reading only after the write lets the compiler keep the write in place.
         paged_write(self.key_cache, self.value_cache, k.detach(), v.detach(), self.slots)
         return hstu_paged_attention(q, k, v, offsets, *self[:4], **options)

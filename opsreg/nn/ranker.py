@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opsreg.errors import ArgumentError
 from opsreg.nn.config import HSTUConfig
 from opsreg.nn.embedding.tables import DynamicEmbedding
-from opsreg.nn.inputs import check_ids, check_lengths
+from opsreg.nn.inputs import check_ids, check_lengths, check_times
 from opsreg.nn.stack import HSTUStack
 from opsreg.ops import jagged_concat, jagged_offsets, jagged_split
 from opsreg.ops.expect import INTEGERS, Shapes, at_least, one_of, rate
@@ -30,6 +30,7 @@ class _Batch(NamedTuple):
     parts: tuple[Tensor, Tensor, int]
     """What `jagged_split` takes to part the past from the targets."""
     per_candidate: int
+    timestamps: Tensor | None
 
 
 class HSTURanker(nn.Module):
@@ -104,23 +105,28 @@ class HSTURanker(nn.Module):
         context_ids: Tensor | None = None,
         context_lengths: Tensor | None = None,
         candidate_actions: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        candidate_timestamps: Tensor | None = None,
     ) -> Tensor:
         """Float32 logits [C, tasks].
 
         `lengths`, `num_candidates` and `context_lengths`, each [B], divide the ids before them by
         user. `candidate_actions` [C] interleaves the candidates too, as NVIDIA's training does.
+        A time bias needs the `timestamps` of the events, and `candidate_timestamps` [C], which say
+        when each candidate is shown. Context tokens have the time 0.
         """
+        times = timestamps, candidate_timestamps
         self._check(
             item_ids, action_ids, lengths, candidate_ids, num_candidates,
-            context_ids, context_lengths, candidate_actions,
+            context_ids, context_lengths, candidate_actions, *times,
         )  # fmt: skip
         batch = self._embed(
             item_ids, action_ids, lengths, candidate_ids, num_candidates,
-            context_ids, context_lengths, candidate_actions,
+            context_ids, context_lengths, candidate_actions, *times,
         )  # fmt: skip
         x = self.stack(
             F.dropout(batch.x, self.input_dropout, self.training), batch.offsets,
-            max_len=self.max_len, num_targets=batch.num_targets,
+            max_len=self.max_len, num_targets=batch.num_targets, timestamps=batch.timestamps,
             context_lengths=None if self.disable_contextual_mask else context_lengths,
         )  # fmt: skip
         return self._predict(x, batch)
@@ -139,6 +145,10 @@ class HSTURanker(nn.Module):
         bits = (labels[:, None] >> torch.arange(logits.shape[1], device=labels.device)) & 1
         return F.binary_cross_entropy_with_logits(logits, bits.to(logits.dtype))
 
+    @property
+    def _is_timed(self) -> bool:
+        return next(self.stack._each()).config.time_buckets > 0
+
     def _embed(
         self,
         item_ids: Tensor,
@@ -149,16 +159,22 @@ class HSTURanker(nn.Module):
         context_ids: Tensor | None,
         context_lengths: Tensor | None,
         candidate_actions: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        candidate_timestamps: Tensor | None = None,
         starts: Tensor | None = None,
         frozen: bool = False,
     ) -> _Batch:
         """`starts` [B] counts the tokens that come before each user's given ones."""
         past = self._tokens(item_ids, action_ids, frozen)
         past_offsets = jagged_offsets(2 * lengths, total=past.shape[0])
+        times = None if timestamps is None else timestamps.long().repeat_interleave(2)
         if self.contexts is not None and context_ids is not None and context_lengths is not None:
             context_offsets = jagged_offsets(context_lengths, total=context_ids.shape[0])
             context = self.context_mlp(_read(self.contexts, context_ids, frozen))
             past = jagged_concat(context, past, context_offsets, past_offsets)
+            if times is not None:
+                untimed = times.new_zeros(context_ids.shape)
+                times = jagged_concat(untimed, times, context_offsets, past_offsets)
             past_offsets = past_offsets + context_offsets
 
         per_candidate = 1 if candidate_actions is None else 2
@@ -166,6 +182,9 @@ class HSTURanker(nn.Module):
         targets = self._tokens(candidate_ids, candidate_actions, frozen)
         target_offsets = jagged_offsets(num_targets, total=targets.shape[0])
         x = jagged_concat(past, targets, past_offsets, target_offsets)
+        if times is not None and candidate_timestamps is not None:
+            shown = candidate_timestamps.long().repeat_interleave(per_candidate)
+            times = jagged_concat(times, shown, past_offsets, target_offsets)
         offsets = past_offsets + target_offsets
         if self.positions is not None:
             sequence, i, owned = locate(offsets, x.shape[0])
@@ -175,7 +194,7 @@ class HSTURanker(nn.Module):
             row = row.clamp(0, self.positions.num_embeddings - 1)
             x = x * x.shape[1] ** 0.5 + self.positions(row)
         parts = past_offsets, target_offsets, past.shape[0]
-        return _Batch(x, offsets, num_targets, parts, per_candidate)
+        return _Batch(x, offsets, num_targets, parts, per_candidate, times)
 
     def _predict(self, x: Tensor, batch: _Batch) -> Tensor:
         _, targets = jagged_split(x, *batch.parts)
@@ -197,7 +216,10 @@ class HSTURanker(nn.Module):
         context_ids: Tensor | None,
         context_lengths: Tensor | None,
         candidate_actions: Tensor | None,
+        timestamps: Tensor | None,
+        candidate_timestamps: Tensor | None,
     ) -> None:
+        check_times(self._is_timed, timestamps, candidate_timestamps)
         if (context_ids is None) != (context_lengths is None):
             raise ArgumentError("context_ids and context_lengths must be given together")
         if context_ids is not None and self.contexts is None:
@@ -213,6 +235,8 @@ class HSTURanker(nn.Module):
             shapes.expect(name, ids, axis, INTEGERS)
             if (rows := rows_of(table)) != ANY_ID:
                 check_ids(name, ids, rows)
+        shapes.expect("timestamps", timestamps, "events", INTEGERS)
+        shapes.expect("candidate_timestamps", candidate_timestamps, "candidates", INTEGERS)
         for name, counts, ids_name, ids in (
             ("lengths", lengths, "item_ids", item_ids),
             ("num_candidates", num_candidates, "candidate_ids", candidate_ids),

@@ -32,8 +32,8 @@ class _Package(Protocol):
 class HSTUUserCache:
     """Gives an `HSTURanker`'s logits, computing only the tokens that it does not hold.
 
-    A request brings each user's whole history. That is compared with the ids behind the user's
-    pages, so no miss, eviction or edit can change a result. Threads may share a cache.
+    A request brings each user's whole history. That is compared with the ids and times behind the
+    user's pages, so no miss, eviction or edit can change a result. Threads may share a cache.
 
     Args:
         model: the ranker, or the loaded package of `example()`.
@@ -62,6 +62,7 @@ class HSTUUserCache:
         if page_size not in (None, own := self._layout.page_size):
             raise ArgumentError(f"page_size is {page_size}, but the package was built for {own}")
         self._pool, self._caches = PagePool(pages, own), self._layout.caches(pages)
+        self._times = self._layout.time_cache(pages)
         self._held: dict[Any, History] = {}
         self._lock, self._stream = threading.RLock(), None
         self._version: Any = None
@@ -78,12 +79,16 @@ class HSTUUserCache:
         num_candidates: Tensor,
         context_ids: Tensor | None = None,
         context_lengths: Tensor | None = None,
+        *,
+        timestamps: Tensor | None = None,
+        candidate_timestamps: Tensor | None = None,
     ) -> Tensor:
         """`user_ids` [B], then the ranker's arguments. All are read on the host."""
         request = read_request(
-            self._layout.limits, user_ids=user_ids, item_ids=item_ids, action_ids=action_ids,
+            self._layout, user_ids=user_ids, item_ids=item_ids, action_ids=action_ids,
             lengths=lengths, candidate_ids=candidate_ids, num_candidates=num_candidates,
             context_ids=context_ids, context_lengths=context_lengths,
+            timestamps=timestamps, candidate_timestamps=candidate_timestamps,
         )  # fmt: skip
         with self._lock, torch.no_grad(), _torch.autocast_disabled():
             self._follow_last_stream()
@@ -133,7 +138,10 @@ class HSTUUserCache:
                 if len(pages) * layout.page_size >= histories[b].tokens:
                     fitting[user] = histories[b]
 
-        inputs = _on_device([table, *self._new_tokens(request, cached)], layout.device)
+        inputs: list[Any] = _on_device([table, *self._new_tokens(request, cached)], layout.device)
+        if layout.is_timed:
+            no_context = [] if layout.limits.contexts else [None] * 3
+            inputs = [*inputs[:-2], *no_context, *inputs[-2:], self._times]
         logits = self.scorer(tuple(layout.limits), *self._caches, *inputs)
         self._held |= {user: whole.copy() for user, whole in fitting.items()}
         reused = sum(history.tokens for history in cached)
@@ -150,6 +158,9 @@ class HSTUUserCache:
         if self._layout.limits.contexts:
             inputs += _joined([whole.context[len(old.context) :] for whole, old in pairs])
             inputs.append(_counts(len(whole.context) for whole, _ in pairs))
+        if self._layout.is_timed:
+            inputs.append(_joined([whole.times[len(old.times) :] for whole, old in pairs])[0])
+            inputs.append(request.candidate_timestamps)
         return inputs
 
     def _follow_last_stream(self) -> None:

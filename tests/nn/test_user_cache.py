@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -19,6 +20,8 @@ MODELS = {
     "windowed": (HSTUConfig.meta_production(**SIZES, window=5, relative_positions=9), {}),
     "contexts": (HSTUConfig.nvidia(**SIZES, window=7), {"contexts": 4, "positions": 60}),
     "fixed context": (HSTUConfig.meta_production(**SIZES, context=3), {}),
+    "timed": (HSTUConfig.meta_research(**SIZES), {}),
+    "timed contexts": (HSTUConfig.meta_research(**SIZES), {"contexts": 4}),
 }
 
 
@@ -36,10 +39,21 @@ def request(histories, candidates, contexts=None):
     return events // 3, events % 3, lengths, *joined(candidates), *more
 
 
-def assert_as_full_pass(cache, model, users, args):
-    got = cache(torch.tensor(users), *args)
+def assert_as_full_pass(cache, model, users, args, **times):
+    got = cache(torch.tensor(users), *args, **times)
+    args, times = [x.to(got.device) for x in args], {n: x.to(got.device) for n, x in times.items()}
     with torch.no_grad(), opsreg.pin("reference"):
-        torch.testing.assert_close(got, model(*(x.to(got.device) for x in args)))
+        torch.testing.assert_close(got, model(*args, **times))
+
+
+def times_of(name, args):
+    """An event's follows from its place, except that now and then one is corrected."""
+    if "timed" not in name:
+        return {}
+    places = torch.cat([torch.arange(n) for n in args[2]])
+    corrections = 10**4 * (torch.rand(len(places)) < 0.02)
+    now = torch.randint(10**6, args[3].shape)
+    return {"timestamps": 10**9 + places**4 + corrections, "candidate_timestamps": 10**9 + now}
 
 
 def traffic(seed, rounds, with_contexts=False):
@@ -64,19 +78,59 @@ def traffic(seed, rounds, with_contexts=False):
 def test_any_traffic_gets_the_full_pass_scores(device, name, pages, page_size):
     model = ranker(name, device)
     cache = HSTUUserCache(model, pages=pages, page_size=page_size)
-    for users, args in traffic(pages, 30, name == "contexts"):
-        assert_as_full_pass(cache, model, users, args)
+    for users, args in traffic(pages, 30, "contexts" in name):
+        assert_as_full_pass(cache, model, users, args, **times_of(name, args))
     assert cache.reused_tokens > 0
 
 
-def test_the_kernels_read_pages_in_place(device, on_kernels):
-    model = ranker("nvidia", device)
+@pytest.mark.parametrize("name", ["nvidia", "timed"])
+def test_the_kernels_read_pages_in_place(device, on_kernels, name):
+    model = ranker(name, device)
     cache = HSTUUserCache(model, pages=12, page_size=5)
     with on_kernels() as launches:
         for users, args in traffic(1, 4):
-            assert_as_full_pass(cache, model, users, args)
+            assert_as_full_pass(cache, model, users, args, **times_of(name, args))
     read = filter(None, (launch.arguments.get("k_cache") for launch in launches))
     assert {x.start.data_ptr() for x in read} == {x.data_ptr() for x in cache._caches[0]}
+    assert cache.reused_tokens > 0
+
+
+def test_a_corrected_time_recomputes_the_events_from_there_on(device):
+    model, args = ranker("timed", device), request([[1, 2, 3, 4]], [[5]])
+    cache, logits = HSTUUserCache(model, pages=4, page_size=4), []
+    for times in [1, 20, 300, 4000], [1, 20, 3999, 4000]:
+        given = {"timestamps": torch.tensor(times), "candidate_timestamps": torch.tensor([4001])}
+        logits.append(cache(torch.tensor([7]), *args, **given))
+    assert (cache.reused_tokens, cache.computed_tokens) == (4, 12)
+    assert not torch.equal(*logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "message"),
+    [
+        ("timed", {}, "has time_buckets, but timestamps is None"),
+        ("timed", {"timestamps": [1]}, "has time_buckets, but candidate_timestamps is None"),
+        ("timed", {"timestamps": [1, 2], "candidate_timestamps": [3]}, "timestamps has shape"),
+        ("nvidia", {"timestamps": [1]}, "timestamps is given, but .* time_buckets=0"),
+    ],
+)
+def test_times_that_do_not_fit_the_ranker_are_named(name, given, message):
+    model, args = ranker(name, "cpu"), request([[1]], [[5]])
+    given = {key: torch.tensor(x) for key, x in given.items()}
+    for run in model, partial(HSTUUserCache(model, pages=1), torch.tensor([7])):
+        with pytest.raises(opsreg.ArgumentError, match=message):
+            run(*args, **given)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["timed", "timed contexts"])
+def test_a_scorer_with_a_time_bias_is_packaged(device, name, tmp_path):
+    model = ranker(name, device)
+    scorer, args, shapes = HSTUUserCache(model, pages=1, page_size=4).example()
+    opsreg.export.package(scorer, args, tmp_path / "scorer.pt2", dynamic_shapes=shapes)
+    cache = HSTUUserCache(opsreg.export.load(tmp_path / "scorer.pt2"), pages=40)
+    for users, args in traffic(2, 12, "contexts" in name):
+        assert_as_full_pass(cache, model, users, args, **times_of(name, args))
     assert cache.reused_tokens > 0
 
 

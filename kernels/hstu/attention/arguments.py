@@ -2,7 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from opsreg._triton import tl
+from opsreg.kernels.hstu.attention.problem import Problem
+from opsreg.launching import group
 
 
 class Rows(NamedTuple):
@@ -37,6 +41,7 @@ class Bias(NamedTuple):
     edges: Any
     q_times: Any
     k_times: Any
+    time_cache: Any
     POSITIONS: tl.constexpr
     BUCKETS: tl.constexpr
 
@@ -57,3 +62,34 @@ class SmallGradients(NamedTuple):
     scale: Any
     positions: Any
     times: Any
+
+
+class Projection(NamedTuple):
+    """One buffer [T, u + v + q + k columns] that takes dq, dk and dv."""
+
+    grad: Tensor
+    before_silu: Tensor | None
+    """If q, k and v went through SiLU, its input, in the same layout."""
+
+
+def output(x: Tensor) -> Output:
+    return group(Output, x, None, int(x.shape[1]) * int(x.shape[2]), 0)
+
+
+def gradient_outputs(
+    p: Problem, needs_grad: tuple[str, ...], into: Projection | None
+) -> tuple[dict[str, Any], Any, Any, Any]:
+    """New gradients by name, and where dq, dk and dv go, or None if their kernel need not run.
+
+    In a projection dv has no `start` of its own, as a compiled kernel may write a buffer only once.
+    """
+    if into is not None:
+        ha, hv = (int(x.shape[1]) * int(x.shape[2]) for x in (p.q, p.v))
+        row = 2 * (hv + ha)
+        grad_q, grad_k = (group(Output, *into, row, at) for at in (2 * hv, row - ha))
+        return {}, grad_q, grad_k, group(Output, None, None, row, hv)
+    of_keys = {"k", "v"} & {*needs_grad}
+    names = ("q" if {*needs_grad} - of_keys else "") + ("kv" if of_keys else "")
+    grads = {name: getattr(p, name).new_empty(getattr(p, name).shape) for name in names}
+    grad_q, grad_k, grad_v = (output(grads[name]) if name in grads else None for name in "qkv")
+    return grads, grad_q, grad_k, grad_v

@@ -34,6 +34,16 @@ def load_times(times, start, index, count):
 
 
 @triton.jit
+def paged_times(bias, table, pages, k_start, j, past, length, PAGE: tl.constexpr):
+    """Of the keys `j`, whose first `past` lie in the pages that `table` lists."""
+    page = tl.load(table + j // PAGE, j < past, other=-1).to(tl.int64)
+    exists = (page >= 0) & (page < pages)
+    cached = tl.load(bias.time_cache + page * PAGE + j % PAGE, exists, other=0)
+    own = tl.load(bias.k_times + k_start + (j - past), (j >= past) & (j < length), other=0)
+    return tl.where(j < past, cached.to(tl.int64), own.to(tl.int64))
+
+
+@triton.jit
 def _gather(table, index, FAST: tl.constexpr):
     """For `tl.load` Triton would move the tile out of the products' layout and back."""
     if FAST:

@@ -11,9 +11,16 @@ making descriptors pays only in a persistent kernel, as `hopper` is.
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import half_silu_gradient, silu_of_half
 from opsreg.kernels.hstu.attention.arguments import Output
-from opsreg.kernels.hstu.attention.bias import add_by_bucket, add_by_position, half_bias, load_times
+from opsreg.kernels.hstu.attention.bias import (
+    add_by_bucket,
+    add_by_position,
+    half_bias,
+    load_times,
+    paged_times,
+)
 from opsreg.kernels.hstu.attention.mask import (
     CLEAR,
+    HIDDEN,
     IN_PAGES,
     MASKED,
     WHOLE,
@@ -28,9 +35,6 @@ from opsreg.kernels.paged.pages import head_of, list_pages, load_rows, locate
 from opsreg.kernels.pieces import add_product, load_pieces, row_products, zero_pieces
 from opsreg.kernels.splitting import share_of
 from opsreg.launching import grouped
-
-_HIDDEN = tl.constexpr(-1024.0)
-"""A half score at which SiLU and its derivative are exactly 0, by either formula."""
 
 
 @triton.jit
@@ -183,7 +187,12 @@ def attention_query_kernel(
                 located = locate(listed, start, page_table.pages, k_cache.PAGE, BLOCK_N)
             gap = 0
             if bias.times is not None:
-                gap = q_time[:, None] - load_times(bias.k_times, k_start, j, length)[None, :]
+                if page_table is None:
+                    k_time = load_times(bias.k_times, k_start, j, length)
+                else:
+                    pages = page_table.pages
+                    k_time = paged_times(bias, table, pages, k_start, j, past, length, k_cache.PAGE)
+                gap = q_time[:, None] - k_time[None, :]
             added, bucket = half_bias(bias, j[None, :] - i, gap, form.FAST)
 
             sums, d_bias = (), 0.0
@@ -206,7 +215,7 @@ def attention_query_kernel(
                 h = _half_scores(q[n], k, half_alpha, added, bias, form.TF32)
                 if PART > CLEAR:
                     if masked:
-                        h = tl.where(sees(i, j[None, :], sequence, form.GROUP), h, _HIDDEN)
+                        h = tl.where(sees(i, j[None, :], sequence, form.GROUP), h, HIDDEN)
                 weight, _slope = silu_of_half(h, form.FAST)
                 if grad_rows is None:
                     sums += (add_product(acc[n], weight, v, form.TF32),)
@@ -283,7 +292,7 @@ def attention_key_kernel(
                 h = _half_scores(k[n], q, half_alpha, added, bias, form.TF32)
                 if PART != CLEAR:
                     if masked:
-                        h = tl.where(is_seen(j[:, None], i, sequence, form.GROUP), h, _HIDDEN)
+                        h = tl.where(is_seen(j[:, None], i, sequence, form.GROUP), h, HIDDEN)
                 weight, _slope = silu_of_half(h, form.FAST)
                 d_h = half_silu_gradient(h, row_products(v[n], grad, form.TF32), form.FAST)
                 if scale is not None:

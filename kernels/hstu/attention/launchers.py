@@ -1,23 +1,30 @@
-"""Launches the attention kernels."""
+"""Launches the Triton kernels."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsreg import _torch, targets
+from opsreg import targets
 from opsreg.kernels import pieces
-from opsreg.kernels.hstu.attention import hopper, tiles
-from opsreg.kernels.hstu.attention.arguments import Bias, Form, Output, Rows, SmallGradients
+from opsreg.kernels.hstu.attention import tiles
+from opsreg.kernels.hstu.attention.arguments import (
+    Bias,
+    Form,
+    Output,
+    Projection,
+    Rows,
+    SmallGradients,
+    gradient_outputs,
+    output,
+)
 from opsreg.kernels.hstu.attention.bias import COPIES, bucket_edges
 from opsreg.kernels.hstu.attention.mask import group_size
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.schedule import schedule_tiles
 from opsreg.kernels.launch import (
-    describable,
     hint,
-    multiprocessors,
     packed,
     precision,
     unit_stride,
@@ -27,19 +34,11 @@ from opsreg.kernels.launch import (
 from opsreg.kernels.paged.pages import cache_of, table_of
 from opsreg.kernels.splitting import UNSPLIT, Splits, join, split_keys
 from opsreg.kernels.tables import Tunable
-from opsreg.launching import build_ahead, group, launch
+from opsreg.launching import group, launch
 
-_SHORT, _FEW_QUERIES, _LONG_WALK, _MANY_QUERIES = 512, 2**15, 2048, 2**17
+_LONG_WALK, _MANY_QUERIES = 2048, 2**17
 _KEYS_WRITE, _QUERIES_WRITE = ("grad_k.start", "grad_v.start"), ("out.start", "small", "splits")
 """Torch's analysis would add the bias's tables, since a time bucket becomes an address."""
-
-
-class Projection(NamedTuple):
-    """One buffer [T, u + v + q + k columns] that takes dq, dk and dv."""
-
-    grad: Tensor
-    before_silu: Tensor | None
-    """If q, k and v went through SiLU, its input, in the same layout."""
 
 
 def forward(**arguments: Any) -> Tensor:
@@ -53,55 +52,25 @@ def backward(grad: Tensor, needs_grad: tuple[str, ...], **arguments: Any) -> dic
 def attend(p: Problem) -> Tensor:
     shared, out = _Shared(p, None), p.q.new_empty(p.q.shape[0], *p.v.shape[1:])
     if p.query_offsets is None:
-        shared.over_queries(tiles.FORWARD, _output(out, shared.hv))
+        shared.over_queries(tiles.FORWARD, output(out))
         return out
     batch = torch.sym_max(p.offsets.shape[0] - 1, 1)
     keys = p.k.shape[0] // batch + (0 if p.paged is None else p.paged.capacity)
     busy = torch.sym_max(p.q.shape[0] // 64, batch) * shared.heads
     splits = split_keys(out, busy, keys, programs_per_sm=3, softmax=False, most=32)
     tunable = tiles.FORWARD if p.paged is None else tiles.PAGED
-    shared.over_queries(tunable, _output(out, shared.hv), splits=splits)
+    shared.over_queries(tunable, output(out), splits=splits)
     return join(splits, out)
-
-
-def attend_on_hopper(p: Problem, *, always: bool) -> Tensor:
-    """Unless `always`, the Triton kernel takes the batches on which it is the faster."""
-    if always:
-        return _attend_in_gluon(p)
-    chosen, other = (attend, _attend_in_gluon) if _is_short(p) else (_attend_in_gluon, attend)
-    build_ahead(other, p)
-    return chosen(p)
-
-
-def _attend_in_gluon(p: Problem) -> Tensor:
-    heads, width, out = int(p.v.shape[1]), int(p.v.shape[2]), p.v.new_empty(p.v.shape)
-    schedule = schedule_tiles(p, hopper.BLOCK_M, hopper.BLOCK_N, of_keys=False)
-    items, is_windowed = schedule.shape[0] * heads, not _torch.is_known(p.window == 0)
-    work = group(
-        hopper.Work, schedule, items, p.window, p.full_tail, heads, group_size(p), is_windowed
-    )
-    launch(
-        hopper.attention_hopper_kernel, (torch.sym_min(items, multiprocessors(out.device)),),
-        work, hopper.Factors(varying(p.alpha), p.divisor, p.scale, _scale_stride(p)),
-        *(_rows(describable(x)) for x in (p.q, p.k, p.v)), _rows(out), width,
-        writes=["work", "out_rows"],
-    )
-    return out
 
 
 def gradients(
     p: Problem, grad: Tensor, needs_grad: tuple[str, ...], into: Projection | None = None
 ) -> dict[str, Any]:
     shared = _Shared(p, grad)
-    ha, hv = shared.ha, shared.hv
-    grads: dict[str, Any] = {}
-    if into is not None:
-        row = 2 * (hv + ha)
-        shared.over_keys(group(Output, *into, row, row - ha), _output(None, row, hv))
-    elif "k" in needs_grad or "v" in needs_grad:
-        grads["k"], grads["v"] = p.k.new_empty(p.k.shape), p.v.new_empty(p.v.shape)
-        shared.over_keys(_output(grads["k"], ha), _output(grads["v"], hv))
-    if into is None and set(needs_grad) <= {"k", "v"}:
+    grads, grad_q, grad_k, grad_v = gradient_outputs(p, needs_grad, into)
+    if grad_k is not None:
+        shared.over_keys(grad_k, grad_v)
+    if grad_q is None:
         return grads
 
     if "scale" in needs_grad:
@@ -111,11 +80,7 @@ def gradients(
         if table in needs_grad:
             grads[table] = p.q.new_zeros(*copies, getattr(p, table).shape[0], dtype=torch.float32)
     small = tuple(grads.get(name) for name in ("scale", "position_bias", "time_bias"))
-    if into is not None:
-        shared.over_queries(tiles.GRAD_Q, group(Output, *into, row, 2 * hv), small)
-    else:
-        grads["q"] = p.q.new_empty(p.q.shape)
-        shared.over_queries(tiles.GRAD_Q, _output(grads["q"], ha), small)
+    shared.over_queries(tiles.GRAD_Q, grad_q, small)
     if "scale" in needs_grad and p.scale is not None:
         grads["scale"] = grads["scale"].sum(1 if p.scale.ndim else (0, 1))
     if "time_bias" in needs_grad:
@@ -123,26 +88,8 @@ def gradients(
     return grads
 
 
-def _output(x: Tensor | None, row: int, at: int = 0) -> Output:
-    return group(Output, x, None, row, at)
-
-
 def _rows(x: Tensor) -> Rows:
     return Rows(x := unit_stride(x), *x.stride()[:2])
-
-
-def _scale_stride(p: Problem) -> Any:
-    return p.scale.stride(0) if p.scale is not None and p.scale.ndim else 0
-
-
-def _is_short(p: Problem) -> bool:
-    """Whether Hopper's tiles would be mostly empty, or too few to repay their descriptors.
-
-    An exported program's example says little of its requests, so there only the bound counts.
-    """
-    rows, batch = hint(p.k.shape[0]), hint(p.offsets.shape[0]) - 1
-    has_few_rows = rows * int(p.k.shape[1]) < _FEW_QUERIES or rows < hopper.BLOCK_M * batch
-    return hint(p.max_len) <= _SHORT or (has_few_rows and not _torch.exporting())
 
 
 def _is_long(p: Problem, heads: int) -> bool:
@@ -159,7 +106,7 @@ class _Shared:
 
     def __init__(self, p: Problem, grad: Tensor | None) -> None:
         heads, a, v = int(p.q.shape[1]), int(p.q.shape[2]), int(p.v.shape[2])
-        self.problem, self.heads, self.ha, self.hv = p, heads, heads * a, heads * v
+        self.problem, self.heads = p, heads
         self.target = targets.of(p.q.device)
         self.key: dict[str, Any] = {
             "precision": precision(p.q),
@@ -174,13 +121,13 @@ class _Shared:
         bias = group(
             Bias, packed(p.position_bias), packed(p.time_bias),
             None if p.time_bias is None else bucket_edges(p.time_bias),
-            packed(p.q_times), packed(p.timestamps),
+            packed(p.q_times), packed(p.timestamps), p.paged and packed(p.paged.times),
             POSITIONS=0 if p.position_bias is None else int(p.position_bias.shape[0]),
             BUCKETS=0 if p.time_bias is None else int(p.time_bias.shape[0]),
         )
         self.arguments = (
             *map(_rows, (p.q, p.k, p.v)), None if grad is None else _rows(grad), bias,
-            p.scale, _scale_stride(p), varying(p.alpha), p.divisor, p.window, p.full_tail,
+            p.scale, p.scale_stride, varying(p.alpha), p.divisor, p.window, p.full_tail,
         )
 
     def together(self, tunable: Tunable) -> int:

@@ -18,6 +18,8 @@ LONGEST = 2**29
 
 _MOST = tl.constexpr(LONGEST)
 IN_PAGES, CLEAR, MASKED, WHOLE = (tl.constexpr(n) for n in range(4))
+HIDDEN = tl.constexpr(-1024.0)
+"""A half score at which SiLU and its derivative are exactly 0, by either formula."""
 
 
 def group_size(p: Problem) -> int:
@@ -94,14 +96,26 @@ def _viewers(j, sequence, GROUP: tl.constexpr):
 
 
 @triton.jit
-def is_seen(j, i, sequence, GROUP: tl.constexpr):
-    """The mask, for a column of keys and a row of queries. Past the length it may be anything."""
+def seen_among(j, queries, sequence, GROUP: tl.constexpr, below: tl.constexpr):
+    """`is_seen`, in whatever form `below(queries, bound)` says which of them lie below a bound."""
     context, end, tail = _viewers(j, sequence, GROUP)
-    allowed = (i < context) | ((i >= j) & (i < end)) | (i >= tail)
+    allowed = below(queries, context) | (~below(queries, j) & below(queries, end))
+    allowed |= ~below(queries, tail)
     if GROUP > 1:  # Context tokens that count as targets see only themselves.
         shift, m = _ranks(sequence)
-        allowed &= (m > 0) | (i > shift) | (i == j)
+        allowed &= ~below(queries, tl.where(m > 0, 0, shift + 1)) | below(queries, j + 1)
     return allowed
+
+
+@triton.jit
+def _is_below(i, bound):
+    return i < bound
+
+
+@triton.jit
+def is_seen(j, i, sequence, GROUP: tl.constexpr):
+    """The mask, for a column of keys and a row of queries. Past the length it may be anything."""
+    return seen_among(j, i, sequence, GROUP, _is_below)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ class Paged(NamedTuple):
     values: Tensor
     table: Tensor
     lengths: Tensor
+    times: Tensor | None
 
     @property
     def capacity(self) -> Any:
@@ -58,3 +59,7 @@ class Problem:
     @property
     def q_times(self) -> Tensor | None:
         return self.timestamps if self.query_timestamps is None else self.query_timestamps
+
+    @property
+    def scale_stride(self) -> Any:
+        return self.scale.stride(0) if self.scale is not None and self.scale.ndim else 0

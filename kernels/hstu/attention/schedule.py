@@ -22,7 +22,7 @@ def _schedule_kernel(
     GROUP: tl.constexpr,
 ):
     """Each program lists the tiles of one sequence."""
-    number = tl.program_id(0).to(tl.int64) - 1
+    number, of_keys = tl.program_id(0).to(tl.int64) - 1, of_keys - tl.program_id(1)
     q_start, queries = span(q_offsets, number, batch, q_rows)
     k_start, length = span(k_offsets, number, batch, k_rows)
     # Rows outside all sequences meet no rows of the other side, so zeros are written to them.
@@ -54,7 +54,8 @@ def _schedule_kernel(
             i = first + (length - queries)
             walk = walk_keys(i, i + tile_size - 1, sequence, log_step, GROUP)
         fields = (first, q_start, queries, k_start) + sequence[:3] + walk + (number, 0)
-        write_tiles(schedule, tile, stop, fields, _ROW)
+        side = schedule + tl.program_id(1) * _ROW
+        write_tiles(side, tile, stop, fields, tl.num_programs(1) * _ROW)
 
 
 @triton.jit
@@ -86,13 +87,19 @@ def counter_in(schedule):
     return schedule + 14
 
 
-def schedule_tiles(p: Problem, tile_size: int, step: int, *, of_keys: bool) -> Tensor:
-    """Tiles of `tile_size` queries, or keys, in the order in which they should start."""
+def schedule_tiles(
+    p: Problem, tile_size: int, step: int, *, of_keys: bool, by_turns: bool = False
+) -> Tensor:
+    """Tiles of `tile_size` queries, or keys, in the order in which they should start.
+
+    With `by_turns` a row has two: a tile of keys, and one of as many queries.
+    """
     batch, q_rows, k_rows = p.offsets.shape[0] - 1, p.q.shape[0], p.k.shape[0]
-    schedule = new_schedule(p.offsets, k_rows if of_keys else q_rows, tile_size, _COLUMNS)
+    sides = 2 if by_turns else 1
+    schedule = new_schedule(p.offsets, k_rows if of_keys else q_rows, tile_size, sides * _COLUMNS)
     cached = (None, None) if p.paged is None else (packed(p.paged.lengths), p.paged.capacity)
     launch(
-        _schedule_kernel, (batch + 2,),
+        _schedule_kernel, (batch + 2, sides),
         packed(p.q_offsets), packed(p.offsets), packed(p.num_targets), packed(p.context_lengths),
         schedule, q_rows, k_rows, batch, p.context, p.window, p.full_tail,
         tile_size.bit_length() - 1, step.bit_length() - 1, int(of_keys), *cached,

@@ -87,9 +87,9 @@ def _has_plain_tiles(keys: Tensor, values: Tensor) -> bool:
 
 
 def _register_cap(c: Config, key: Mapping[str, int]) -> int | None:
-    """On long pages decode would take 136 registers, and only three of four programs would fit."""
+    """Decode would take up to 146 registers, and then only three of four programs would fit."""
     is_four = (c["programs_per_sm"], c["num_warps"], c["BLOCK_M"]) == (4, 4, 16)
-    return 128 if is_four and key["long_pages"] and key["bytes"] * key["width"] == 256 else None
+    return 128 if is_four and key["bytes"] * key["width"] == 256 else None
 
 
 def _queries(x: Tensor | None) -> Queries | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu.attention import blocks, launchers
+from opsreg.kernels.hstu.attention.hopper import launchers as hopper
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST, WIDTHS
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, rate
@@ -229,18 +230,25 @@ def on_hopper(
     )
 
 
-def attend_on_hopper(p: Problem, *ops: str) -> Tensor:
-    """A pin on any of these ops gets the Gluon kernel at every size."""
-    is_pinned = any(pins.route_of(name, pins.current()) for name in (hstu_attention.name, *ops))
-    return launchers.attend_on_hopper(p, always=is_pinned)
+def is_pinned(*ops: str) -> bool:
+    """A pin on attention, or on one of these ops, gets the Gluon kernels at every size."""
+    return any(pins.route_of(name, pins.current()) for name in (hstu_attention.name, *ops))
+
+
+def _hopper_backward(
+    grad: Tensor, pinned: bool, needs_grad: tuple[str, ...], **arguments: Any
+) -> Any:
+    return hopper.gradients(Problem(**arguments), grad, needs_grad, always=pinned)
 
 
 _HOPPER = on_hopper(lambda c: (c["q"].shape[2], c["v"].shape[2]), "q", equals("dropout", 0.0))
 
 
-@hstu_attention.kernel("hopper", requires=[_HOPPER], backward=launchers.backward, replay=True)
-def _(**arguments: Any) -> Tensor:
-    return attend_on_hopper(Problem(**arguments))
+@hstu_attention.kernel(
+    "hopper", requires=[_HOPPER], backward=_hopper_backward, saves=("pinned",), replay=True
+)
+def _(**arguments: Any) -> tuple[Tensor, bool]:
+    return hopper.attend(Problem(**arguments), always=(pinned := is_pinned())), pinned
 
 
 def _sample(

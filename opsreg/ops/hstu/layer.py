@@ -8,16 +8,17 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.kernels.hstu import layer as kernel
 from opsreg.kernels.hstu import norm
-from opsreg.kernels.hstu.attention import launchers, tiles
+from opsreg.kernels.hstu.attention import tiles
 from opsreg.kernels.hstu.attention.problem import Problem
-from opsreg.kernels.hstu.layer import Layer
+from opsreg.kernels.hstu.hopper.stages import HopperStages
+from opsreg.kernels.hstu.layer import Layer, Stages
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of, rate
 from opsreg.ops.hstu.attention import (
     TABLES,
-    attend_on_hopper,
     check_sequences,
     count_bounds,
     hstu_attention,
+    is_pinned,
     on_hopper,
 )
 from opsreg.ops.hstu.output import CONCATENATIONS, gated_parts, hstu_output
@@ -157,20 +158,31 @@ _NARROW_HEADS = Requirement(
 
 _FITTING = [at_most("x", 1, norm.WIDEST), _NARROW_HEADS]
 _FITTING_BIAS = [at_most("time_bias", 0, tiles.MOST_BUCKETS), atomic_gradients(*TABLES)]
-_SAME: dict[str, Any] = {"backward": kernel.backward, "saves": kernel.SAVES, "replay": True}
 _TRITON = [gpu(), dtypes(*KERNEL_FLOATS), *_FITTING, *_FITTING_BIAS, _as_shipped("triton")]
 _HOPPER = on_hopper(lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper"))
 
 
+def _backward(
+    grad: Tensor, attention: Tensor, seed: Tensor | None, z: Any, activated: Any,
+    pinned: bool | None, needs_grad: tuple[str, ...], **arguments: Any,
+) -> dict[str, Any]:  # fmt: skip
+    stages = Stages() if pinned is None else HopperStages(always=pinned)
+    saved = attention, seed, z, activated
+    return kernel.backward(Layer(**arguments), stages, grad, needs_grad, *saved)
+
+
+_SAME: dict[str, Any] = {"backward": _backward, "saves": (*kernel.SAVES, "pinned"), "replay": True}
+
+
 @hstu_attention_layer.kernel("triton", requires=_TRITON, **_SAME)
 def _(**arguments: Any) -> Any:
-    return kernel.forward(Layer(**arguments), launchers.attend)
+    return *kernel.forward(Layer(**arguments), Stages()), None
 
 
 @hstu_attention_layer.kernel("hopper", requires=[_HOPPER], **_SAME)
 def _(**arguments: Any) -> Any:
-    name = hstu_attention_layer.name
-    return kernel.forward(Layer(**arguments), lambda p: attend_on_hopper(p, name))
+    pinned = is_pinned(hstu_attention_layer.name)
+    return *kernel.forward(Layer(**arguments), HopperStages(always=pinned)), pinned
 
 
 @hstu_attention_layer.samples
@@ -199,7 +211,7 @@ def _(make: Any) -> Iterator[Any]:
     )
     yield sample(make.offsets(9), 9, 8, 1, 8, 8, 1) | {"recompute": False, "context": 2}
     yield sample(make.offsets(0, 0), 0, 8, 1, 8, 8, 1) | {"silu_all": True}
-    yield sample(make.offsets(70, 0, 3), 73, 32, 2, 64, 64, 1) | targets
+    yield sample(make.offsets(70, 0, 3), 73, 128, 2, 64, 64, 1) | targets
 
 
 @hstu_attention_layer.workloads

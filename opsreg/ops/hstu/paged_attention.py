@@ -11,9 +11,9 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.hstu.attention import launchers
 from opsreg.kernels.hstu.attention.problem import Paged, Problem
-from opsreg.kernels.hstu.attention.tiles import WIDEST, WIDTHS
+from opsreg.kernels.hstu.attention.tiles import MOST_BUCKETS, WIDEST, WIDTHS
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least
-from opsreg.ops.hstu.attention import check_sequences, count_bounds, hstu_delta_attention
+from opsreg.ops.hstu.attention import TABLES, check_sequences, count_bounds, hstu_delta_attention
 from opsreg.ops.jagged.concat import jagged_concat
 from opsreg.ops.jagged.offsets import jagged_offsets
 from opsreg.ops.paged.rows import read, slots_of
@@ -25,8 +25,8 @@ from opsreg.registry.requirements import at_most, dtypes, gpu, same_dtype
 @op(
     "opsreg::hstu_paged_attention",
     autocast="lower",
-    keep_dtype=(*CACHES, "position_bias"),
-    jagged={"offsets": ("q", "k", "v")},
+    keep_dtype=(*CACHES, *TABLES),
+    jagged={"offsets": ("q", "k", "v", "timestamps", "query_timestamps")},
 )
 def hstu_paged_attention(
     q: Tensor,
@@ -47,13 +47,18 @@ def hstu_paged_attention(
     window: int = 0,
     target_group: int | None = None,
     position_bias: Tensor | None = None,
+    time_bias: Tensor | None = None,
+    timestamps: Tensor | None = None,
+    query_timestamps: Tensor | None = None,
+    time_cache: Tensor | None = None,
 ) -> Tensor:
     """`hstu_attention` for the rows `q`, `k` and `v`, which follow each sequence's cached rows.
 
     Sequence b has `cached_lengths[b]` of those. Its row j is at [page_table[b, j // P], j % P] of
     `key_cache` [pages, P, H, A] and `value_cache` [pages, P, H, V]. Later rows of the caches are
     not read, and later entries of `page_table` [B, W] may be -1. The keywords describe whole
-    sequences.
+    sequences, except that `timestamps` and `query_timestamps` [T] are the new rows'. A `time_bias`
+    needs those of the cached rows too, in `time_cache` [pages, P].
     """
     capacity = page_table.shape[1] * key_cache.shape[1]
     past = jagged_offsets(cached_lengths.long().clamp(0, capacity))
@@ -62,19 +67,25 @@ def hstu_paged_attention(
         jagged_concat(read(cache, slots).to(new.dtype), new, past, offsets)
         for cache, new in ((key_cache, k), (value_cache, v))
     )
+    query_timestamps = timestamps if query_timestamps is None else query_timestamps
+    if timestamps is not None and time_cache is not None:
+        timestamps = jagged_concat(read(time_cache, slots).long(), timestamps.long(), past, offsets)
     return hstu_delta_attention(
         q, k, v, offsets, past + offsets, max_len=max_len, alpha=alpha, divisor=divisor,
         num_targets=num_targets, context=context, context_lengths=context_lengths, window=window,
-        target_group=target_group, position_bias=position_bias,
+        target_group=target_group, position_bias=position_bias, time_bias=time_bias,
+        timestamps=timestamps, query_timestamps=query_timestamps,
     )  # fmt: skip
 
 
-def _problem(
-    key_cache: Tensor, value_cache: Tensor, page_table: Tensor, cached_lengths: Tensor, **rest: Any
-) -> Problem:
-    absent: dict[str, Any] = dict.fromkeys(("scale", "time_bias", "timestamps", "query_timestamps"))
-    paged = Paged(key_cache, value_cache, page_table, cached_lengths)
-    return Problem(**rest, **absent, full_tail=0, query_offsets=rest["offsets"], paged=paged)
+_PAGED = (*CACHES, "page_table", "cached_lengths", "time_cache")
+
+
+def _problem(**given: Any) -> Problem:
+    paged = Paged(*(given.pop(name) for name in _PAGED))
+    if given["query_timestamps"] is None:
+        given["query_timestamps"] = given["timestamps"]
+    return Problem(**given, scale=None, full_tail=0, query_offsets=given["offsets"], paged=paged)
 
 
 @hstu_paged_attention.fake
@@ -86,7 +97,12 @@ def _(**given: Any) -> Tensor:
     shapes.expect("key_cache", given["key_cache"], "pages page_size heads qk_width", FLOATS)
     shapes.expect("value_cache", given["value_cache"], "pages page_size heads v_width", "key_cache")
     at_least("the slots of key_cache", shapes["pages"] * shapes["page_size"], 1)
+    shapes.expect("timestamps", p.timestamps, "tokens", INTEGERS)
+    shapes.expect("query_timestamps", p.query_timestamps, "tokens", INTEGERS)
     check_sequences(p, shapes)
+    shapes.expect("time_cache", given["time_cache"], "pages page_size", INTEGERS)
+    if (given["time_cache"] is None) != (p.time_bias is None):
+        raise ArgumentError("time_bias and time_cache must be given together")
     shapes.expect("page_table", given["page_table"], "batch columns", INTEGERS)
     shapes.expect("cached_lengths", given["cached_lengths"], "batch", INTEGERS)
     return p.q.new_empty(p.v.shape)
@@ -111,9 +127,6 @@ def _(key_cache: Tensor, page_table: Tensor, cached_lengths: Tensor, **_: Any) -
         )
 
 
-_PAGED = (*CACHES, "page_table", "cached_lengths")
-
-
 @hstu_paged_attention.kernel(
     "triton",
     requires=[
@@ -122,6 +135,7 @@ _PAGED = (*CACHES, "page_table", "cached_lengths")
         same_dtype("q", "key_cache"),
         at_most("q", 2, WIDEST),
         at_most("v", 2, WIDEST),
+        at_most("time_bias", 0, MOST_BUCKETS),
     ],
     replay=True,
 )
@@ -157,6 +171,10 @@ def _(make: Any) -> Iterator[Any]:
     yield sample(offsets(2, 1), (1100, 64), 64, 1, 96, 128) | {"context_lengths": counts(3, 0)}
     yield sample(offsets(0, 0), (4, 0), 16, 2, 8, 8)
     yield sample(offsets(), (), 16, 2, 8, 8, spare=2)
+    timed = sample(offsets(40, 0, 3), (45, 7, 0), 6, 2, 16, 16, spare=1)
+    shapes = {"timestamps": (44,), "time_cache": timed["key_cache"].shape[:2]}
+    times = {name: 1_700_000_000 + make.randint(0, 100, size) ** 2 for name, size in shapes.items()}
+    yield timed | times | {"time_bias": make(30), "position_bias": make(41)}
 
 
 @hstu_paged_attention.workloads

@@ -12,7 +12,7 @@ from opsreg.kernels import tables
 from opsreg.ops import hstu_attention
 from opsreg.testing import simulation
 
-GLUON, TRITON = "attention_hopper_kernel", "attention_query_kernel"
+GLUON, TRITON = "hopper_forward_kernel", "attention_query_kernel"
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     with opsreg.pin("hopper"), simulation.recorded() as launches:
-        yield
+        yield launches
     assert GLUON in {one.kernel.__name__ for one in launches}
 
 
@@ -47,7 +47,7 @@ def attend(lengths, max_len):
     ("lengths", "max_len", "launched", "built"),
     [
         ([600] * 30, 600, GLUON, TRITON),
-        ([500] * 40, 500, TRITON, GLUON),
+        ([200] * 200, 200, TRITON, GLUON),
         ([4000], 4000, TRITON, GLUON),
         ([600] + [20] * 1000, 4000, TRITON, GLUON),
     ],
@@ -63,6 +63,19 @@ def test_a_pin_gets_the_gluon_kernel_at_any_size(seen):
     with opsreg.pin("hopper"):
         attend([3], 3)
     assert seen == [(GLUON, False)]
+
+
+@pytest.mark.parametrize(("needing", "gluon"), [("qkv", True), ("kv", False), ("qkvs", False)])
+def test_the_backward_follows_its_forward_out_of_a_pin(needing, gluon):
+    given = {name: torch.empty(3, 2, 64).bfloat16() for name in "qkv"} | {"s": torch.ones(3)}
+    q, k, v, scale = (x.requires_grad_(name in needing) for name, x in given.items())
+    sm90 = opsreg.targets.assume(opsreg.targets.named("sm90"))
+    with sm90, simulation.recorded(launching=False) as launches:
+        with opsreg.pin("hopper"):
+            scaled = {"scale": scale} if "s" in needing else {}
+            out = hstu_attention(q, k, v, torch.tensor([0, 3]), max_len=3, **scaled)
+        out.backward(out)
+    assert (launches[-1].kernel.__name__ == "hopper_backward_kernel") == gluon
 
 
 def test_a_tuner_is_not_asked_about_a_kernel_that_does_not_run(seen):
@@ -97,6 +110,7 @@ MASKS = {
     "meta": lambda n: {"num_targets": n // 3, "context": 150, "window": 200, "full_tail": 30},
     "nvidia": lambda n: {"num_targets": n // 2, "context_lengths": n // 5, "target_group": 7},
     "sliding": lambda n: {"num_targets": n // 2, "window": 90, "target_group": 140},
+    "scaled": lambda n: {"num_targets": n // 9},
 }
 
 
@@ -111,26 +125,41 @@ def test_each_mask_is_right_beside_rows_of_nan(hopper, width, dtype, mask):
     clean = is_clean.nonzero()[:, 0] + 5
     rows = torch.full((int(offsets[-1]) + 7, 3, 3, width), torch.nan, device="cuda", dtype=dtype)
     rows[clean] = torch.randn_like(rows[clean])
-    scale = torch.rand(len(rows), device="cuda") if mask == "nvidia" else None
+    scale = torch.rand(len(rows), device="cuda") if mask == "scaled" else None
 
-    def run(rows):
-        return hstu_attention(
-            *rows.unbind(1), offsets, max_len=1025, alpha=width**-0.5, divisor=30, scale=scale,
-            **MASKS[mask](lengths),
+    def run(rows, grad):
+        """The result and the gradients, side by side."""
+        out = hstu_attention(
+            *rows.requires_grad_().unbind(1), offsets, max_len=1025, alpha=width**-0.5, divisor=30,
+            scale=scale, **MASKS[mask](lengths),
         )  # fmt: skip
+        return torch.cat([out[:, None], *torch.autograd.grad(out, rows, grad)], 1)
 
-    got = run(rows)
+    def references(rows, n):
+        given = rows.nan_to_num(), rows[:, 0].flip(2).nan_to_num()
+        with opsreg.pin("reference"):
+            return run(*given)[clean, n], run(*(x.double() for x in given))[clean, n]
+
+    got = run(rows.clone(), rows[:, 0].flip(2))
+    assert (mask == "scaled") != any(x.kernel.__name__ == "hopper_backward_kernel" for x in hopper)
     assert not got[:5].any()
     assert not got[-7:].any()
-    with opsreg.pin("reference"):
-        rounded, exact = run(rows.nan_to_num()), run(rows.nan_to_num().double())
-    opsreg.testing.assert_accurate(got[clean], rounded[clean], exact[clean])
+    for n in range(4):
+        opsreg.testing.assert_accurate(
+            got[clean, n], *references(rows, n),
+            others=lambda n=n: [references(torch.randn_like(rows), n) for _ in range(10)],
+        )  # fmt: skip
 
 
 @pytest.mark.gpu
-def test_a_thousand_forwards_give_the_same_bits(hopper):
+def test_a_thousand_passes_give_the_same_bits(hopper):
     offsets = torch.randint(1500, (41,), device="cuda").cumsum(0)
-    q, k, v = torch.randn(3, int(offsets[-1]), 4, 128, device="cuda").bfloat16()
-    results = (hstu_attention(q, k, v, offsets, max_len=1500, alpha=0.1) for _ in range(1001))
-    first = next(results)
-    assert not sum((out != first).any() for out in results)
+    rows = torch.randn(3, int(offsets[-1]), 4, 128, device="cuda").bfloat16().requires_grad_()
+
+    def run():
+        hopper.clear()  # It would keep every result.
+        out = hstu_attention(*rows, offsets, max_len=1500, alpha=0.1)
+        return torch.cat([out.detach()[None], *torch.autograd.grad(out, rows, rows[0])])
+
+    first = run()
+    assert not sum((run() != first).any() for _ in range(1000))
