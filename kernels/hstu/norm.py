@@ -168,9 +168,12 @@ def _norm_backward_kernel(
         element, in_y = row * COLUMNS + column, row * (form.PARTS * COLUMNS) + column
         # All loads come first. The compiler would not move one past a store.
         x = tl.load(x_ptr + row * x_stride + column, mask, other=0.0).to(tl.float32)
-        d_parts = ()
-        for n in tl.static_range(form.PARTS):
-            d_parts += (tl.load(grad_y + in_y + n * COLUMNS, mask, other=0.0).to(tl.float32),)
+        d_y = grad_y + in_y
+        d_normed = tl.load(d_y + (form.PARTS - 1) * COLUMNS, mask, other=0.0).to(tl.float32)
+        if form.CONCAT_U:
+            d_first = tl.load(d_y, mask, other=0.0).to(tl.float32)
+        if form.CONCAT_X:
+            d_second = tl.load(d_y + form.CONCAT_U * COLUMNS, mask, other=0.0).to(tl.float32)
         if u_ptr is not None:
             u = tl.load(u_ptr + row * u_stride + column, mask, other=0.0).to(tl.float32)
         d_x = tl.zeros((BLOCK_R, BLOCK_W), tl.float32)
@@ -178,7 +181,7 @@ def _norm_backward_kernel(
             d_x = tl.load(bypass + element, mask, other=0.0).to(tl.float32)
 
         standard, _, inverse_deviation = _normalize(x, row < rows, in_row, form, parameters)
-        normed, d_normed = standard * weight + bias, d_parts[form.PARTS - 1]
+        normed = standard * weight + bias
         if u_ptr is None:
             if y is not None:
                 tl.store(y + in_y + row * ONES, normed, mask)
@@ -193,12 +196,12 @@ def _norm_backward_kernel(
             d_u = d_normed * kept[2] * normed * slope
             d_normed = d_normed * kept[2] * gate
             if form.CONCAT_U:
-                d_u += d_parts[0] * kept[0]
+                d_u += d_first * kept[0]
             tl.store(grad_u + row * GRAD_U_ROW + column, d_u * u_slope, mask)
             if form.CONCAT_X == 1:
-                d_x += d_parts[form.CONCAT_U] * kept[1]
+                d_x += d_second * kept[1]
             if form.CONCAT_X == 2:
-                d_normed += d_parts[form.CONCAT_U] * kept[1]
+                d_normed += d_second * kept[1]
 
         grad_weight += d_normed * standard
         grad_bias += d_normed

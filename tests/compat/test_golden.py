@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,16 @@ def run(op, inputs, args, state, device):
     return result if isinstance(result, tuple) else [result], None
 
 
+def read(path, device):
+    with safe_open(path, "pt", device=device) as file:
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        return file.metadata()["op"], json.loads(file.metadata()["args"]), tensors
+
+
+def within(tensors, prefix):
+    return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
+
+
 @contextlib.contextmanager
 def routed(route):
     if route == "default":
@@ -81,13 +92,8 @@ def test_all_cases_are_found():
 @pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.stem)
 def test_matches_the_peer(path, route):
     device = "cuda" if route == "gpu" else "cpu"
-    with safe_open(path, "pt", device=device) as file:
-        op, args = file.metadata()["op"], json.loads(file.metadata()["args"])
-        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-
-    def section(prefix):
-        return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
-
+    op, args, tensors = read(path, device)
+    section = partial(within, tensors)
     # The pair files have no gradient for masks, nor for the biases that softmax cancels.
     inputs = {k: x.requires_grad_(f"grad.{k}" in tensors) for k, x in section("in.").items()}
     with routed(route):
@@ -103,3 +109,31 @@ def test_matches_the_peer(path, route):
     for key, x in got.items():
         tolerance = 0 if moves_data else 1e-4 * tensors[key].abs().max().item()
         torch.testing.assert_close({key: x}, {key: tensors[key]}, rtol=0, atol=tolerance)
+
+
+ATTENTION = [x for x in FILES if x.match("hstu/attention_*") or x.match("hstu/nvidia_attention_*")]
+
+
+@needs_files
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ATTENTION or [None], ids=lambda path: path and path.stem)
+def test_attention_on_hopper_matches_the_peer(path):
+    """That route needs 16 bits, and heads that zeros have made 64 wide."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    op, args, tensors = read(path, "cuda")
+    keys = ["out.0", "grad.q", "grad.k", "grad.v"]
+
+    def widened(key, dtype=torch.float16):
+        return torch.nn.functional.pad(tensors[key], (0, 64 - tensors[key].shape[2])).to(dtype)
+
+    def passes(route):
+        leaves = {name: widened(f"in.{name}").requires_grad_() for name in "qkv"}
+        with opsreg.pin(route, opsreg.ops.hstu_attention), simulation.recorded() as launches:
+            (out,), _ = run(op, within(tensors, "in.") | leaves, dict(args), {}, "cuda")
+            grads = torch.autograd.grad(out, [*leaves.values()], widened("grad_out.0"))
+        assert any("hopper" in x.kernel.__name__ for x in launches) == (route == "hopper")
+        return out, *grads
+
+    for key, got, rounded in zip(keys, passes("hopper"), passes("reference"), strict=True):
+        opsreg.testing.assert_accurate(got, rounded, widened(key, torch.float64), key)

@@ -91,5 +91,5 @@ def gradient_outputs(
     of_keys = {"k", "v"} & {*needs_grad}
     names = ("q" if {*needs_grad} - of_keys else "") + ("kv" if of_keys else "")
     grads = {name: getattr(p, name).new_empty(getattr(p, name).shape) for name in names}
-    grad_q, grad_k, grad_v = (output(grads[name]) if name in grads else None for name in "qkv")
-    return grads, grad_q, grad_k, grad_v
+    outputs = {name: output(grad) for name, grad in grads.items()}
+    return grads, outputs.get("q"), outputs.get("k"), outputs.get("v")

@@ -73,7 +73,7 @@ def _moments(sizes, ring, turn, NUMBER: gl.constexpr):
         x = rings.wait_until_full(ring, turn + n).slice(NUMBER * ROWS, ROWS).load(LAYOUT)
         own = gl.sum(x.to(gl.float32), 1)[:, None] * (1.0 / _TILE)
         spread = gl.sum((x - own) * (x - own), 1)[:, None] * (1.0 / _TILE)
-        share, shift = 1.0 / (n + 1).to(gl.float32), own - mean
+        share, shift = 1.0 / gl.cast(n + 1, gl.float32), own - mean
         variance = (1.0 - share) * (variance + share * shift * shift) + share * spread
         mean += share * shift
     return mean, inverse_deviation_of(variance, sizes.eps)

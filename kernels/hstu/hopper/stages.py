@@ -27,17 +27,15 @@ class HopperStages(Stages):
 
     def project(self, layer: Layer, *, for_backward: bool) -> tuple[Any, Any, Any]:
         """The normalised input is dropped at every size, so the backward needs one binary."""
-        portable = partial(super().project, layer, for_backward=for_backward)
-        if int(layer.x.shape[1]) not in DEPTHS:
-            return None, *portable()[1:]
-
-        def fused() -> tuple[Any, Any, Any]:
-            return None, *project(
-                layer.input_norm, layer.uvqk_weight, layer.uvqk_bias,
+        chosen = partial(super().project, layer, for_backward=for_backward)
+        if int(layer.x.shape[1]) in DEPTHS:
+            fused = partial(
+                project, layer.input_norm, layer.uvqk_weight, layer.uvqk_bias,
                 plain=for_backward or not layer.silu_all, silu=layer.silu_all,
             )
-
-        return None, *self._faster(layer, fused, portable)()[1:]
+            chosen = self._faster(layer, fused, chosen)
+        z, activated = chosen()[-2:]
+        return None, z, activated
 
     def attend(self, p: Problem) -> Tensor:
         return launchers.attend(p, always=self.always)
