@@ -24,6 +24,7 @@ def test_op_conforms(case):
     try:
         case.run()
     except testing.NotRun as reason:
-        if "interpreter cannot" in str(reason) or "lacks libdevice" in str(reason):
+        is_portable = case.labels[1] != "hopper"
+        if is_portable and ("interpreter cannot" in str(reason) or "lacks libdevice" in str(reason)):
             raise AssertionError("our own kernels must run without a GPU") from reason
         pytest.skip(str(reason))

@@ -116,3 +116,13 @@ def test_with_dropout_it_gives_what_the_triton_route_does(hopper, form):
     ways = ("hopper", torch.bfloat16), ("triton", torch.bfloat16), ("triton", torch.float32)
     for results in zip(*(passes(form, given, *way, dropout=0.3) for way in ways), strict=True):
         opsreg.testing.assert_accurate(*results)
+
+
+@pytest.mark.gpu
+def test_rows_past_two_billion_elements_are_right(hopper):
+    """The conformance suite's check of that needs Triton's interpreter."""
+    given = {name: x.cuda().bfloat16() for name, x in tensors("production", 333).items()}
+    many = given | {"x": given["x"].repeat(3200, 1)}
+    alone, among = (passes("production", x, "hopper", torch.bfloat16) for x in (given, many))
+    for n in range(2):
+        assert torch.equal(among[n][-333:], alone[n])
