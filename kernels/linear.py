@@ -16,6 +16,7 @@ from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, u
 from opsreg.kernels.scheduling import swizzled
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.launching import build_ahead, launch
+from opsreg.launching.ahead import is_building
 from opsreg.targets import Target
 
 _MOST_MULTIPLICATIONS, _DEEPEST = 2**30, 2048
@@ -85,6 +86,8 @@ def linear(
         if _torch.is_known(rows * (k * n) <= _MOST_MULTIPLICATIONS):
             return _small(x, weight, bias, residual)
         build_ahead(_small, x, weight, bias, residual)
+    if is_building():
+        return x.new_empty(rows, n)
     if bias is None:
         return x @ weight if residual is None else torch.addmm(residual, x, weight)
     out = torch.addmm(bias, x, weight)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from opsreg import _torch
 from opsreg.launching import replay
-from opsreg.launching.launches import Launch, read_by
+from opsreg.launching.launches import Launch, is_read_by, read_by
 from opsreg.launching.recording import is_recording
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,6 +21,11 @@ def build_ahead(launcher: Callable[..., Any], *args: Any) -> None:
     if not (_torch.tracer_active() or is_recording() or replay.is_suspended()):
         with read_by(_build):
             launcher(*args)
+
+
+def is_building() -> bool:
+    """Whether `build_ahead` is running this launcher, whose results nobody will read."""
+    return is_read_by(_build)
 
 
 def either(is_first: bool, first: F, second: F, *args: Any) -> F:

@@ -1,7 +1,7 @@
 """Launches a kernel's built binaries directly, without the lookups of `kernel[grid]`."""
 
+import functools
 from collections.abc import Callable
-from contextvars import Context
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from opsreg._triton import tl, triton
 from opsreg.launching import numbers
 from opsreg.launching.groups import leaves, mapped
-from opsreg.launching.launches import Launch, scratch_context
+from opsreg.launching.launches import Launch, with_scratch
 
 _TRITONS_RUN = triton.JITFunction.run
 _PLAIN = torch.Tensor, int, float, type(None), tl.constexpr
@@ -33,18 +33,13 @@ class Binaries(dict[tuple[Any, ...], tuple[Any, ...]]):
         if binary is not None and is_unwatched() and not self._launch.kernel.pre_run_hooks:
             run = binary.run  # This loads it, and so sets `function`.
             if binary.metadata.global_scratch_size:
-                run = _in_context(scratch_context(), run)
+                run = functools.partial(with_scratch, run)
             self[key] = (
                 run,
                 triton.runtime.driver.active.get_current_device(),
                 binary.function,
                 binary.packed_metadata,
             )
-
-
-def _in_context(context: Context, run: Any) -> Any:
-    """In a copy, as two threads cannot enter one context."""
-    return lambda *args: context.copy().run(run, *args)
 
 
 def can_be_replayed(launch: Launch) -> bool:

@@ -125,15 +125,15 @@ def read_by(reader: Reader | None) -> Iterator[None]:
         _state.reader = before
 
 
+def is_read_by(reader: Reader) -> bool:
+    return _state.reader is reader
+
+
 def with_scratch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls it with an allocator for TMA descriptors, and leaves the user's own alone."""
-    return scratch_context().run(function, *args, **kwargs)
-
-
-def scratch_context() -> contextvars.Context:
     context = contextvars.copy_context()
     context.run(triton.set_allocator, _allocate)
-    return context
+    return context.run(function, *args, **kwargs)
 
 
 def _allocate(size: int, *_: Any) -> torch.Tensor:

@@ -77,6 +77,18 @@ def test_few_rows_and_other_widths_take_the_portable_products(monkeypatch, width
     assert seen == {False: ran, True: built}
 
 
+def test_building_the_portable_products_multiplies_nothing(monkeypatch):
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: None)
+    shapes = (40_000, 512), (512, 256), (64, 512)
+    x, uvqk, output = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+    sizes = {"heads": 1, "qk_width": 64, "v_width": 64, "max_len": 40_000}
+    with opsreg.targets.assume(opsreg.targets.named("sm90")), torch.profiler.profile() as profile:
+        hstu_attention_layer(x, torch.tensor([0, 40_000]), uvqk, output, **sizes)
+    names = {event.name for event in profile.events()}
+    assert "aten::new_empty" in names
+    assert not names & {"aten::mm", "aten::addmm"}
+
+
 @pytest.fixture
 def hopper():
     if torch.cuda.get_device_capability() != (9, 0):
