@@ -25,6 +25,8 @@ def test_op_conforms(case):
         case.run()
     except testing.NotRun as reason:
         is_portable = case.labels[1] != "hopper"
-        if is_portable and ("interpreter cannot" in str(reason) or "lacks libdevice" in str(reason)):
+        if is_portable and (
+            "interpreter cannot" in str(reason) or "lacks libdevice" in str(reason)
+        ):
             raise AssertionError("our own kernels must run without a GPU") from reason
         pytest.skip(str(reason))
