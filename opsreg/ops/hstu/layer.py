@@ -166,6 +166,7 @@ def _backward(
     grad: Tensor, attention: Tensor, seed: Tensor | None, z: Any, activated: Any,
     pinned: bool | None, needs_grad: tuple[str, ...], **arguments: Any,
 ) -> dict[str, Any]:  # fmt: skip
+    """`pinned` is None on the route 'triton'. The backward may run outside the forward's pin."""
     stages = Stages() if pinned is None else HopperStages(always=pinned)
     saved = attention, seed, z, activated
     return kernel.backward(Layer(**arguments), stages, grad, needs_grad, *saved)
