@@ -8,17 +8,21 @@ from typing import Any
 import torch
 
 from opsreg import _torch, targets
+from opsreg._torch import subclasses
 from opsreg.errors import DeclarationError, RouteError
 from opsreg.launching import carrier
 from opsreg.launching.replay import Replay, facts
 from opsreg.lowering.unchecked import spoiled_on_gpu
 from opsreg.lowering.validation import as_tuple
+from opsreg.registry import pins
 from opsreg.registry.call import Arguments
-from opsreg.registry.entry import Entry, Kernel
+from opsreg.registry.entry import REFERENCE, Entry, Kernel
 
 NEEDS_GRAD = "needs_grad"
 TRAITS = ("shape", "dtype")
 """What a backward may take of a tensor, as `<tensor>_<trait>`, without keeping it."""
+_DROPPED = object()
+"""In place of a tensor that the backward does not take."""
 
 
 class KernelCall:
@@ -40,6 +44,7 @@ class KernelCall:
         self._traced, self._spoils = traced, spoils
         self._forwards = Replay(self._forward) if kernel.replay and not traced else None
         self._backwards: dict[Any, Replay] = {}
+        self.not_kept = tuple(name for name in entry.defaults if name not in kernel.backward_takes)
 
     def __str__(self) -> str:
         return f"{self.entry.name}'s kernel {self.kernel.name!r}"
@@ -75,6 +80,30 @@ class KernelCall:
         if key not in self._backwards:
             self._backwards[key] = Replay(self._backward)
         return self._backwards[key].run(given)
+
+    def backward_of_reference(
+        self, grad_outputs: tuple[Any, ...], arguments: Arguments, wanted: str
+    ) -> tuple[Any, ...]:
+        """Where autograd or `vmap` has to see the backward. `wanted` says what asks for that."""
+        entry, create_graph = self.entry, torch.is_grad_enabled()
+        lost = [name for name in entry.tensors if arguments[name] is _DROPPED]
+        if lost or (entry.dropout and arguments[entry.dropout]):
+            cause = f"it does not keep {', '.join(lost)}" if lost else "it drops other elements"
+            raise RouteError(
+                f"{self} cannot give {wanted}, nor can the reference after it, since {cause}; "
+                "run the forward under opsreg.pin('reference')"
+            )
+        with torch.enable_grad(), pins.added(REFERENCE):
+            # One tensor may be several arguments, and each must get only its own gradient.
+            own = {name: arguments[name].view_as(arguments[name]) for name in self.needs_grad}
+            outputs = as_tuple(
+                entry.reference(**{name: arguments[name] for name in entry.defaults} | own)
+            )
+        pairs = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[0].requires_grad]
+        return torch.autograd.grad(
+            [output for output, _ in pairs], [*own.values()], [grad for _, grad in pairs],
+            create_graph=create_graph, materialize_grads=True,
+        )  # fmt: skip
 
     def _forward(self, arguments: Arguments) -> tuple[Any, ...]:
         entry, kernel, taken = self.entry, self.kernel, arguments
@@ -141,6 +170,8 @@ class _KernelFunction(torch.autograd.Function):
                 tensors[name] = value
             else:
                 constants[name] = value
+        for name in call.not_kept:
+            constants[name] = _DROPPED if isinstance(x := arguments[name], torch.Tensor) else x
         ctx.kept = call, tuple(tensors), constants
         ctx.save_for_backward(*tensors.values())
         return results[:count]
@@ -148,14 +179,15 @@ class _KernelFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> Any:
         call, names, constants = ctx.kept
-        if torch.is_grad_enabled():
-            raise RouteError(
-                f"{call} has no second derivative, which create_graph=True asks for; "
-                "run the forward under opsreg.pin('reference')"
-            )
         kept = dict(zip(names, ctx.saved_tensors, strict=True), **constants)
         with _torch.autocast_disabled():
-            return None, None, *call.backward(grad_outputs, kept)
+            if torch.is_grad_enabled():
+                grads = call.backward_of_reference(grad_outputs, kept, "a second derivative")
+            elif any(map(subclasses.is_batched, grad_outputs)):
+                grads = call.backward_of_reference(grad_outputs, kept, "batched gradients")
+            else:
+                grads = call.backward(tuple(map(subclasses.waited, grad_outputs)), kept)
+        return None, None, *grads
 
 
 _apply = _torch.bare_apply(_KernelFunction)

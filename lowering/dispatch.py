@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from opsreg import _torch, _triton, targets
-from opsreg._torch import compiling
+from opsreg._torch import compiling, subclasses
 from opsreg.launching.replay import Replay, facts
-from opsreg.lowering import autocast, freshness, unchecked, validation
+from opsreg.lowering import autocast, distributed, freshness, unchecked, validation
 from opsreg.lowering.accepted import AcceptedSizes
 from opsreg.lowering.autograd import KernelCall
 from opsreg.registry import pins
@@ -131,6 +131,10 @@ def _run(entry: Entry, arguments: Arguments) -> Any:
     except TypeError:  # An argument has no hash.
         prepared, key = None, None  # type: ignore[assignment]
     if prepared is None:
+        if any(map(subclasses.is_distributed, arguments.values())):
+            return distributed.replicated(entry, arguments, _run)
+        if any(map(subclasses.is_collective, arguments.values())):
+            return _run(entry, {name: subclasses.waited(x) for name, x in arguments.items()})
         if any(type(x) in _torch.TRACING_TENSORS for x in arguments.values()):
             return _trace(entry, arguments)
         if numbers := validation.plain_numbers(entry, arguments):
@@ -152,6 +156,8 @@ def watched(watcher: Watcher | None) -> Iterator[None]:
 
 
 def _trace(entry: Entry, arguments: Arguments) -> Any:
+    if any(map(subclasses.is_distributed, arguments.values())):
+        return distributed.replicated(entry, arguments, _trace)
     arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
     return (_state.watcher or routed)(entry, arguments)
 

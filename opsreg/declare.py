@@ -102,7 +102,10 @@ class Op(Generic[P, R]):
         if torch.compiler.is_dynamo_compiling():
             return self._call_under_dynamo(args, kwargs)
         if not torch.overrides.has_torch_function((*args, *kwargs.values())):
-            return dispatch.run(self._entry, self._entry.bind(args, kwargs))
+            if not _torch.is_profiling():
+                return dispatch.run(self._entry, self._entry.bind(args, kwargs))
+            with _torch.profiled_as(self.name):
+                return dispatch.run(self._entry, self._entry.bind(args, kwargs))
         if pinned := pins.current():
             kwargs[library.PINS_ARGUMENT] = pinned
         return self._overload(*args, **kwargs)

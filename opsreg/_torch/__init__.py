@@ -30,6 +30,9 @@ assume = torch._check
 copy_each = torch._foreach_copy_
 deterministic = torch._C._get_deterministic_algorithms
 innermost_function_mode = torch.overrides._get_current_function_mode
+is_profiling = torch._C._autograd._profiler_enabled
+profiled_as = torch._C._profiler._RecordFunctionFast
+"""Unlike `record_function` it adds no event to the GPU's timeline, whose times would be summed."""
 raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 

@@ -49,6 +49,12 @@ def lacks_fake(error: Exception) -> bool:
     return isinstance(error, UnsupportedOperatorException) or "no fake impl" in str(error)
 
 
+def compares_values(error: Exception) -> bool:
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+
+    return isinstance(error, DataDependentOutputException)
+
+
 def forget_unbacked(mode: FakeTensorMode) -> None:
     """Of sizes that depend on data, and that have been given values."""
     mode.shape_env.pending_fresh_unbacked_symbols.clear()  # type: ignore[union-attr]

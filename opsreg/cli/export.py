@@ -7,7 +7,7 @@ import torch
 import typer
 
 from opsreg.cli.console import out, step
-from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program, keep_safe
+from opsreg.cli.models import Imports, ModelOrProgram, build, import_ops, is_program, keep_safe
 from opsreg.errors import ArgumentError
 from opsreg.export import package
 from opsreg.export.program import portable
@@ -44,8 +44,7 @@ def export(
     roles = dict(map(_role, role or ()))
     if is_portable and (is_program(model) or roles or rewrite):
         raise ArgumentError("--portable takes a model's function, and no --role or --rewrite")
-    for name in imports or ():
-        import_code(name)
+    import_ops(imports)
     if is_program(model):
         with step("Reading the program"):
             module, args, shapes = portable.restored(Path(model), _device(device), roles)

@@ -1,6 +1,7 @@
 """Finds the user's model from `file.py:function` or `module:function`."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import sys
 import traceback
@@ -85,6 +86,15 @@ def _is_from(module: ModuleType, op: Op[..., Any]) -> bool:
     functions = op._entry.reference, *(kernel.forward for kernel in op._entry.kernels)
     homes = (f"{getattr(function, '__module__', '')}." for function in functions)
     return any(home.startswith(f"{module.__name__}.") for home in homes)
+
+
+def import_ops(modules: Iterable[str] | None) -> None:
+    """Those of each installed library that has an entry point for them, and of these modules."""
+    for point in importlib.metadata.entry_points(group="opsreg.ops"):
+        with _reporting(f"importing the ops of {point.dist.name if point.dist else point.name}"):
+            point.load()
+    for module in modules or ():
+        import_code(module)
 
 
 def import_code(place: str) -> ModuleType:

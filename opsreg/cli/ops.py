@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from opsreg.cli.console import out, printing_to_errors, table
-from opsreg.cli.models import import_code
+from opsreg.cli.models import import_ops
 from opsreg.coverage import catalogue
 from opsreg.registry.entry import ENTRIES, REFERENCE
 
@@ -26,8 +26,7 @@ def ops(
 ) -> None:
     """List the ops, their routes in order, and the route by target, dtype and backward."""
     with printing_to_errors():
-        for module in modules or ():
-            import_code(module)
+        import_ops(modules)
     entries = [entry for _, entry in sorted(ENTRIES.items())]
     if form is Format.markdown:
         sys.stdout.write(catalogue.page(entries))

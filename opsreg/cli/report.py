@@ -12,7 +12,7 @@ from rich.console import Console
 from opsreg import _files, coverage, targets
 from opsreg.cli import terminal
 from opsreg.cli.console import errors, out, printing_to_errors, step
-from opsreg.cli.models import Imports, ModelOrProgram, build, import_code, is_program, keep_safe
+from opsreg.cli.models import Imports, ModelOrProgram, build, import_ops, is_program, keep_safe
 from opsreg.coverage import locks
 from opsreg.coverage.formats import html, markdown, sections
 from opsreg.errors import ArgumentError
@@ -66,8 +66,7 @@ def report(
         target, train = locked["target"], locked["train"]
 
     with printing_to_errors():
-        for module in imports or ():
-            import_code(module)
+        import_ops(imports)
         subject, args, shapes = (Path(model), (), None) if is_program(model) else build(model)
         with step("Tracing"):
             found = coverage.report(

@@ -104,6 +104,9 @@ class Rehearsal:
             try:
                 result = proceed()
             except Exception as error:
+                if mode is self.stand_ins.mode and watching.compares_values(error):
+                    with mode:
+                        return self._compared(operator, args, kwargs)
                 if not watching.lacks_fake(error):
                     raise
                 self.on_missing_fake(operator)
@@ -141,6 +144,13 @@ class Rehearsal:
             return x.new_empty([int(min(size, most)) for size in sizes])
 
         return _torch.pytree.tree_map_only(Tensor, filled, result)
+
+    def _compared(self, operator: Any, args: Any, kwargs: Any) -> bool:
+        """As by `torch.equal`, for which fake tensors have no symbol to give."""
+        self.on_read("a number or a condition")
+        if (answer := self._on_values(operator, args, kwargs)) is None:
+            return self.stand_ins.guess(sources.here().source)
+        return answer
 
     def _on_values(self, operator: Any, args: Any, kwargs: Any, *, or_zeros: bool = False) -> Any:
         given = self.stand_ins.values((args, kwargs))

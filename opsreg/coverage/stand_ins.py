@@ -78,10 +78,13 @@ class StandIns:
         """`x`'s values, or else a guess."""
         if (known := self.values(x)) is not None:
             return known
+        with _torch.on_real_tensors():
+            return torch.tensor(self.guess(source), dtype=x.dtype).expand(x.shape)
+
+    def guess(self, source: str) -> bool:
         usual = self.guessed[source] // _SAME_GUESSES % 2 == 0
         self.guessed[source] += 1
-        with _torch.on_real_tensors():
-            return torch.tensor(usual != (source in self.denied), dtype=x.dtype).expand(x.shape)
+        return usual != (source in self.denied)
 
     def _copy(self, x: Any) -> Any:
         if isinstance(x, Tensor):

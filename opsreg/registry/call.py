@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from opsreg import _torch
+from opsreg._torch import subclasses
 from opsreg.targets import Target
 
 Mode = Literal["eager", "compile", "export"]
@@ -47,7 +48,6 @@ def describe(arguments: Arguments, target: Target, mode: Mode) -> Call:
     """The facts of a call on these arguments under torch's present settings."""
     tensors = tensors_among(arguments)
     facts = {name: TensorFacts(tuple(x.shape), x.stride(), x.dtype) for name, x in tensors.items()}
-    known_types = _torch.PLAIN_TENSORS + _torch.TRACING_TENSORS
     return Call(
         arguments={**arguments, **facts},
         target=target,
@@ -57,9 +57,13 @@ def describe(arguments: Arguments, target: Target, mode: Mode) -> Call:
         ),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         tf32=_torch.tf32_enabled(),
-        transformed=_torch.transform_active()
-        or any(type(x) not in known_types for x in tensors.values()),
+        transformed=_torch.transform_active() or not all(map(_is_plain, tensors.values())),
     )
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    is_known = type(x) in _torch.PLAIN_TENSORS + _torch.TRACING_TENSORS
+    return is_known or subclasses.overrides_nothing(x)
 
 
 def tensors_among(arguments: Arguments) -> dict[str, torch.Tensor]:

@@ -296,3 +296,19 @@ def test_export_writes_a_package(run):
 @pytest.mark.full
 def test_the_demo_agrees_with_eager(python, tmp_path):
     assert "agree with eager" in python(["-m", "opsreg", "demo"], cwd=tmp_path).stdout
+
+
+def test_an_installed_library_of_ops_needs_no_import(python, tmp_path):
+    (info := tmp_path / "my_kernels-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-kernels\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[opsreg.ops]\nmine = my_kernels\n")
+    (module := tmp_path / "my_kernels.py").write_text(
+        "import opsreg, torch\n"
+        "@opsreg.op('mine::twice')\n"
+        "def twice(x: torch.Tensor) -> torch.Tensor:\n"
+        "    return 2 * x\n"
+    )
+    assert "mine::twice" in python(["-m", "opsreg", "ops"], cwd=tmp_path).stdout
+    module.write_text("import absent_dependency\n")
+    failed = python(["-m", "opsreg", "ops"], cwd=tmp_path, status=2)
+    assert "importing the ops of my-kernels raised ModuleNotFoundError" in failed.stderr

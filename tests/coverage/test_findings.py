@@ -56,6 +56,29 @@ def test_a_print_a_branch_and_an_opaque_op_are_all_named(rows):
     assert len(found.notes) == (rows > 5)
 
 
+class Comparing(nn.Linear):
+    def forward(self, x):
+        if torch.equal(x, x + 1):  # equal
+            return opaque(x)  # not taken
+        if not torch.allclose(x, x):  # allclose
+            raise ValueError("not a number")
+        return opsreg.ops.jagged_offsets(x[:, 0].long())  # op
+
+
+def test_a_comparison_of_tensors_is_a_wait_and_takes_its_true_branch():
+    model = Comparing(4, 4)
+    found = opsreg.coverage.report(model, (torch.ones(5, 4),), target="sm90")
+    assert lines(found.host_syncs, model) == ["equal", "allclose"]
+    assert lines(found.calls, model) == ["op"]
+
+
+def test_a_comparison_of_large_tensors_is_guessed():
+    model = Comparing(4, 4)
+    found = opsreg.coverage.report(model, (torch.ones(1, 4).expand(MOST_ELEMENTS, 4),))
+    assert lines(found.host_syncs, model) == ["equal"]
+    assert "was guessed" in found.notes[0]
+
+
 class Noisy(nn.Linear):
     def forward(self, x):
         x = super().forward(x)

@@ -65,14 +65,56 @@ def test_a_missing_gradient_is_an_error_and_not_zero(op):
         out.sum().backward()
 
 
-def test_a_second_derivative_needs_the_reference(op):
+def test_a_second_derivative_is_refused_if_an_input_was_not_kept(op):
     add_kernel(op, tenfold_backward)
     x, weight = torch.zeros((), requires_grad=True), torch.tensor(5.0)
-    with pytest.raises(opsreg.RouteError, match=r"run the forward under opsreg.pin"):
+    with pytest.raises(
+        opsreg.RouteError, match=r"does not keep x; run the forward under opsreg.pin"
+    ):
         torch.autograd.grad(op(x, weight), x, create_graph=True)
     with opsreg.pin("reference"):
         (first,) = torch.autograd.grad(op(x, weight), x, create_graph=True)
     assert torch.autograd.grad(first, x) == (5,)
+
+
+@pytest.fixture
+def power(name):
+    """Its kernel's backward is ten times the truth, and works on memory as a launch does."""
+
+    @opsreg.op(name, dropout="rate")
+    def power(x: Tensor, y: Tensor, n: int = 2, rate: float = 0.0) -> Tensor:
+        return x**n * y
+
+    def backward(grad, x, y):
+        grad, x, y = (one.detach().numpy() for one in (grad, x, y))
+        return {
+            "x": torch.from_numpy(30 * grad * x**2 * y),
+            "y": torch.from_numpy(10 * grad * x**3),
+        }
+
+    power.kernel("mine", backward=backward)(lambda x, y, n, rate: x**n * y)
+    return power
+
+
+def test_a_second_derivative_comes_from_the_reference(power):
+    x = torch.tensor([2.0], requires_grad=True)
+    assert torch.autograd.grad(power(x, x, 3), x)[0] == 320
+    (first,) = torch.autograd.grad(power(x, x, 3), x, create_graph=True)
+    assert (first, *torch.autograd.grad(first, x)) == (32, 48)
+
+
+def test_batched_gradients_come_from_the_reference(power):
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    out, rows, jacobian = power(x, torch.ones(2), 3), torch.eye(2), [[3, 0], [0, 12]]
+    by_flag = torch.autograd.grad(out, x, rows, is_grads_batched=True, retain_graph=True)
+    by_vmap = torch.vmap(lambda row: torch.autograd.grad(out, x, row))(rows)
+    assert by_flag[0].tolist() == by_vmap[0].tolist() == jacobian
+
+
+def test_the_reference_does_not_follow_a_kernel_that_dropped_elements(power):
+    x = torch.ones(1, requires_grad=True)
+    with pytest.raises(opsreg.RouteError, match="since it drops other elements"):
+        torch.autograd.grad(power(x, x, rate=0.5), x, create_graph=True)
 
 
 def test_a_forward_may_ask_whether_a_backward_follows(name):
