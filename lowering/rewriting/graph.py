@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from opsreg import _torch
-from opsreg._torch import graphs
+from opsreg._torch import graphs, subclasses
 from opsreg.errors import RouteError
 from opsreg.lowering import autocast, dispatch, freshness, validation
 from opsreg.lowering.rewriting import patterns
@@ -52,6 +52,8 @@ def rewritable() -> list[Entry]:
 def find(graph: Graph, mode: Mode, entries: Iterable[Entry] | None = None) -> list[Rewrite]:
     """Rewrites that share no node, the larger first. The graph is Dynamo's or export's."""
     if (fake_mode := graphs.fake_mode_of(graph)) is None:
+        return []
+    if any(map(subclasses.is_transformed, graphs.tensors_in([*map(graphs.value, graph.nodes)]))):
         return []
     found: list[Rewrite] = []
     with fake_mode, graphs.without_guards(fake_mode), graphs.with_symbolic_composites():

@@ -30,6 +30,11 @@ def is_batched(x: Any) -> bool:
     return functorch.is_legacy_batchedtensor(x) or functorch.is_batchedtensor(x)
 
 
+def is_transformed(x: Tensor) -> bool:
+    """By `vmap` or another of `torch.func`'s transforms. It then has no storage."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
 class _Waiting(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any) -> Tensor:

@@ -1,10 +1,13 @@
 """The eager run: op calls, FLOPs, host synchronisations, opaque ops and Inductor's fallbacks."""
 
 import bisect
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +64,14 @@ def opaque(place: Place, name: str) -> Finding:
     return finding(place, reason, "declare it with @opsreg.op")
 
 
+def _as_on_real_tensors() -> AbstractContextManager[Any]:
+    """transformers skips the checks that wait for the device when it is given fake tensors."""
+    utilities = sys.modules.get("transformers.utils.import_utils")
+    if utilities is None or not hasattr(utilities, "is_fake_tensor"):
+        return nullcontext()
+    return patch.object(utilities, "is_fake_tensor", lambda x: False)
+
+
 class Walk(Rehearsal):
     def __init__(self, denied: frozenset[str] = frozenset()) -> None:
         super().__init__(denied=denied)
@@ -77,7 +88,7 @@ class Walk(Rehearsal):
         paths = {id(module): path for path, module in model.named_modules()}
         self.place = lambda: sources.here(paths)
         with self.running(), self.stand_ins.mode, torch.compiler.set_stance("force_eager"):
-            with torch.set_grad_enabled(train):
+            with torch.set_grad_enabled(train), _as_on_real_tensors():
                 ends = [x for x in tensors_in(model(*args)) if x.requires_grad]
             with torch.autograd.set_multithreading_enabled(False):
                 self._backward(ends)

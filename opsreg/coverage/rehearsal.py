@@ -107,9 +107,12 @@ class Rehearsal:
                 if mode is self.stand_ins.mode and watching.compares_values(error):
                     with mode:
                         return self._compared(operator, args, kwargs)
-                if not watching.lacks_fake(error):
+                if watching.lacks_fake(error):
+                    self.on_missing_fake(operator)
+                elif not (
+                    mode is self.stand_ins.mode and self._runs_for_real(operator, args, kwargs)
+                ):
                     raise
-                self.on_missing_fake(operator)
                 with mode:
                     result = self._without_fake(mode, operator, args, kwargs)
             if mode is self.stand_ins.mode:
@@ -151,6 +154,11 @@ class Rehearsal:
         if (answer := self._on_values(operator, args, kwargs)) is None:
             return self.stand_ins.guess(sources.here().source)
         return answer
+
+    def _runs_for_real(self, operator: Any, args: Any, kwargs: Any) -> bool:
+        """Some of torch's fakes refuse what its kernels take. The tracers' runs then name that."""
+        is_torchs = operator.namespace == "aten"
+        return is_torchs and self._on_values(operator, args, kwargs, or_zeros=True) is not None
 
     def _on_values(self, operator: Any, args: Any, kwargs: Any, *, or_zeros: bool = False) -> Any:
         given = self.stand_ins.values((args, kwargs))

@@ -227,3 +227,13 @@ def test_a_trained_model_writes_the_same_text(device):
     assert names.count("paged_attention") == 12 * 30
     model.set_attn_implementation("eager")
     torch.testing.assert_close(got, generated(model, given, max_new_tokens=12), atol=1e-3, rtol=0)
+
+
+def test_the_report_finds_a_stock_models_wait_for_its_mask():
+    """In float32 its experts also meet a fake of torch's that is stricter than the kernel."""
+    config = AutoConfig.for_model("mixtral", **SIZES | EXPERTS | {"num_hidden_layers": 1})
+    config.use_cache = False
+    model = transformers.AutoModel.from_config(config)
+    found = opsreg.coverage.report(model, (torch.randint(50, LEFT.shape), LEFT))
+    assert found.host_syncs
+    assert all(one.source.startswith("masking_utils.py") for one in found.host_syncs)

@@ -326,3 +326,12 @@ def test_an_op_without_samples_cannot_be_asked_for(name):
 
     with pytest.raises(opsreg.ArgumentError, match="needs samples"):
         opsreg.rewriting(ops=[double])
+
+
+def test_a_graph_with_vmap_is_left_alone(op):
+    def function(x):
+        return torch.vmap(norm)(x)
+
+    x, names = torch.randn(3, 4, 5), []
+    torch.testing.assert_close(rewritten(function, names, fullgraph=True)(x), function(x))
+    assert names == []
