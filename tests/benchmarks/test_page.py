@@ -26,5 +26,5 @@ def test_only_a_peer_from_another_run_is_marked(tmp_path):
         (tmp_path / "run.json").write_text(json.dumps({"gpu": gpu, "results": rows}))
         return page.tables(page.load(tmp_path / "run.json"))["attention"]
 
-    assert attention("NVIDIA H200").endswith("| 0.611† (0.61×), 260 MiB | 2.00 (2.00×), 1 MiB |\n")
+    assert attention("NVIDIA H200").endswith("| 0.606† (0.61×), 260 MiB | 2.00 (2.00×), 1 MiB |\n")
     assert attention("another card").endswith("|  | 2.00 (2.00×), 1 MiB |\n")
