@@ -63,8 +63,8 @@ def mark_full(ring, turn):
 
 
 @gluon.jit
-def release(ring, turn, wanted=True):
-    hopper.mbarrier.arrive(at(ring.empty, turn), pred=wanted)
+def release(ring, turn):
+    hopper.mbarrier.arrive(at(ring.empty, turn))
 
 
 @gluon.jit

@@ -104,14 +104,13 @@ class Rehearsal:
             try:
                 result = proceed()
             except Exception as error:
-                if mode is self.stand_ins.mode and watching.compares_values(error):
+                is_own = mode is self.stand_ins.mode
+                if is_own and watching.compares_values(error):
                     with mode:
                         return self._compared(operator, args, kwargs)
                 if watching.lacks_fake(error):
                     self.on_missing_fake(operator)
-                elif not (
-                    mode is self.stand_ins.mode and self._runs_for_real(operator, args, kwargs)
-                ):
+                elif not (is_own and self._runs_for_real(operator, args, kwargs)):
                     raise
                 with mode:
                     result = self._without_fake(mode, operator, args, kwargs)
@@ -157,8 +156,11 @@ class Rehearsal:
 
     def _runs_for_real(self, operator: Any, args: Any, kwargs: Any) -> bool:
         """Some of torch's fakes refuse what its kernels take. The tracers' runs then name that."""
-        is_torchs = operator.namespace == "aten"
-        return is_torchs and self._on_values(operator, args, kwargs, or_zeros=True) is not None
+        if operator.namespace != "aten":
+            return False
+        if (real := self._on_values(operator, args, kwargs, or_zeros=True)) is not None:
+            self._results.setdefault(_signature(operator, tensors_in((args, kwargs))), real)
+        return real is not None
 
     def _on_values(self, operator: Any, args: Any, kwargs: Any, *, or_zeros: bool = False) -> Any:
         given = self.stand_ins.values((args, kwargs))
@@ -176,7 +178,7 @@ class Rehearsal:
     def _without_fake(self, mode: Any, operator: Any, args: Any, kwargs: Any) -> Any:
         """Shapes from a real call if that is small, and else the first argument's."""
         inputs = tensors_in((args, kwargs))
-        key = operator, tuple(tuple(map(_torch.example_size, x.shape)) for x in inputs)
+        key = _signature(operator, inputs)
         if key not in self._results and mode is self.stand_ins.mode:
             self._results[key] = self._on_values(operator, args, kwargs, or_zeros=True)
         if self._results.get(key) is None:
@@ -189,6 +191,10 @@ class Rehearsal:
             return inputs[0].new_empty([symbolic.get(n, n) for n in x.shape], dtype=x.dtype)
 
         return _torch.pytree.tree_map_only(Tensor, like, self._results[key])
+
+
+def _signature(operator: Any, inputs: list[Tensor]) -> Any:
+    return operator, tuple(tuple(map(_torch.example_size, x.shape)) for x in inputs)
 
 
 def _depends_on_data(x: Any) -> bool:

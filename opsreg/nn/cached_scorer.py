@@ -140,9 +140,10 @@ class Layout:
             )
 
     def time_cache(self, pages: int) -> Tensor | None:
+        if not self.is_timed:
+            return None
         with torch.inference_mode(False):
-            times = torch.zeros(pages, self.page_size, dtype=torch.int64, device=self.device)
-        return times if self.is_timed else None
+            return torch.zeros(pages, self.page_size, dtype=torch.int64, device=self.device)
 
     def example(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """A small request, and its `dynamic_shapes`."""

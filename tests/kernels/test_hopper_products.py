@@ -13,8 +13,6 @@ import opsreg
 from opsreg.registry import samples
 from opsreg.testing import Maker, registers, simulation
 
-INSTRUCTION = re.compile(r"/\*([0-9a-f]+)\*/\s+(@\S+ )?([\w.]+) ?(.*?) ?;")
-
 
 def written(name, operands):
     if found := re.match(r"UR(\d+)", operands):
@@ -29,7 +27,7 @@ def read_by_product(operands):
 
 
 def operands_of_two_origins(sass):
-    code = {int(at, 16): rest for at, *rest in INSTRUCTION.findall(sass)}
+    code = {int(at, 16): rest for at, *rest in registers._INSTRUCTION.findall(sass)}
     writes, before = {at: written(*x[1:]) for at, x in code.items()}, defaultdict(list)
     for at, (condition, name, operands) in code.items():
         if name.startswith("BRA"):
