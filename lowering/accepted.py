@@ -1,5 +1,6 @@
 """Checks the sizes of a kernel's call where the op has no fake, by what its reference accepts."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class AcceptedSizes:
             plain = {name: numbers.value_of(x) for name, x in arguments.items()}
             validation.fake_outputs(self._entry, plain)
             if len(self._conditions) < _MOST_CONDITIONS:
-                self._conditions.append(graphs.where_it_runs(self._entry.reference, plain))
+                reference = partial(self._entry.call, self._entry.reference)
+                self._conditions.append(graphs.where_it_runs(reference, plain))
         if not self._conditions[-1](sizes):
             for size in sizes:
                 numbers.fixed(size)

@@ -2,19 +2,21 @@
 
 import torch
 
-from opsreg.registry.call import Arguments, tensors_among
+from opsreg.registry import lists
+from opsreg.registry.call import Arguments, is_float8, tensors_among
 from opsreg.registry.entry import Entry
 
 
 def cast(entry: Entry, arguments: Arguments) -> Arguments:
-    """Like torch's own rules, this leaves float64 and other devices' tensors alone."""
+    """Like torch's own rules, this leaves float64, float8 and other devices' tensors alone."""
     eligible = {
         name: x
         for name, x in tensors_among(arguments).items()
-        if name in entry.tensors
+        if lists.owner(name) in entry.tensors
         and x.is_floating_point()
         and x.dtype != torch.float64
-        and name not in entry.keep_dtype + entry.mutates
+        and not is_float8(x.dtype)
+        and lists.owner(name) not in entry.keep_dtype + entry.mutates
         and torch.amp.is_autocast_available(x.device.type)
         and torch.is_autocast_enabled(x.device.type)
     }

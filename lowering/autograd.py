@@ -8,21 +8,25 @@ from typing import Any
 import torch
 
 from opsreg import _torch, targets
-from opsreg._torch import subclasses
-from opsreg.errors import DeclarationError, RouteError
+from opsreg._torch import graphs, subclasses
+from opsreg.errors import RouteError
 from opsreg.launching import carrier
 from opsreg.launching.replay import Replay, facts
 from opsreg.lowering.unchecked import spoiled_on_gpu
-from opsreg.lowering.validation import as_tuple
-from opsreg.registry import pins
+from opsreg.lowering.validation import as_tuple, outputs_of
+from opsreg.registry import lists, pins
 from opsreg.registry.call import Arguments
 from opsreg.registry.entry import REFERENCE, Entry, Kernel
+from opsreg.registry.signatures import LIST, fault
 
 NEEDS_GRAD = "needs_grad"
 TRAITS = ("shape", "dtype")
 """What a backward may take of a tensor, as `<tensor>_<trait>`, without keeping it."""
-_DROPPED = object()
+DROPPED = object()
 """In place of a tensor that the backward does not take."""
+
+Kept = tuple[dict[str, torch.Tensor], dict[str, Any]]
+"""What a backward is given: the tensors, and all else."""
 
 
 class KernelCall:
@@ -38,38 +42,65 @@ class KernelCall:
         needs_grad: tuple[str, ...],
         *,
         traced: bool,
-        spoils: bool,
+        spoils: bool = False,
     ) -> None:
         self.entry, self.kernel, self.needs_grad = entry, kernel, needs_grad
+        self.gives_lists = LIST in entry.returns
         self._traced, self._spoils = traced, spoils
+        self._is_torchs = kernel.backward == "autograd"
+        self._wanted = tuple(dict.fromkeys(map(lists.owner, needs_grad)))
         self._forwards = Replay(self._forward) if kernel.replay and not traced else None
+        self._replays_backward = self._forwards and not (self.gives_lists or kernel.backward_is_op)
         self._backwards: dict[Any, Replay] = {}
-        self.not_kept = tuple(name for name in entry.defaults if name not in kernel.backward_takes)
+        self._not_kept = [name for name in entry.defaults if name not in kernel.backward_takes]
 
     def __str__(self) -> str:
         return f"{self.entry.name}'s kernel {self.kernel.name!r}"
 
     def __call__(self, arguments: Arguments) -> Any:
-        entry, is_torchs = self.entry, self.kernel.backward == "autograd"
-        if self.needs_grad and not is_torchs:
+        entry = self.entry
+        if self.needs_grad and not self._is_torchs:
             outputs = _apply(self, arguments, *[arguments[name] for name in self.needs_grad])
+            if self.gives_lists:
+                outputs = _torch.pytree.tree_unflatten(outputs[:-1], outputs[-1])
         else:
-            if is_torchs and not (self._traced or entry.mutates):
+            if self._is_torchs and not (self._traced or entry.mutates):
                 arguments = {name: _aligned(x) for name, x in arguments.items()}
             outputs = self.forward(arguments)
             if entry.mutates and not self._traced:
-                written = [arguments[name] for name in entry.mutates]
-                torch.autograd.graph.increment_version([x for x in written if x is not None])
+                torch.autograd.graph.increment_version([*entry.written(arguments).values()])
         return outputs[0] if entry.outputs == 1 else outputs[: entry.outputs] or None
 
     def forward(self, arguments: Arguments) -> tuple[Any, ...]:
-        """The op's outputs, then the tensors that the kernel saves."""
+        """The op's outputs, then the values that the kernel saves."""
         return self._forwards.run(arguments) if self._forwards else self._forward(arguments)
+
+    def keep(self, arguments: Arguments, saved: tuple[Any, ...]) -> Kept:
+        known = dict(zip(self.kernel.saves, saved, strict=True), **arguments)
+        known[NEEDS_GRAD] = self._wanted
+        takes, others = self.kernel.backward_takes, self._not_kept
+        if self.entry.lists or list in map(type, saved):
+            known = lists.flattened(known, self.kernel.saves)
+            members = [key for key in known if key != lists.owner(key)]
+            takes = (*takes, *(key for key in members if lists.owner(key) in takes))
+            others = [key for key in arguments if key not in takes]
+        tensors, constants = {}, {}
+        for name in takes:
+            if name not in known:
+                owner, _, trait = name.rpartition("_")
+                constants[name] = getattr(known[owner], trait, None)
+            elif (value := known[name]) is not None and isinstance(value, torch.Tensor):
+                tensors[name] = value
+            else:
+                constants[name] = value
+        for name in others:
+            constants[name] = DROPPED if isinstance(x := arguments[name], torch.Tensor) else x
+        return tensors, constants
 
     def backward(self, grad_outputs: tuple[Any, ...], kept: dict[str, Any]) -> Any:
         """The gradients of the tensors that need one."""
         given = dict(enumerate(grad_outputs)) | kept
-        if self._forwards is None:
+        if not self._replays_backward:
             return self._backward(given)
         key = (
             _torch.deterministic(),
@@ -81,13 +112,19 @@ class KernelCall:
             self._backwards[key] = Replay(self._backward)
         return self._backwards[key].run(given)
 
-    def backward_of_reference(
-        self, grad_outputs: tuple[Any, ...], arguments: Arguments, wanted: str
+    def visible_backward(
+        self, grad_outputs: tuple[Any, ...], kept: dict[str, Any], *, batched: bool
     ) -> tuple[Any, ...]:
-        """Where autograd or `vmap` has to see the backward. `wanted` says what asks for that."""
-        entry, create_graph = self.entry, torch.is_grad_enabled()
-        lost = [name for name in entry.tensors if arguments[name] is _DROPPED]
+        """Where autograd or `vmap` has to see it. What a kernel saves has no history for them."""
+        entry, kernel, create_graph = self.entry, self.kernel, torch.is_grad_enabled()
+        if kernel.backward_is_op and not {*kernel.saves} & {*kernel.backward_takes}:
+            with pins.added(REFERENCE if batched else ""):
+                return self.backward(grad_outputs, kept)
+        arguments = {key: x for key, x in kept.items() if lists.owner(key) in entry.defaults}
+        arguments = {key: arguments[key] for key in sorted(arguments, key=self._place)}
+        lost = [key for key, x in arguments.items() if x is DROPPED]
         if lost or (entry.dropout and arguments[entry.dropout]):
+            wanted = "batched gradients" if batched else "a second derivative"
             cause = f"it does not keep {', '.join(lost)}" if lost else "it drops other elements"
             raise RouteError(
                 f"{self} cannot give {wanted}, nor can the reference after it, since {cause}; "
@@ -96,49 +133,71 @@ class KernelCall:
         with torch.enable_grad(), pins.added(REFERENCE):
             # One tensor may be several arguments, and each must get only its own gradient.
             own = {name: arguments[name].view_as(arguments[name]) for name in self.needs_grad}
-            outputs = as_tuple(
-                entry.reference(**{name: arguments[name] for name in entry.defaults} | own)
-            )
-        pairs = [pair for pair in zip(outputs, grad_outputs, strict=True) if pair[0].requires_grad]
+            outputs = outputs_of(entry, entry.call(entry.reference, arguments | own))
+        pairs = zip(*map(_torch.pytree.tree_leaves, (outputs, grad_outputs)), strict=True)
+        ends, grads = zip(
+            *((x, g) for x, g in pairs if x is not None and x.requires_grad), strict=True
+        )
         return torch.autograd.grad(
-            [output for output, _ in pairs], [*own.values()], [grad for _, grad in pairs],
-            create_graph=create_graph, materialize_grads=True,
-        )  # fmt: skip
+            ends, [*own.values()], grads, create_graph=create_graph, materialize_grads=True
+        )
+
+    def _place(self, key: str) -> int:
+        return [*self.entry.defaults].index(lists.owner(key))
 
     def _forward(self, arguments: Arguments) -> tuple[Any, ...]:
-        entry, kernel, taken = self.entry, self.kernel, arguments
-        if NEEDS_GRAD in kernel.forward_takes or len(kernel.forward_takes) < len(arguments):
-            known = {NEEDS_GRAD: self.needs_grad, **arguments}
-            taken = {name: known[name] for name in kernel.forward_takes}
-        results = as_tuple(self._launching(arguments, kernel.forward, (), taken))
+        entry, kernel = self.entry, self.kernel
+        results = self._launching(arguments, kernel.forward, (), self._taken(arguments))
+        results = as_tuple(results) if kernel.saves else outputs_of(entry, results)
         if len(results) != entry.outputs + len(kernel.saves):
-            raise DeclarationError(
+            raise fault(
+                kernel.forward,
                 f"{self} returned {len(results)} values, but the op has {entry.outputs} "
-                f"outputs and the kernel saves {len(kernel.saves)} more"
+                f"outputs and the kernel saves {len(kernel.saves)} more",
             )
         if not self._spoils:
             return results
         outputs, saved = results[: entry.outputs], results[entry.outputs :]
         return *self._launching({}, spoiled_on_gpu, (entry, arguments, outputs), {}), *saved
 
+    def _taken(self, arguments: Arguments) -> Arguments:
+        takes = self.kernel.forward_takes
+        if NEEDS_GRAD not in takes and len(takes) == len(arguments):
+            return lists.nested(arguments) if self.entry.lists else arguments
+        known = {NEEDS_GRAD: self._wanted, **arguments}
+        return {name: lists.value(known, name) for name in takes}
+
     def _backward(self, given: dict[Any, Any]) -> tuple[Any, ...]:
         """`given` has the outputs' gradients by number, and what was kept by name."""
-        grad_outputs = [given[n] for n in range(self.entry.outputs)]
-        kept = {name: given[name] for name in self.kernel.backward_takes}
-        grads = self._launching(given, self.kernel.backward, grad_outputs, kept)
+        entry, backward = self.entry, self.kernel.backward
+        grad_outputs = [given[n] for n in range(entry.outputs)]
+        kept = {name: lists.value(given, name) for name in self.kernel.backward_takes}
+        grads = self._launching(given, backward, grad_outputs, kept)
         if not isinstance(grads, dict):
-            grads = dict(zip(self.entry.tensors, as_tuple(grads), strict=False))
-        for name in self.needs_grad:
-            if grads.get(name) is None:
-                raise DeclarationError(f"the backward of {self} gave no gradient for {name}")
-        return tuple(grads[name] for name in self.needs_grad)
+            is_one_list = entry.tensors == entry.lists[:1] and isinstance(grads, list)
+            grads = dict(
+                zip(entry.tensors, [grads] if is_one_list else as_tuple(grads), strict=False)
+            )
+        grads = lists.flattened(grads, entry.lists) if entry.lists else grads
+        return self._require(backward, [grads.get(name) for name in self.needs_grad])
+
+    def _require(self, function: Any, grads: Any) -> tuple[Any, ...]:
+        for name, grad in zip(self.needs_grad, grads, strict=True):
+            if grad is None:
+                raise fault(
+                    function,
+                    f"the backward of {self} gave no gradient for {name}; return one, or add "
+                    f"opsreg.no_gradients({lists.owner(name)!r}) to its requirements",
+                )
+        return tuple(grads)
 
     def _launching(self, given: Arguments, launcher: Any, args: Any, kwargs: Arguments) -> Any:
         before = _torch.trace_launches(False)  # `wrap_triton` then gives the kernel itself.
         try:
             if not self._traced:
                 return launcher(*args, **kwargs)
-            with carrier.tracing(x for name, x in given.items() if name not in self.entry.mutates):
+            read_only = [x for key, x in given.items() if not self.entry.writes(str(key))]
+            with carrier.tracing(graphs.tensors_in(read_only)):
                 return launcher(*args, **kwargs)
         finally:
             _torch.trace_launches(before)
@@ -157,37 +216,27 @@ def _aligned(x: Any) -> Any:
 class _KernelFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: KernelCall, arguments: Arguments, *inputs: torch.Tensor) -> Any:
-        results = call.forward(arguments)
-        count = call.entry.outputs
-        known = dict(zip(call.kernel.saves, results[count:], strict=True), **arguments)
-        known[NEEDS_GRAD] = call.needs_grad
-        tensors, constants = {}, {}
-        for name in call.kernel.backward_takes:
-            if name not in known:
-                owner, _, trait = name.rpartition("_")
-                constants[name] = getattr(known[owner], trait, None)
-            elif (value := known[name]) is not None and isinstance(value, torch.Tensor):
-                tensors[name] = value
-            else:
-                constants[name] = value
-        for name in call.not_kept:
-            constants[name] = _DROPPED if isinstance(x := arguments[name], torch.Tensor) else x
+        results, count = call.forward(arguments), call.entry.outputs
+        tensors, constants = call.keep(arguments, results[count:])
         ctx.kept = call, tuple(tensors), constants
         ctx.save_for_backward(*tensors.values())
-        return results[:count]
+        if not call.gives_lists:
+            return results[:count]
+        leaves, ctx.layout = _torch.pytree.tree_flatten(results[:count])
+        return *leaves, ctx.layout
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: torch.Tensor) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         call, names, constants = ctx.kept
         kept = dict(zip(names, ctx.saved_tensors, strict=True), **constants)
+        batched = any(map(subclasses.is_batched, grads))
+        grads = tuple(map(subclasses.waited, grads))
+        if call.gives_lists:
+            grads = _torch.pytree.tree_unflatten(grads[:-1], ctx.layout)
         with _torch.autocast_disabled():
-            if torch.is_grad_enabled():
-                grads = call.backward_of_reference(grad_outputs, kept, "a second derivative")
-            elif any(map(subclasses.is_batched, grad_outputs)):
-                grads = call.backward_of_reference(grad_outputs, kept, "batched gradients")
-            else:
-                grads = call.backward(tuple(map(subclasses.waited, grad_outputs)), kept)
-        return None, None, *grads
+            if batched or torch.is_grad_enabled():
+                return None, None, *call.visible_backward(grads, kept, batched=batched)
+            return None, None, *call.backward(grads, kept)
 
 
 _apply = _torch.bare_apply(_KernelFunction)

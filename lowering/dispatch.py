@@ -4,19 +4,24 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from opsreg import _torch, _triton, targets
-from opsreg._torch import compiling, subclasses
+from opsreg._torch import compiling, dynamic, graphs, observers, subclasses
 from opsreg.launching.replay import Replay, facts
-from opsreg.lowering import autocast, distributed, freshness, unchecked, validation
+from opsreg.lowering import autocast, distributed, freshness, observed, unchecked, validation
 from opsreg.lowering.accepted import AcceptedSizes
 from opsreg.lowering.autograd import KernelCall
+from opsreg.lowering.wrapping import obstacles
+from opsreg.lowering.wrapping.opaque import OpaqueCall
+from opsreg.lowering.wrapping.shield import ShieldedCall
+from opsreg.lowering.wrapping.tape import TapedCall
 from opsreg.registry import pins
-from opsreg.registry.call import Arguments, Call, Mode, describe
-from opsreg.registry.entry import REFERENCE, Entry
+from opsreg.registry.call import Arguments, Call, Mode, describe, is_transformed
+from opsreg.registry.entry import REFERENCE, Entry, Kernel
 from opsreg.registry.routing import Decision, route
 from opsreg.registry.symbolic import at_example_sizes
 
@@ -70,9 +75,11 @@ class _Prepared:
         else:
             taken = _route(self._entry, self._call, chosen)
             results = taken.run(arguments)
-            if chosen != REFERENCE:
-                expected = validation.fake_outputs(self._entry, arguments)
-                validation.check_results(str(taken.run), results, expected)
+            entry = self._entry
+            if kernel := _kernel(entry, chosen):
+                validation.check_results(entry, arguments, kernel, results)
+            else:
+                validation.check_kinds(entry, f"{entry.name}'s reference", entry.reference, results)
             self._routes[chosen] = taken
         if taken.needs_spoiling and not is_checked:
             return unchecked.spoiled(self._entry, arguments, results)
@@ -115,8 +122,13 @@ def explain(
 
 
 def _run(entry: Entry, arguments: Arguments) -> Any:
-    if _torch.tracer_active():
-        return _trace(entry, arguments)
+    if _torch.mode_count():
+        if _torch.tracer_active():
+            return _trace(entry, arguments)
+        if observers.any_active() and not is_transformed(arguments):
+            return observed.run(
+                entry, {**arguments, **validation.plain_numbers(entry, arguments)}, _run
+            )
     key = (
         pins.current(),
         targets.assumed(),
@@ -132,7 +144,7 @@ def _run(entry: Entry, arguments: Arguments) -> Any:
         prepared, key = None, None  # type: ignore[assignment]
     if prepared is None:
         if any(map(subclasses.is_distributed, arguments.values())):
-            return distributed.replicated(entry, arguments, _run)
+            return distributed.run(entry, arguments, _run)
         if any(map(subclasses.is_collective, arguments.values())):
             return _run(entry, {name: subclasses.waited(x) for name, x in arguments.items()})
         if any(type(x) in _torch.TRACING_TENSORS for x in arguments.values()):
@@ -157,13 +169,30 @@ def watched(watcher: Watcher | None) -> Iterator[None]:
 
 def _trace(entry: Entry, arguments: Arguments) -> Any:
     if any(map(subclasses.is_distributed, arguments.values())):
-        return distributed.replicated(entry, arguments, _trace)
+        return distributed.run(entry, arguments, _trace)
     arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
     return (_state.watcher or routed)(entry, arguments)
 
 
 def routed(entry: Entry, arguments: Arguments) -> Any:
     """A traced call, on its route."""
+
+    def outputs() -> Any:
+        return validation.as_result(entry, _check_unrecorded(entry, arguments))
+
+    with observers.traced_as_one(entry.operator, *observed.as_passed(entry, arguments), outputs):
+        try:
+            results = _routed(entry, arguments)
+        except Exception as error:  # Without `fullgraph`, Dynamo would break the graph.
+            if not (dynamic.needs_values(error) and dynamic.allow()):
+                raise
+            results = _routed(entry, arguments)
+    if not _torch.tracer_records():
+        dynamic.keep_symbols_of(graphs.tensors_in(results))
+    return results
+
+
+def _routed(entry: Entry, arguments: Arguments) -> Any:
     mode: Mode = "export" if _torch.exporting() else "compile"
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
@@ -173,23 +202,26 @@ def routed(entry: Entry, arguments: Arguments) -> Any:
     if (chosen := _chosen(entry, call, device)) != REFERENCE and not entry.fake:
         _check_unrecorded(entry, arguments)
     if mode == "compile" and not _torch.tracer_records():
-        freshness.follow(entry, arguments, lambda given: routed(entry, given))
+        freshness.follow(entry, arguments, lambda given: _routed(entry, given))
     is_checked = mode == "compile" and pins.CHECKED in pins.current().split(",")
     if is_checked and _has_values(entry, call, device):
         arguments = unchecked.checked_when_run(entry, arguments)
     taken = _route(entry, call, chosen)
     results = taken.run(arguments)
+    function = kernel.forward if (kernel := _kernel(entry, chosen)) else entry.reference
+    validation.check_kinds(entry, f"{entry.name}'s route {chosen!r}", function, results)
     return unchecked.spoiled(entry, arguments, results) if taken.needs_spoiling else results
 
 
-def _check_unrecorded(entry: Entry, arguments: Arguments) -> None:
+def _check_unrecorded(entry: Entry, arguments: Arguments) -> tuple[Any, ...]:
     """On stand-ins: using a traced view may replay it, and the graph must not miss that."""
-    with _torch.unrecorded():
-        validation.fake_outputs(entry, validation.stand_ins(arguments))
+    with _torch.unrecorded(), dynamic.dropping_symbols():
+        return validation.fake_outputs(entry, validation.stand_ins(arguments))
 
 
 def _chosen(entry: Entry, call: Call, device: torch.device) -> str:
-    pinned = REFERENCE if device.type == "meta" else pins.route_of(entry.name, pins.current())
+    is_formula = device.type == "meta" or _torch.exporting_to_onnx()
+    pinned = REFERENCE if is_formula else pins.route_of(entry.name, pins.current())
     return route(entry, call, pinned, worded=False).route
 
 
@@ -197,13 +229,25 @@ def _has_values(entry: Entry, call: Call, device: torch.device) -> bool:
     return entry.asks_of_values and not (device.type == "meta" or call.transformed)
 
 
+def _kernel(entry: Entry, name: str) -> Kernel | None:
+    return next((kernel for kernel in entry.kernels if kernel.name == name), None)
+
+
 def _route(entry: Entry, call: Call, name: str) -> _Route:
     has_offsets = bool(entry.jagged or entry.ends)
-    if name == REFERENCE:
-        return _Route(lambda given: entry.reference(**given), has_offsets)
-    kernel = next(k for k in entry.kernels if k.name == name)
-    needs_grad = tuple(tensor for tensor in entry.tensors if tensor in call.needs_grad)
+    if (kernel := _kernel(entry, name)) is None:
+        return _Route(partial(entry.call, entry.reference), has_offsets)
+    wanted = tuple(key for key in call.tensors if key in call.needs_grad)
+    traced = call.mode != "eager"
+    if kernel.is_wrapped:
+        # Under export the route's requirements have tried it already.
+        obstacle = call.mode == "compile" and obstacles.find(entry, kernel, call)
+        if obstacle and not obstacle.is_traced:
+            return _Route(OpaqueCall(entry, kernel, wanted), has_offsets)
+        return _Route(ShieldedCall(entry, kernel, wanted, traced=traced), has_offsets)
+    if kernel.backward == "autograd" and traced and wanted and not (entry.mutates or kernel.saves):
+        return _Route(TapedCall(entry, kernel, wanted, traced=True), has_offsets)
     has_triton = _triton.INSTALLED and (call.target.arch >= 80 or call.target.interpreted)
     spoils = has_offsets and has_triton and kernel.backward != "autograd"
-    run = KernelCall(entry, kernel, needs_grad, traced=call.mode != "eager", spoils=spoils)
+    run = KernelCall(entry, kernel, wanted, traced=traced, spoils=spoils)
     return _Route(run, has_offsets and not spoils)

@@ -1,42 +1,144 @@
-"""Runs an op on `DTensor`s, by giving each rank the whole of every tensor."""
+"""Runs an op on `DTensor`s. Each rank works on its part of a declared axis, or else on the whole."""
 
 from collections.abc import Callable
 from typing import Any
 
 from opsreg import _torch
-from opsreg._torch import subclasses
+from opsreg._torch import dynamic, pytree, subclasses
 from opsreg.errors import ArgumentError
-from opsreg.registry.call import Arguments
-from opsreg.registry.entry import Entry
+from opsreg.lowering import validation
+from opsreg.registry import lists
+from opsreg.registry.call import Arguments, tensors_among
+from opsreg.registry.entry import Axis, Entry
 
 
-def replicated(entry: Entry, arguments: Arguments, run: Callable[[Entry, Arguments], Any]) -> Any:
-    """Plain tensors among them are taken to be the same on every rank, as the results are."""
-    from torch.distributed.tensor import DTensor, Replicate
+def run(entry: Entry, arguments: Arguments, body: Callable[[Entry, Arguments], Any]) -> Any:
+    """Plain tensors among them are taken to be the same on every rank."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    given = {name: x for name, x in arguments.items() if subclasses.is_distributed(x)}
-    first = next(iter(given))
-    mesh = given[first].device_mesh
-    for name, x in given.items():
-        if x.device_mesh != mesh:
-            raise ArgumentError(f"{entry.name}: {name} and {first} must be on one device mesh")
-        if name in entry.mutates and not all(one.is_replicate() for one in x.placements):
+    arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
+    validation.check_types(entry, arguments)
+    given = {key: x for key, x in arguments.items() if subclasses.is_distributed(x)}
+    mesh = _mesh_of(entry, given)
+    is_sharded = [any(_is_shard(x.placements[n]) for x in given.values()) for n in range(mesh.ndim)]
+    if entry.shards_as_reference and any(is_sharded):
+        return entry.call(entry.reference, arguments)
+    with _torch.unrecorded(), dynamic.dropping_symbols():
+        wholes = validation.fake_outputs(entry, validation.stand_ins(arguments))
+    axes: list[Axis | None] = []
+    for n in range(mesh.ndim):
+        free = [axis for axis in entry.axes if axis not in axes] if is_sharded[n] else []
+        fitting = [axis for axis in free if _fits(entry, axis, arguments, wholes, mesh, n)]
+        axes.append(max(fitting, key=lambda a: _in_place(a, given, n), default=None))  # noqa: B023
+    _require_own_masks(entry, arguments, mesh, axes)
+
+    local = dict(arguments)
+    for key, x in tensors_among(arguments).items():
+        dims = [axis and dims_of(axis, arguments).get(key) for axis in axes]
+        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+        if key not in given and not (any(axes) and (x.requires_grad or {*dims} != {None})):
+            continue
+        x = x if key in given else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+        if entry.writes(key) and list(x.placements) != placements:
             raise ArgumentError(
-                f"{entry.name}: {name} is written in place, so must be replicated, "
-                f"but its placements are {x.placements}; pass its to_local()"
+                f"{entry.name}: {key} is written in place, so must be replicated or sharded on an "
+                f"axis of the op's, but its placements are {x.placements}; pass its to_local()"
             )
-    if entry.dropout and arguments[entry.dropout] and mesh.size() > 1:
-        raise ArgumentError(
-            f"{entry.name}: {entry.dropout} must be 0 for DTensors, "
-            "since each rank would drop other elements of one result"
+        sums = [
+            Partial() if a and p.is_replicate() else p
+            for a, p in zip(axes, placements, strict=True)
+        ]
+        x = x if entry.writes(key) else x.redistribute(mesh, placements)
+        local[key] = subclasses.waited(x.to_local(grad_placements=sums))
+    for n, axis in enumerate(axes):
+        local = (
+            localized(entry, axis, local, mesh.get_local_rank(n), mesh.size(n)) if axis else local
         )
-    whole = {
-        name: x.to_local() if name in entry.mutates else subclasses.waited(x.full_tensor())
-        for name, x in given.items()
+
+    def gathered(number: int, x: Any, whole: Any) -> Any:
+        if x is None:
+            return None
+        dims = [axis and axis.outputs[number] for axis in axes]
+        placements = [
+            Replicate() if dim is None else Partial() if dim == "sum" else Shard(dim % x.ndim)
+            for dim in dims
+        ]
+        if not any(one.is_shard() for one in placements):
+            return DTensor.from_local(x, mesh, placements)
+        strides = whole.new_empty(whole.shape).stride()
+        return DTensor.from_local(
+            x.contiguous(), mesh, placements, shape=whole.shape, stride=strides
+        )
+
+    outputs = zip(validation.outputs_of(entry, body(entry, local)), wholes, strict=True)
+    results = (pytree.tree_map(lambda *x: gathered(n, *x), *pair) for n, pair in enumerate(outputs))  # noqa: B023
+    return validation.as_result(entry, tuple(results))
+
+
+def dims_of(axis: Axis, arguments: Arguments) -> dict[str, int]:
+    """Where each tensor has the axis. One that is broadcast along it does not."""
+    named = {k: x for k, x in tensors_among(arguments).items() if lists.owner(k) in axis.dims}
+    given = ((key, axis.dims[lists.owner(key)], x.ndim) for key, x in named.items())
+    dims = {key: dim % ndim for key, dim, ndim in given if -ndim <= dim < ndim}
+    return {
+        key: dim for key, dim in dims.items() if not _torch.is_known(named[key].shape[dim] == 1)
     }
-    results = run(entry, {**arguments, **whole})
 
-    def distributed(x: Any) -> Any:
-        return x if x is None else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
 
-    return _torch.pytree.tree_map(distributed, results)
+def sizes_of(axis: Axis, arguments: Arguments) -> list[Any]:
+    sizes = [arguments[key].shape[dim] for key, dim in dims_of(axis, arguments).items()]
+    return [*sizes, *([arguments[axis.count]] if axis.count else [])]
+
+
+def localized(entry: Entry, axis: Axis, arguments: Arguments, rank: int, ranks: int) -> Any:
+    """A rank's arguments, from those whose tensors are already its parts."""
+    own = {**arguments, **({axis.count: arguments[axis.count] // ranks} if axis.count else {})}
+    if axis.local is None:
+        return own
+    changes = axis.local(rank, ranks, **lists.nested(own))
+    return own | lists.flattened(changes, entry.lists)
+
+
+def _mesh_of(entry: Entry, given: dict[str, Any]) -> Any:
+    first = next(iter(given))
+    for key, x in given.items():
+        if x.device_mesh != given[first].device_mesh:
+            raise ArgumentError(f"{entry.name}: {key} and {first} must be on one device mesh")
+    return given[first].device_mesh
+
+
+def _is_shard(placement: Any) -> bool:
+    return not (placement.is_replicate() or placement.is_partial())
+
+
+def _fits(entry: Entry, axis: Axis, arguments: Arguments, wholes: Any, mesh: Any, n: int) -> bool:
+    """Whether every rank gets a part, and the parts of all tensors correspond."""
+    dims, sizes, ranks = dims_of(axis, arguments), sizes_of(axis, arguments), mesh.size(n)
+    for key, x in entry.written(arguments).items():
+        if not (
+            key in dims and subclasses.is_distributed(x) and x.placements[n].is_shard(dims[key])
+        ):
+            return False
+    if not sizes or all(size % ranks == 0 and size > 0 for size in sizes):
+        return bool(sizes)
+    for dim, whole in zip(axis.outputs, wholes, strict=True):
+        sizes += [x.shape[dim] for x in pytree.tree_leaves(whole) if x is not None and dim != "sum"]
+    is_regular = not (axis.local or axis.count) and all(size == sizes[0] for size in sizes)
+    return is_regular and -(-sizes[0] // ranks) * (ranks - 1) < sizes[0]
+
+
+def _in_place(axis: Axis, given: dict[str, Any], n: int) -> int:
+    """How many bytes would not have to move."""
+    placed = (
+        given[k] for k, dim in dims_of(axis, given).items() if given[k].placements[n].is_shard(dim)
+    )
+    return sum(_torch.example_size(x.numel()) * x.itemsize for x in placed)
+
+
+def _require_own_masks(entry: Entry, arguments: Arguments, mesh: Any, axes: list[Any]) -> None:
+    is_repeated = any(axis is None and mesh.size(n) > 1 for n, axis in enumerate(axes))
+    if entry.dropout and arguments[entry.dropout] and is_repeated:
+        raise ArgumentError(
+            f"{entry.name}: {entry.dropout} must be 0 unless the DTensors are sharded on an axis "
+            "of the op's, since each rank would drop other elements of one result"
+        )

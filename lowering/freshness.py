@@ -19,8 +19,8 @@ import numpy
 import torch
 
 from opsreg import _torch
-from opsreg._torch import compiling
-from opsreg.lowering.validation import as_tuple, stand_ins
+from opsreg._torch import compiling, graphs
+from opsreg.lowering.validation import stand_ins
 from opsreg.registry import pins
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import ENTRIES, Entry
@@ -69,18 +69,34 @@ def paused() -> Iterator[None]:
         store["paused"] = before
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For code that is only tried. It may be left out of the graph, and change as it likes."""
+    before = sys.gettrace()
+    sys.settrace(None if getattr(before, "__module__", None) == __name__ else before)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
 def _trace(
     entry: Entry, arguments: Arguments, run: Callable[[Arguments], Any], lines: list[str]
 ) -> None:
     given, tensors = stand_ins(arguments), tensors_among(arguments)
-    wanted = [n for n, x in tensors.items() if x.requires_grad and n not in entry.mutates]
+    wanted = [n for n, x in tensors.items() if x.requires_grad and not entry.writes(n)]
     leaves = [given[name].requires_grad_() for name in wanted]
     with compiling.recording(lines) as note:
         note(given)
-        note(outputs := as_tuple(run(given)))
+        note(outputs := graphs.tensors_in(run(given)))
         if ends := [x for x in outputs if x.requires_grad]:
             grads = [torch.empty_like(x) for x in ends]
             note(torch.autograd.grad(ends, leaves, grads, allow_unused=True))
+
+
+def is_library(scope: dict[str, Any]) -> bool:
+    """Whether these globals are those of a module of ours, of torch's or of Python's."""
+    return (scope.get("__name__") or "torch").partition(".")[0] in _LIBRARIES
 
 
 def _is_users(x: Any) -> bool:
@@ -92,8 +108,7 @@ def _is_users(x: Any) -> bool:
 @contextmanager
 def _watching(frames: Frames) -> Iterator[None]:
     def note(frame: Any, event: str, _: Any) -> None:
-        name = frame.f_globals.get("__name__") or "torch"
-        if name.partition(".")[0] not in _LIBRARIES and frame.f_code.co_filename != "<string>":
+        if not is_library(frame.f_globals) and frame.f_code.co_filename != "<string>":
             frames[frame.f_code] = frame.f_globals
 
     before, was_collecting = sys.gettrace(), gc.isenabled()

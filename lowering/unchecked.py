@@ -1,14 +1,14 @@
 """What becomes of bad values where the host does not read them first."""
 
-import ast
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opsreg import _torch
 from opsreg.kernels.jagged.spoil import poison, spoil
-from opsreg.lowering import validation
+from opsreg.lowering import packing, validation
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import ENTRIES, Entry
 
@@ -31,13 +31,12 @@ def spoiled(entry: Entry, arguments: Arguments, results: Any) -> Any:
         for x, most in limited
     )
     is_bad = functools.reduce(torch.logical_or, faults)
-    outputs = tuple(x.where(~is_bad, poison(x.dtype)) for x in validation.as_tuple(results))
-    return outputs[0] if isinstance(results, Tensor) else outputs
+    return _torch.pytree.tree_map_only(Tensor, lambda x: x.where(~is_bad, poison(x.dtype)), results)
 
 
 def spoiled_on_gpu(entry: Entry, arguments: Arguments, outputs: tuple[Tensor, ...]) -> Any:
     """The same, with no pass over outputs that are right."""
-    if not all(x.is_floating_point() and x.is_contiguous() for x in outputs):
+    if not (entry.is_flat and all(x.is_floating_point() and x.is_contiguous() for x in outputs)):
         return spoiled(entry, arguments, outputs)
     spoil(outputs, _limited(entry, arguments))
     return outputs
@@ -46,23 +45,15 @@ def spoiled_on_gpu(entry: Entry, arguments: Arguments, outputs: tuple[Tensor, ..
 def checked_when_run(entry: Entry, arguments: Arguments) -> Arguments:
     """Traced arguments that are not ready until their values have passed the op's checks."""
     tensors = tensors_among(arguments)
-    sizes = {name: x for name, x in arguments.items() if isinstance(x, torch.SymInt)}
-    floats = {n: float(x) for n, x in arguments.items() if isinstance(x, float | torch.SymFloat)}
-    others = {name: x for name, x in arguments.items() if name not in tensors | sizes | floats}
-    literals = {n: x if isinstance(x, int | str | list | None) else None for n, x in others.items()}
-    rest = [*tensors], [*sizes], {name: x.hex() for name, x in floats.items()}, literals
-    given = [x.detach() for x in tensors.values()]
-    zero = torch.ops.opsreg_private.check(given, [*sizes.values()], entry.name, repr(rest))
-    read = [name for name in tensors if name not in entry.mutates]
+    given, sizes, rest = packing.pack(arguments)
+    zero = torch.ops.opsreg_private.check([x.detach() for x in given], sizes, entry.name, rest)
+    read = [name for name in tensors if not entry.writes(name)]
     name = min(read, key=lambda name: tensors[name].is_floating_point())
     return {**arguments, name: tensors[name] + zero.to(tensors[name].dtype)}
 
 
 def _check(tensors: list[Tensor], sizes: list[int], op: str, rest: str) -> Tensor:
-    tensor_names, size_names, floats, arguments = ast.literal_eval(rest)
-    arguments |= zip([*tensor_names, *size_names], [*tensors, *sizes], strict=True)
-    arguments |= {name: float.fromhex(x) for name, x in floats.items()}
-    validation.check_values(ENTRIES[op], arguments)
+    validation.check_values(ENTRIES[op], packing.unpack(tensors, sizes, rest))
     return _zero(tensors)
 
 

@@ -13,9 +13,13 @@ from typing import Any
 import numpy
 import torch
 
-from opsreg.errors import ArgumentError, DeclarationError
+from opsreg import _torch
+from opsreg._torch import dynamic
+from opsreg.errors import ArgumentError
+from opsreg.registry import lists
 from opsreg.registry.call import Arguments, dtype_name, tensors_among
-from opsreg.registry.entry import Bound, Entry
+from opsreg.registry.entry import Bound, Entry, Kernel
+from opsreg.registry.signatures import LIST, OPTIONAL, TENSOR, Function, fault
 
 _PYTHON_TYPES: dict[str, Any] = {
     "Tensor": torch.Tensor,
@@ -27,7 +31,7 @@ _PYTHON_TYPES: dict[str, Any] = {
     "ScalarType": torch.dtype,
     "Device": (torch.device, str),
 }
-
+_OUTPUTS = {TENSOR: "Tensor", OPTIONAL: "Optional[Tensor]", LIST: "List[Tensor]"}
 
 _FROM_ENVIRONMENT = {"1": True, "0": False}.get(os.environ.get("OPSREG_CHECK", ""))
 _local = threading.local()  # Not a subclass: Dynamo does not guard class attributes on 2.11.
@@ -69,7 +73,7 @@ def plain_numbers(entry: Entry, arguments: Arguments) -> dict[str, Any]:
 
 def check_types(entry: Entry, arguments: Arguments) -> None:
     for name, kind in entry.types.items():
-        value = arguments[name]
+        value = lists.value(arguments, name)
         if value is Parameter.empty:
             raise TypeError(f"{entry.name}: missing a required argument: {name!r}")
         if not _is_of_kind(value, kind):
@@ -88,7 +92,8 @@ def _is_of_kind(value: Any, kind: str) -> bool:
 
 def common_device(entry: Entry, arguments: Arguments) -> torch.device:
     tensors = tensors_among(arguments)
-    first = next(iter(tensors))
+    if (first := next(iter(tensors), None)) is None:
+        raise ArgumentError(f"{entry.name}: {', '.join(entry.tensors)} must hold some tensor")
     device = tensors[first].device
     for name, x in tensors.items():
         if x.layout != torch.strided or x.is_nested:
@@ -101,15 +106,23 @@ def common_device(entry: Entry, arguments: Arguments) -> torch.device:
     return device
 
 
-def fake_outputs(entry: Entry, arguments: Arguments) -> tuple[torch.Tensor, ...]:
+def fake_outputs(entry: Entry, arguments: Arguments) -> tuple[Any, ...]:
     """Checks shapes and dtypes by the op's fake, or without one by its reference on no data."""
     with torch.no_grad():
         if entry.fake is not None:
             with _naming(entry):
-                return as_tuple(entry.fake(**arguments))
+                return outputs_of(entry, entry.call(entry.fake, arguments))
         try:
-            return as_tuple(entry.reference(**stand_ins(arguments, "meta")))
+            try:
+                return outputs_of(entry, entry.call(entry.reference, stand_ins(arguments, "meta")))
+            except (RuntimeError, NotImplementedError):  # A size may depend on data.
+                if _torch.tracer_active():
+                    raise
+                with dynamic.symbolic_sizes():
+                    return outputs_of(entry, entry.call(entry.reference, stand_ins(arguments)))
         except (RuntimeError, IndexError) as error:
+            if dynamic.needs_values(error):
+                raise
             tensors = tensors_among(arguments)
             given = ", ".join(f"{name} {_summary(x)}" for name, x in tensors.items())
             raise ArgumentError(f"{entry.name}: the reference refuses {given}: {error}") from error
@@ -124,12 +137,45 @@ def stand_ins(arguments: Arguments, device: str | torch.device | None = None) ->
     return {**arguments, **empty}
 
 
-def check_results(who: str, results: Any, expected: tuple[torch.Tensor, ...]) -> None:
-    for index, (x, due) in enumerate(zip(as_tuple(results), expected, strict=True)):
-        if x.shape != due.shape or x.dtype != due.dtype:
-            raise DeclarationError(
-                f"{who} returned {_summary(x)} as output {index}, but the op gives {_summary(due)}"
-            )
+def check_kinds(entry: Entry, who: str, function: Function, results: Any) -> None:
+    """That they are what the op's annotation says."""
+    outputs, kinds = outputs_of(entry, results), entry.returns
+    if len(outputs) != len(kinds) or not all(map(_is_of_kind, outputs, map(_OUTPUTS.get, kinds))):  # type: ignore[arg-type]
+        got = ", ".join(type(x).__name__ for x in outputs)
+        due = ", ".join(_OUTPUTS[kind] for kind in kinds)
+        raise fault(function, f"{who} returned ({got}), but the op's annotation says ({due})")
+
+
+def check_results(entry: Entry, arguments: Arguments, kernel: Kernel, results: Any) -> None:
+    """That a kernel gave the shapes and dtypes of the fake, where those do not depend on data."""
+    who = f"{entry.name}'s kernel {kernel.name!r}"
+    check_kinds(entry, who, kernel.forward, results)
+    outputs, expected = outputs_of(entry, results), fake_outputs(entry, arguments)
+    if entry.fake:
+        check_kinds(entry, f"{entry.name}'s fake", entry.fake, as_result(entry, expected))
+    if all(map(_is_like, outputs, expected)):
+        return
+    for index, pair in enumerate(zip(outputs, symbolic_outputs(entry, arguments), strict=True)):
+        if not _is_like(*pair):
+            got, due = map(_summary, pair)
+            message = f"{who} returned {got} as output {index}, but the op gives {due}"
+            raise fault(kernel.forward, message)
+
+
+def symbolic_outputs(entry: Entry, arguments: Arguments) -> tuple[Any, ...]:
+    """The fake's for real tensors, with a symbol for each size that depends on data."""
+    with dynamic.symbolic_sizes():
+        return fake_outputs(entry, stand_ins(arguments))
+
+
+def _is_like(x: Any, due: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return len(x) == len(due) and all(map(_is_like, x, due))
+    if x is None or due is None:
+        return x is due
+    pairs = zip(x.shape, due.shape, strict=False)
+    same = all(_torch.is_symbolic(wanted) or size == wanted for size, wanted in pairs)
+    return same and (x.ndim, x.dtype) == (due.ndim, due.dtype)
 
 
 def wants_values_checked(on_cpu: bool) -> bool:
@@ -141,10 +187,10 @@ def check_values(entry: Entry, arguments: Arguments) -> None:
     with _naming(entry):
         for name, limits in entry.offsets_in(arguments).items():
             _check_offsets(name, arguments[name], limits)
-        for bound in entry.bounds(**arguments) if entry.bounds else ():
+        for bound in entry.call(entry.bounds, arguments) if entry.bounds else ():
             check_bound(bound)
         if entry.check_values is not None:
-            entry.check_values(**arguments)
+            entry.call(entry.check_values, arguments)
 
 
 def check_bound(bound: Bound) -> None:
@@ -163,6 +209,16 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return () if results is None else (results,)
 
 
+def outputs_of(entry: Entry, results: Any) -> tuple[Any, ...]:
+    """One for each of the op's outputs, be that a tensor, None or a list."""
+    is_whole = entry.outputs == 1 and entry.returns[0] != TENSOR
+    return (results,) if is_whole else as_tuple(results)
+
+
+def as_result(entry: Entry, outputs: tuple[Any, ...]) -> Any:
+    return outputs[0] if entry.outputs == 1 == len(outputs) else outputs or None
+
+
 def _check_offsets(name: str, offsets: torch.Tensor, limits: list[tuple[Any, str]]) -> None:
     falls = torch.diff(offsets, prepend=offsets.new_zeros(1)) < 0
     if falls.any():
@@ -175,8 +231,10 @@ def _check_offsets(name: str, offsets: torch.Tensor, limits: list[tuple[Any, str
             raise ArgumentError(f"{name} ends at {end}, but must end within {what}, {most}")
 
 
-def _summary(x: torch.Tensor) -> str:
-    return f"{dtype_name(x.dtype)}{list(x.shape)}"
+def _summary(x: Any) -> str:
+    if isinstance(x, list | tuple):
+        return f"[{', '.join(map(_summary, x))}]"
+    return "None" if x is None else f"{dtype_name(x.dtype)}{list(x.shape)}"
 
 
 @contextmanager

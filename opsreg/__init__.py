@@ -9,6 +9,7 @@ if not Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
 from opsreg import export, nn, ops
+from opsreg._torch.dynamic import dynamic_size
 from opsreg.declare import Op, op, pin, rewriting
 from opsreg.errors import (
     ArgumentError,
@@ -31,6 +32,7 @@ from opsreg.registry.requirements import (
     equals,
     gpu,
     multiple_of,
+    no_gradients,
 )
 
 __version__ = "0.1.0"
@@ -50,6 +52,7 @@ __all__ = [
     "checked",
     "contiguous",
     "dtypes",
+    "dynamic_size",
     "eager_cpu",
     "equals",
     "export",
@@ -60,6 +63,7 @@ __all__ = [
     "launch",
     "multiple_of",
     "nn",
+    "no_gradients",
     "op",
     "ops",
     "pin",

@@ -101,7 +101,10 @@ def _rules_inside(node: Node, follower: Follower) -> Iterator[Rule]:
 
 def _of_op(entry: Entry, given: dict[str, Any]) -> Iterator[Bound]:
     """A bound's `name` is here what its lower end is, and `what` its upper end."""
-    op, arguments = entry.name.removeprefix("opsreg::"), {n: given[n] for n in entry.defaults}
+    op, arguments = (
+        entry.name.removeprefix("opsreg::"),
+        entry.bind((), {n: given[n] for n in entry.defaults}),
+    )
     for name, limits in entry.offsets_in(arguments).items():
         offsets = arguments[name]
         is_listed = name in entry.jagged  # Others have no leading 0, so may have no entry.
@@ -110,7 +113,7 @@ def _of_op(entry: Entry, given: dict[str, Any]) -> Iterator[Bound]:
         yield Bound(f"a length in {op}'s {name}", offsets.diff(), None, "")
         for most, what in limits:
             yield Bound("", last, most, what.replace("rows of ", f"rows of {op}'s "), least=None)
-    for bound in entry.bounds(**arguments) if entry.bounds else ():
+    for bound in entry.call(entry.bounds, arguments) if entry.bounds else ():
         yield bound._replace(name=f"{bound.name} in {op}", what=f"{bound.what} in {op}")
 
 

@@ -45,7 +45,7 @@ class Rewrite:
 
 def rewritable() -> list[Entry]:
     """The ops that are looked for by default. Others ask something of their tensors' values."""
-    plain = (entry for entry in ENTRIES.values() if not entry.asks_of_values)
+    plain = (entry for entry in ENTRIES.values() if entry.is_flat and not entry.asks_of_values)
     return [e for e in plain if e.kernels and e.samples and e.outputs and not e.mutates]
 
 

@@ -33,6 +33,7 @@ innermost_function_mode = torch.overrides._get_current_function_mode
 is_profiling = torch._C._autograd._profiler_enabled
 profiled_as = torch._C._profiler._RecordFunctionFast
 """Unlike `record_function` it adds no event to the GPU's timeline, whose times would be summed."""
+mode_count = torch._C._len_torch_dispatch_stack
 raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
@@ -146,6 +147,11 @@ def unrecorded() -> AbstractContextManager[Any]:
 def on_real_tensors() -> AbstractContextManager[Any]:
     """Lifts every dispatch mode, the tracer's included."""
     return _disable_current_modes()
+
+
+def exporting_to_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and onnx.is_in_onnx_export()
 
 
 def writes_to(x: torch.Tensor) -> int:
@@ -278,6 +284,22 @@ def inspecting_lowered_graphs(inspect: Callable[[torch.fx.Graph], None]) -> Iter
 
 def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
+
+
+def custom_op(function: Any) -> tuple[Any, int, bool] | None:
+    """Of a custom op: its code, how many arguments go by position, and if it may have a backward."""
+    from torch._library.custom_ops import OPDEFS, CustomOpDef
+
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(function, function.overloads()[0])
+    operator = function._opoverload if isinstance(function, CustomOpDef) else function
+    if not is_operator(operator):
+        return None
+    definition = OPDEFS.get(operator.name())
+    positional = sum(not argument.kwarg_only for argument in operator._schema.arguments)
+    if definition is None:
+        return operator, positional, True
+    return definition._init_fn, positional, definition._backward_fn is not None
 
 
 class ResizableBuffers:

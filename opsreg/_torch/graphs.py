@@ -32,6 +32,8 @@ def value(node: torch.fx.Node) -> Any:
 
 
 def storage(x: torch.Tensor) -> int:
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
     return x.untyped_storage()._cdata if x.layout == torch.strided else id(x)
 
 
@@ -228,7 +230,7 @@ def where_it_runs(function: Any, arguments: dict[str, Any]) -> Callable[[list[An
 
     try:
         with FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True), torch.no_grad():
-            function(**{name: symbolic(x) for name, x in arguments.items()})
+            function({name: symbolic(x) for name, x in arguments.items()})
         code = shape_env.produce_guards_expression(symbols, ignore_static=False) or "True"
     except Exception:  # It needs plain numbers.
         code = "False"

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from opsreg._torch.dynamic import PrivateMode
 from opsreg._torch.threads import replacing, turning_on
 
 Interceptor = Callable[[FakeTensorMode, Any, Any, dict[str, Any], Callable[[], Any]], Any]
@@ -34,6 +35,13 @@ def intercepting_launches(run: Callable[..., Any]) -> Iterator[None]:
 
     with replacing(triton.JITFunction, "run", run), replacing(triton.runtime.Autotuner, "run", run):
         yield
+
+
+def watching_launches(run: Callable[..., Any]) -> Any:
+    """The same beneath any autotuner, so for each launch of a bare kernel."""
+    import triton
+
+    return replacing(triton.JITFunction, "run", run)
 
 
 def unspecialize_groups(kernel: Any) -> None:
@@ -193,7 +201,8 @@ def intercepting(interceptor: Interceptor) -> Any:
         original: Any, mode: Any, f: Any, types: Any, args: Any = (), kw: Any = None
     ) -> Any:
         proceed = functools.partial(original, mode, f, types, args, kw or {})
-        if not isinstance(f, torch._ops.OpOverload) or f.namespace in NOT_IN_GRAPHS:
+        is_in_graphs = isinstance(f, torch._ops.OpOverload) and f.namespace not in NOT_IN_GRAPHS
+        if not is_in_graphs or isinstance(mode, PrivateMode):
             return proceed()
         return interceptor(mode, f, args, kw or {}, proceed)
 
@@ -202,9 +211,15 @@ def intercepting(interceptor: Interceptor) -> Any:
 
 @contextmanager
 def replacing_fake_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    def call(replacement: Any, original: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x.fake_mode, PrivateMode):
+            return original(x, *args, **kwargs)
+        return replacement(original, x, *args, **kwargs)
+
     with ExitStack() as stack:
         for name, replacement in methods.items():
-            stack.enter_context(replacing(FakeTensor, name, replacement, torch.compiler.disable))
+            own = functools.partial(call, replacement)
+            stack.enter_context(replacing(FakeTensor, name, own, torch.compiler.disable))
         yield
 
 

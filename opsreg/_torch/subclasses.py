@@ -27,7 +27,7 @@ def is_distributed(x: Any) -> bool:
 def is_batched(x: Any) -> bool:
     """By `vmap`, or by `is_grads_batched`, which has a mechanism of its own."""
     functorch: Any = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(x) or functorch.is_batchedtensor(x)
+    return x is not None and (functorch.is_legacy_batchedtensor(x) or functorch.is_batchedtensor(x))
 
 
 def is_transformed(x: Tensor) -> bool:

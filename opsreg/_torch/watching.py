@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opsreg._torch.graphs import FakeTensorMode, TorchDispatchMode, named_arguments
+from opsreg._torch.graphs import FakeTensorMode, TorchDispatchMode, named_arguments, tensors_in
 from opsreg._torch.patches import NOT_IN_GRAPHS
 
 # Inductor turns these into code, or libtorch has them.
@@ -70,6 +70,19 @@ def is_opaque(operator: Any) -> bool:
         return False
     definition = OPDEFS.get(operator.name())  # A `triton_op` opens up under functionalization.
     return definition is None or FunctionalTensorMode not in definition._torch_dispatch_fns
+
+
+def copies_between_devices(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether the call waits for such a copy, as `torch.tensor(1.0, device="cuda")` does."""
+    name, tensors = operator._schema.name, tensors_in((args, result))
+    if not any(x.is_cuda for x in tensors):
+        return False
+    if name == "aten::lift_fresh":
+        return True
+    if name in ("aten::_to_copy", "aten::copy_"):
+        is_blocking = not named_arguments(operator, args, kwargs)["non_blocking"]
+        return is_blocking and any(x.is_cpu for x in tensors)
+    return name.startswith("aten::index") and any(x.is_cpu and x.ndim for x in tensors)
 
 
 def flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:

@@ -110,7 +110,7 @@ class Walk(Rehearsal):
         finally:
             self._scopes.pop()
         if entry.flops:
-            seen.flops = flops.as_declared(entry.flops, arguments)
+            seen.flops = flops.as_declared(entry, arguments)
             seen.flops *= flops.passes(bool(seen.call.needs_grad))
         if watching.running_backward() is None:  # Not a checkpoint's second run.
             self._scopes[-1].calls.append(seen)
@@ -125,6 +125,8 @@ class Walk(Rehearsal):
             scope.flops += flops.of_operator(operator, args, kwargs, result) * flops.passes(tracked)
             if tracked:
                 self._forward.append((watching.sequence_number(), scope, self.place()))
+        if watching.copies_between_devices(operator, args, kwargs, result):
+            self.on_read("a copy between the host and the GPU")
         if not watching.is_opaque(operator):
             if tensors_in(result) or "check_errors" in operator.name():
                 for name in self._fallbacks_of(operator, args, kwargs, inputs):
@@ -156,7 +158,9 @@ class Walk(Rehearsal):
 
         def noting(how: str, original: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
             names_cpu = any(isinstance(a, str) and a == "cpu" for a in (*args, *kwargs.values()))
-            waits = names_cpu or original.__name__ != "to"
+            waits = (names_cpu or original.__name__ != "to") and (
+                x.is_cpu or how == _WAITS["__repr__"]
+            )
             if waits and not self._depth and not sources.is_torchs_call():
                 self.on_read(how)
             return original(x, *args, **kwargs)

@@ -6,15 +6,15 @@ import torch
 
 from opsreg import _torch
 from opsreg._torch import graphs, watching
+from opsreg.lowering.observed import BACKWARD_FLOPS
 from opsreg.registry.call import Arguments
-from opsreg.registry.entry import Function
+from opsreg.registry.entry import Entry
 
 _ARITHMETIC = {torch.Tag.pointwise, torch.Tag.reduction}
 
 
 def passes(has_backward: bool) -> int:
-    """A backward is taken to be twice its forward."""
-    return 3 if has_backward else 1
+    return 1 + BACKWARD_FLOPS * has_backward
 
 
 def of_operator(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
@@ -28,11 +28,11 @@ def of_operator(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -
     return max((_torch.example_size(x.numel()) for x in tensors), default=0)
 
 
-def as_declared(formula: Function, arguments: Arguments) -> float:
+def as_declared(entry: Entry, arguments: Arguments) -> float:
     def concrete(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return torch.empty([*map(_torch.example_size, x.shape)], dtype=x.dtype, device="meta")
         return _torch.example_size(x)
 
     with _torch.on_real_tensors():
-        return formula(**{name: concrete(x) for name, x in arguments.items()})
+        return entry.call(entry.flops, {key: concrete(x) for key, x in arguments.items()})  # type: ignore[arg-type]

@@ -66,7 +66,7 @@ class Rehearsal:
         validation.check_types(entry, arguments)
         if entry.fake:
             validation.fake_outputs(entry, arguments)
-        return entry.reference(**arguments)
+        return entry.call(entry.reference, arguments)
 
     def on_call(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """After each operator that the model calls."""

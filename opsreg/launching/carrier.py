@@ -20,6 +20,7 @@ from opsreg import _torch
 from opsreg._torch import graphs, patches
 from opsreg._triton import tl, triton
 from opsreg.errors import DeclarationError
+from opsreg.launching.groups import leaves
 from opsreg.launching.launches import Launch, read_by, with_scratch
 from opsreg.launching.source import define
 
@@ -29,6 +30,7 @@ _CHOICE = "CHOICE"
 _stand_ins: dict[str, Any] = {}
 _entries: dict[str, list[Any]] = {}
 _written: dict[Any, list[str]] = {}
+_written_parameters: dict[Any, list[str]] = {}
 
 
 @contextmanager
@@ -37,6 +39,35 @@ def tracing(read_only: Iterable[Any]) -> Iterator[None]:
     storages = {graphs.storage(x) for x in read_only if isinstance(x, Tensor)}
     with read_by(functools.partial(_carry, storages)):
         yield
+
+
+def require_carriable(launch: Launch) -> None:
+    """Raises what `tracing` would for its arguments."""
+    for one in launch.alternatives(as_tuned=True):
+        _Call(one)
+
+
+def written_by(launch: Launch) -> list[Tensor]:
+    """The tensors that a bare kernel's launch may write. All, if that cannot be told."""
+    given, kernel = launch.given, launch.kernel
+    constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
+    kinds = (x if n in constants else _kind(x) for n, x in given.items() if n in kernel.arg_names)
+    if (names := _written_parameters.get(key := (kernel, *given, *kinds))) is None:
+        try:
+            call = _Call(launch.bound())
+            stored = call.owners if kernel.is_gluon() else _stored(call)
+            names = [call.owners[name].partition(".")[0] for name in stored if name in call.owners]
+        except DeclarationError:
+            names = [*given]
+        _written_parameters[key] = names
+    members = (getattr(x, "base", x) for name in names for x in leaves(given[name]))
+    return [x for x in members if isinstance(x, Tensor)]
+
+
+def _kind(x: Any) -> Any:
+    if isinstance(x, tuple):
+        return tuple(map(_kind, x))
+    return x if isinstance(x, bool | tl.constexpr) else getattr(x, "dtype", type(x))
 
 
 @dataclass
@@ -78,11 +109,19 @@ class _Call:
             return self._constant(tl.constexpr(_fixed(getattr(x, "value", x))))
         if isinstance(x, bool | torch.SymBool):
             return f"tl.core.to_tensor({bool(x)})"
+        if _is_descriptor(x):  # It is made again inside the kernel, since it holds an address.
+            base = self._spell(parameter, place, x.base)
+            shape, strides = (
+                [self._spell(parameter, f"{place}.{what}{n}", y) for n, y in enumerate(sizes)]
+                for what, sizes in (("shape", x.shape), ("stride", x.strides[:-1]))
+            )
+            axes = f"[{', '.join(shape)}], [{', '.join([*strides, '1'])}]"
+            block = [*map(int, x.block_shape)]
+            return f"tl.make_tensor_descriptor({base}, {axes}, {block}, {x.padding!r})"
         if not isinstance(x, (Tensor, *_NUMBERS)):
             raise DeclarationError(
                 f"{self.launch.kernel.__name__} takes a {type(x).__name__} as {parameter.name}, "
-                "but compiled code passes only tensors, numbers and constants; "
-                "make a descriptor inside the kernel, with make_tensor_descriptor"
+                "but compiled code passes only tensors, numbers, constants and Triton's descriptors"
             )
         name = place.replace(".", "_")
         name += "_" * sum(known.rstrip("_") == name for known in self.values)
@@ -104,8 +143,15 @@ class _Call:
         return name
 
 
+def _is_descriptor(x: Any) -> bool:
+    """Triton's, made on the host. Gluon's has a layout as well."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return isinstance(x, TensorDescriptor) and not getattr(x, "round_f32_to_tf32", False)
+
+
 def _carry(read_only: set[int], launch: Launch) -> None:
-    calls = [_Call(one) for one in launch.alternatives()]
+    calls = [_Call(one) for one in launch.alternatives(as_tuned=True)]
     first = calls[0]
     if any(_parameters(call) != _parameters(first) for call in calls):
         calls = [first]  # Inductor gives all its configurations the same arguments.

@@ -48,24 +48,41 @@ class Launch:
         args = tuple(bound.arguments.values())
         return replace(self, grid=(*grid, 1, 1)[:3], args=args, kwargs=options)
 
-    def alternatives(self) -> "list[Launch]":
-        """Bound launches of the bare kernel: one, or one for each configuration of an autotuner."""
+    def alternatives(self, *, as_tuned: bool = False) -> "list[Launch]":
+        """Bound launches of the bare kernel: one, or one for each configuration of an autotuner.
+
+        With `as_tuned`, an autotuner that has chosen for such a launch gives only its choice.
+        """
         kernel, kwargs = self.kernel, dict(self.kwargs)
         if isinstance(kernel, triton.runtime.Heuristics):
             for name, rule in kernel.values.items():
                 kwargs[name] = rule(self.given | kwargs)
-            return replace(self, kernel=kernel.fn, kwargs=kwargs).alternatives()
+            return replace(self, kernel=kernel.fn, kwargs=kwargs).alternatives(as_tuned=as_tuned)
         if not isinstance(kernel, triton.runtime.Autotuner):
             return [self.bound()]
         kernel.nargs = dict(zip(kernel.arg_names, self.args, strict=False))
         configs = kernel.prune_configs(kwargs)
+        if as_tuned and (choice := kernel.cache.get(self._tuning_key())) and choice in configs:
+            configs = [choice]
         if any(config.pre_hook for config in configs):  # A graph has room for only one's effects.
             configs = configs[:1]
             (configs[0].pre_hook or id)(self.given | configs[0].all_kwargs())
+        if (
+            as_tuned and configs[1:]
+        ):  # A launcher may go on to read it, and must not get an old one.
+            vars(kernel).pop("best_config", None)
+        elif as_tuned:
+            kernel.best_config = configs[0]
         launches = (
             replace(self, kernel=kernel.fn, kwargs=kwargs | c.all_kwargs()) for c in configs
         )
         return [bare for one in launches for bare in one.alternatives()]
+
+    def _tuning_key(self) -> tuple[Any, ...]:
+        given = {name: x for name, x in self.given.items() if name in self.kernel.arg_names}
+        keys = [given[name] for name in self.kernel.keys if name in given]
+        sizes = (None if type(x) is torch.SymFloat else _torch.example_size(x) for x in keys)
+        return *sizes, *(str(x.dtype) for x in given.values() if hasattr(x, "dtype"))
 
     def make(self) -> Any:
         """Through Triton, which builds the binary if need be. Gives that binary."""

@@ -8,6 +8,7 @@ import torch
 
 from opsreg import _torch
 from opsreg._torch import subclasses
+from opsreg.registry import lists
 from opsreg.targets import Target
 
 Mode = Literal["eager", "compile", "export"]
@@ -31,13 +32,14 @@ class Call:
     target: Target
     mode: Mode
     needs_grad: frozenset[str]
+    """A list is there by its name, and by the keys of those of its members that need one."""
     deterministic: bool
     tf32: bool
     transformed: bool
     """Whether a tensor subclass or a transform such as `vmap` has to see every operation."""
 
     def __getitem__(self, name: str) -> Any:
-        return self.arguments[name]
+        return lists.value(self.arguments, name)
 
     @property
     def tensors(self) -> dict[str, TensorFacts]:
@@ -48,17 +50,20 @@ def describe(arguments: Arguments, target: Target, mode: Mode) -> Call:
     """The facts of a call on these arguments under torch's present settings."""
     tensors = tensors_among(arguments)
     facts = {name: TensorFacts(tuple(x.shape), x.stride(), x.dtype) for name, x in tensors.items()}
+    wanted = [key for key, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()]
     return Call(
         arguments={**arguments, **facts},
         target=target,
         mode=mode,
-        needs_grad=frozenset(
-            name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()
-        ),
+        needs_grad=frozenset([*wanted, *map(lists.owner, wanted)]),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         tf32=_torch.tf32_enabled(),
-        transformed=_torch.transform_active() or not all(map(_is_plain, tensors.values())),
+        transformed=is_transformed(arguments),
     )
+
+
+def is_transformed(arguments: Arguments) -> bool:
+    return _torch.transform_active() or not all(map(_is_plain, tensors_among(arguments).values()))
 
 
 def _is_plain(x: torch.Tensor) -> bool:
@@ -72,3 +77,8 @@ def tensors_among(arguments: Arguments) -> dict[str, torch.Tensor]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    """Torch has little arithmetic for these, and their scales are other tensors."""
+    return dtype.is_floating_point and dtype.itemsize == 1

@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+import torch
+
+from opsreg import _torch
 from opsreg.errors import ArgumentError
+from opsreg.registry import lists
 from opsreg.registry.requirements import Requirement
+from opsreg.registry.signatures import TENSOR, Function
 
 REFERENCE = "reference"
 
-Function = Callable[..., Any]
 Autocast = Literal["lower", "float32", "promote"]
 
 
@@ -32,12 +36,28 @@ class Kernel:
     name: str
     forward: Function
     forward_takes: tuple[str, ...]
-    requires: tuple[Requirement, ...]
-    priority: int
-    backward: Function | Literal["autograd"] | None
-    backward_takes: tuple[str, ...]
-    saves: tuple[str, ...]
-    replay: bool
+    requires: tuple[Requirement, ...] = ()
+    priority: int = 0
+    backward: Function | Literal["autograd"] | None = None
+    backward_takes: tuple[str, ...] = ()
+    saves: tuple[str, ...] = ()
+    replay: bool = False
+    backward_is_op: bool = False
+    is_wrapped: bool = False
+    """Whether it is code that was not written for opsreg, so may break a kernel's rules."""
+    is_opaque: bool = False
+    """Whether its author has said that it must not be traced."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One way to divide an op's work among ranks."""
+
+    name: str
+    dims: Mapping[str, int]
+    outputs: tuple[int | Literal["sum"], ...]
+    count: str | None
+    local: Function | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,7 @@ class Spelling:
     takes: tuple[str, ...]
 
     def __call__(self, arguments: Mapping[str, Any]) -> Any:
-        return self.function(**{name: arguments[name] for name in self.takes})
+        return self.function(**{name: lists.value(arguments, name) for name in self.takes})
 
     def fits(self, entry: "Entry", arguments: Mapping[str, Any]) -> bool:
         """Whether each argument that it does not take is at its default."""
@@ -60,9 +80,9 @@ class Spelling:
 class Entry:
     name: str
     reference: Function
-    types: Mapping[str, str]
-    """Each argument's type as the schema spells it, such as `Optional[Tensor]`."""
-    outputs: int
+    schema: str
+    """Of the arguments."""
+    returns: tuple[str, ...]
     mutates: tuple[str, ...]
     autocast: Autocast
     keep_dtype: tuple[str, ...]
@@ -76,10 +96,36 @@ class Entry:
     workloads: Callable[[Any], Iterable[Any]] | None = None
     flops: Function | None = None
     spellings: tuple[Spelling, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    shards_as_reference: bool = False
     kernels: tuple[Kernel, ...] = ()
     """From the highest priority down."""
     prepared: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What eager dispatch has worked out, by the static facts of a call."""
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """Each argument's, such as `Optional[Tensor]`."""
+        arguments = _torch.parse_schema(f"op{self.schema} -> ()").arguments
+        return {argument.name: str(argument.real_type) for argument in arguments}
+
+    @cached_property
+    def outputs(self) -> int:
+        return len(self.returns)
+
+    @cached_property
+    def lists(self) -> tuple[str, ...]:
+        return tuple(name for name in self.tensors if "List" in self.types[name])
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether it takes no list of tensors, and each of its outputs is a tensor."""
+        return not self.lists and all(kind == TENSOR for kind in self.returns)
+
+    @property
+    def operator(self) -> Any:
+        namespace, name = self.name.split("::")
+        return getattr(getattr(torch.ops, namespace), name).default
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -117,6 +163,16 @@ class Entry:
             every += k.forward, k.backward, *(requirement.holds for requirement in k.requires)  # type: ignore[arg-type]
         return list(filter(callable, every))
 
+    def call(self, function: Function, arguments: Mapping[str, Any]) -> Any:
+        """Of a function that takes the op's arguments by name."""
+        return function(**(lists.nested(arguments) if self.lists else arguments))
+
+    def writes(self, key: str) -> bool:
+        return lists.owner(key) in self.mutates
+
+    def written(self, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return {key: x for key, x in arguments.items() if self.writes(key) and torch.is_tensor(x)}
+
     def offsets_in(self, arguments: Mapping[str, Any]) -> dict[str, list[tuple[Any, str]]]:
         """For each offsets argument that is given, where it may end at most, and what that is."""
         limits: dict[str, list[tuple[Any, str]]] = {}
@@ -125,7 +181,7 @@ class Entry:
             limits[name] = [
                 (x.shape[0], f"the rows of {n}") for n, x in rows if x is not None and x.ndim
             ]
-        for name, limit in self.ends(**arguments).items() if self.ends else ():
+        for name, limit in self.call(self.ends, arguments).items() if self.ends else ():
             limits.setdefault(name, []).append(limit)
         return {name: own for name, own in limits.items() if arguments[name] is not None}
 
@@ -151,7 +207,10 @@ class Entry:
         if len(self.positional) < len(parameters):
             parameters.insert(len(self.positional), "*")
         entries = ", ".join(f"{name!r}: {name}" for name in self.defaults)
-        return eval(f"lambda {', '.join(parameters)}: {{{entries}}}", {"defaults": self.defaults})
+        bind = eval(f"lambda {', '.join(parameters)}: {{{entries}}}", {"defaults": self.defaults})
+        if not self.lists:
+            return bind
+        return lambda *args, **kwargs: lists.flattened(bind(*args, **kwargs), self.lists)
 
 
 ENTRIES: dict[str, Entry] = {}

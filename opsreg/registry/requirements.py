@@ -1,5 +1,7 @@
 """What a kernel needs of a call, why a call falls short, and what to do about it."""
 
+import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 import torch
 
 from opsreg import _torch, _triton, targets
+from opsreg.errors import ArgumentError, DeclarationError
+from opsreg.registry import lists
 from opsreg.registry.call import Call, TensorFacts, dtype_name
 from opsreg.registry.symbolic import show, span
 
@@ -26,6 +30,8 @@ class Requirement:
     reason: Text
     remedy: Text = ""
     advisory: bool = False
+    names: tuple[str, ...] = ()
+    """The arguments that it reads, which are checked when a kernel is declared."""
 
 
 def gpu(oldest: str = "sm80") -> Requirement:
@@ -88,6 +94,8 @@ def eager_cpu() -> Requirement:
 
 def dtypes(*allowed: torch.dtype) -> Requirement:
     """Every floating-point tensor has one of these dtypes."""
+    if not allowed or not all(isinstance(dtype, torch.dtype) for dtype in allowed):
+        raise DeclarationError(f"dtypes got {allowed}; write dtypes(torch.float32, torch.bfloat16)")
 
     def others(call: Call) -> list[str]:
         return [
@@ -128,15 +136,30 @@ def _on_size(
 ) -> Requirement:
     size = f"{name}.shape[{dim}]"
 
+    def sizes(call: Call) -> list[Any]:
+        tensors = _tensors(call, name)
+        if any(not -len(x.shape) <= dim < len(x.shape) for x in tensors):
+            raise ArgumentError(f"{name} has too few axes for a kernel's requirement on {size}")
+        return [x.shape[dim] for x in tensors]
+
+    def worst(call: Call) -> Any:
+        return next(size for size in sizes(call) if not _torch.is_known(test(size)))
+
     def remedy(call: Call) -> str:
-        low, high = span(call[name].shape[dim])
+        low, high = span(worst(call))
         return f"make {size} {need}" if low == high else declare
 
     return Requirement(
-        lambda call: call[name] is None or test(call[name].shape[dim]),
-        lambda call: f"{size} is {show(call[name].shape[dim])}, and must be {need}",
+        lambda call: functools.reduce(operator.and_, map(test, sizes(call)), True),
+        lambda call: f"{size} is {show(worst(call))}, and must be {need}",
         remedy,
+        names=(name,),
     )
+
+
+def _tensors(call: Call, *names: str) -> list[TensorFacts]:
+    """Those that are given, with the members of lists."""
+    return [x for key, x in call.tensors.items() if lists.owner(key) in names]
 
 
 def equals(name: str, value: Any) -> Requirement:
@@ -145,6 +168,7 @@ def equals(name: str, value: Any) -> Requirement:
         lambda call: not isinstance(call[name], TensorFacts) and call[name] == value,
         f"it needs {name} to be {value!r}",
         f"pass {name}={value!r}",
+        names=(name,),
     )
 
 
@@ -153,14 +177,25 @@ def contiguous(*names: str) -> Requirement:
 
     def holds(call: Call) -> Any:
         result: Any = True
-        for x in (call[name] for name in names if call[name] is not None):
+        for x in _tensors(call, *names):
             dense = 1
             for size, stride in zip(x.shape[::-1], x.strides[::-1], strict=True):
                 result &= (stride == dense) | (size == 1)
                 dense *= size
         return result
 
-    return Requirement(holds, f"it needs {' and '.join(names)} contiguous", "call .contiguous()")
+    reason = f"it needs {' and '.join(names)} contiguous"
+    return Requirement(holds, reason, "call .contiguous()", names=names)
+
+
+def no_gradients(*names: str) -> Requirement:
+    """These tensors need no gradient, as the backward gives them none."""
+    return Requirement(
+        lambda call: call.needs_grad.isdisjoint(names),
+        f"it has no gradient for {' and '.join(names)}",
+        "detach or freeze those tensors",
+        names=names,
+    )
 
 
 def atomic_gradients(*names: str) -> Requirement:
@@ -169,6 +204,7 @@ def atomic_gradients(*names: str) -> Requirement:
         lambda call: not call.deterministic or call.needs_grad.isdisjoint(names),
         f"it sums the gradients of {' and '.join(names)} in no fixed order",
         "turn off torch.use_deterministic_algorithms, or freeze those tensors",
+        names=names,
     )
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from opsreg.errors import DeclarationError, RouteError
+from opsreg.errors import RouteError
 from opsreg.registry.call import Call
 from opsreg.registry.entry import REFERENCE, Entry, Kernel
 from opsreg.registry.requirements import Requirement, Text, equals
+from opsreg.registry.signatures import fault
 from opsreg.registry.symbolic import Verdict, decide
 
 
@@ -88,9 +89,10 @@ def _objections(
             continue
         condition = requirement.holds(call)
         if not isinstance(condition, bool | torch.SymBool):
-            raise DeclarationError(
+            raise fault(
+                requirement.holds,
                 f"a requirement of {entry.name}'s kernel {kernel.name!r} returned {condition!r}, "
-                "but must return a bool or a comparison of sizes"
+                "but must return a bool or a comparison of sizes",
             )
         verdict = decide(condition, call.mode)
         if verdict != "yes":

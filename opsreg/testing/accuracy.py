@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opsreg import _torch
+from opsreg.registry.call import is_float8
 
 _TF32_STEP = 2**-10
 _OVERFLOWED_STEPS = 4
@@ -50,6 +51,8 @@ def assert_accurate(
     tf32 = got.is_cuda and got.dtype == torch.float32 and _torch.tf32_enabled()
     step = step or (_TF32_STEP if tf32 else torch.finfo(got.dtype).eps)
     nearest = exact.to(got.dtype)
+    if is_float8(got.dtype):
+        got, rounded, exact, nearest = (x.float() for x in (got, rounded, exact, nearest))
     is_judged = exact.isfinite() & ~(nearest.isinf() & same_values(got, nearest))
     require(
         identical(got[~exact.isfinite()].double(), exact[~exact.isfinite()].double()),
@@ -75,7 +78,7 @@ def assert_accurate(
 
 
 def _error(rounded: Tensor, exact: Tensor, below: float = torch.inf) -> float:
-    errors = (rounded.double() - exact.double()).abs()[exact.abs() <= below]
+    errors = (rounded.double() - exact.double()).abs()[exact.double().abs() <= below]
     return float(errors.nan_to_num(0, 0).max()) if errors.numel() else 0.0
 
 
@@ -104,6 +107,8 @@ def identical(a: Tensor, b: Tensor) -> bool:
 
 
 def same_values(a: Tensor, b: Tensor) -> Tensor:
+    if is_float8(a.dtype):
+        a, b = a.float(), b.float()
     return (a == b) | (a.isnan() & b.isnan())
 
 

@@ -1,6 +1,7 @@
 """Checks of a route under `torch.compile`, `torch.export` and Triton's compiler."""
 
 import io
+import re
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,11 +12,14 @@ import torch
 
 from opsreg import _torch, targets
 from opsreg._torch import backends
+from opsreg._torch.graphs import tensors_in
 from opsreg.declare import pin
 from opsreg.export import load, package
 from opsreg.kernels.jagged.spoil import spoil_kernel
-from opsreg.lowering.validation import checked
-from opsreg.registry.call import Arguments, tensors_among
+from opsreg.lowering import observed
+from opsreg.lowering.validation import checked, fake_outputs
+from opsreg.registry import lists
+from opsreg.registry.call import Arguments, is_float8, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.symbolic import span
 from opsreg.testing import races, simulation
@@ -28,11 +32,14 @@ BUILD_TARGETS = ("sm80", "sm90", "sm100")
 
 def opcheck(trial: Trial) -> None:
     """`torch.library.opcheck` accepts the op."""
-    given = trial.leaves(trial.arguments())
-    args = tuple(given.pop(name) for name in trial.entry.positional)
+    args, given = observed.as_passed(trial.entry, trial.leaves(trial.arguments()))
     # Its schema and fake tests compare ordinary operations, which cannot see into a launch.
+    tests = ["test_autograd_registration", "test_faketensor"]
+    results = fake_outputs(trial.entry, trial.arguments())
+    if not any(is_float8(x.dtype) for x in tensors_in((args, given, results))):
+        tests += ["test_schema", "test_aot_dispatch_dynamic"]  # These do arithmetic on them.
     with pin(REFERENCE), checked(False):
-        torch.library.opcheck(trial.op._overload, args, given)
+        torch.library.opcheck(trial.op._overload, tuple(args), given, test_utils=tests)
 
 
 def traces(trial: Trial) -> None:
@@ -40,6 +47,8 @@ def traces(trial: Trial) -> None:
     graphs: list[torch.fx.Graph] = []
     with _as_on_gpu(trial):
         _assert_compiles(trial, backends.collecting(graphs))
+    if obstacle := trial.obstacle(trial.arguments()):
+        raise NotRun(f"it compiles, but as an opaque call, since {obstacle.reason}")
     for node in (node for graph in graphs for node in graph.nodes):
         namespace = getattr(node.target, "namespace", "aten")
         require(namespace in ("aten", "prims", "higher_order"), f"{node.target} stays opaque")
@@ -73,6 +82,7 @@ def schedules(trial: Trial) -> None:
 
 def exports(trial: Trial) -> None:
     """Export keeps the op as one node, which gives the same results after saving and loading."""
+    _require_packageable(trial)
     file = io.BytesIO()
     with pin(trial.route, trial.op), _as_on_gpu(trial), torch.no_grad():
         program = torch.export.export(_Calling(trial), (tensors_among(trial.arguments()),))
@@ -80,6 +90,7 @@ def exports(trial: Trial) -> None:
     file.seek(0)
     program = torch.export.load(file)
     nodes = [node.target for node in program.graph.nodes if _torch.is_operator(node.target)]
+    nodes = [node for node in nodes if not re.search("sym_|_assert_", node.name())]
     require(nodes == [trial.op._overload], f"the exported graph holds {nodes}")
     with trial.routed():
         _assert_model_accurate(trial, program.module())
@@ -87,6 +98,7 @@ def exports(trial: Trial) -> None:
 
 def packages(trial: Trial) -> None:
     """The route goes into a package that needs no Python, and that is accurate."""
+    _require_packageable(trial)
     tensors = tensors_among(trial.arguments())
     varying = _jagged_names(trial) | {n for n, x in tensors.items() if not x.is_floating_point()}
     auto = {0: torch.export.Dim.AUTO}
@@ -102,6 +114,11 @@ def packages(trial: Trial) -> None:
         _assert_model_accurate(replace(trial, inference=True), load(path))
 
 
+def _require_packageable(trial: Trial) -> None:
+    if obstacle := replace(trial, inference=True).obstacle(trial.arguments()):
+        raise NotRun(f"a package takes the next route, since {obstacle.reason}")
+
+
 def builds(trial: Trial) -> None:
     """Triton compiles the kernels for each architecture, within its shared memory and race-free."""
     arguments = trial.arguments()
@@ -115,7 +132,7 @@ def build(trial: Trial, arguments: Arguments, name: str) -> int:
     if not trial.accepts(arguments, target=target):
         return 0
     with pin(trial.route, trial.op), simulation.built_for(name) as binaries:
-        trial.evaluate(trial.op, arguments)
+        trial.evaluate(trial.call, arguments)
     for binary in binaries:
         require(
             binary.metadata.shared <= target.shared_memory,
@@ -131,11 +148,15 @@ class _Calling(torch.nn.Module):
 
     def __init__(self, trial: Trial) -> None:
         super().__init__()
-        self.op = trial.op
-        self.constants = {n: x for n, x in trial.arguments().items() if not torch.is_tensor(x)}
+        self.op, arguments = trial.op, trial.arguments()
+        self.keys = lists.nested({k: k if torch.is_tensor(x) else x for k, x in arguments.items()})
+        self.tensors = [name for name in trial.entry.tensors if arguments[name] is not None]
 
     def forward(self, tensors: dict[str, torch.Tensor]) -> Any:
-        return self.op(**tensors, **self.constants)
+        def given(key: Any) -> Any:
+            return [*map(given, key)] if isinstance(key, list) else key and tensors[key]
+
+        return self.op(**{**self.keys, **{name: given(self.keys[name]) for name in self.tensors}})
 
 
 def _assert_model_accurate(trial: Trial, model: Callable[..., Any]) -> None:

@@ -11,17 +11,19 @@ import numpy
 import torch
 from torch import Tensor
 
+from opsreg import _torch
+from opsreg._torch.graphs import tensors_in
 from opsreg.declare import pin
 from opsreg.launching import replay
 from opsreg.lowering import autocast as autocast_rule
 from opsreg.lowering.autograd import NEEDS_GRAD
-from opsreg.lowering.validation import as_tuple, fake_outputs
+from opsreg.lowering.validation import fake_outputs, symbolic_outputs
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.samples import Maker, draw
 from opsreg.testing import simulation
 from opsreg.testing.accuracy import NotRun, identical, require
-from opsreg.testing.trial import Change, Results, Trial, upstream, widened
+from opsreg.testing.trial import Change, Results, Trial, has_arithmetic, upstream, widened
 
 
 def accuracy(trial: Trial) -> None:
@@ -47,10 +49,10 @@ def replays(trial: Trial) -> None:
     routed = trial.routed() if trial.simulated else pin(trial.route, trial.op)
     with routed:
         with replay.suspended():
-            expected = [trial.evaluate(trial.op, arguments) for arguments in calls]
+            expected = [trial.evaluate(trial.call, arguments) for arguments in calls]
         rounds = list(zip(calls, expected, strict=True)) * (2 if trial.simulated else 4)
         for arguments, due in rounds:
-            for name, x in trial.evaluate(trial.op, arguments).items():
+            for name, x in trial.evaluate(trial.call, arguments).items():
                 require(_is_alike(x, due[name]), f"{name} differs when the launcher is replayed")
 
 
@@ -61,7 +63,7 @@ def _elements(arguments: Arguments) -> int:
 
 def _is_alike(x: Tensor, due: Tensor) -> bool:
     """But for the order of sums by atomics."""
-    if not (x.is_floating_point() and x.numel()) or x.shape != due.shape:
+    if not (has_arithmetic(x) and x.numel()) or x.shape != due.shape:
         return identical(x, due)
     bound = 8 * torch.finfo(x.dtype).eps * float(due.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(x, due, 0, bound, equal_nan=True)
@@ -78,7 +80,7 @@ def fewer_gradients(trial: Trial) -> None:
     for bit, value in itertools.product(range((len(names) - 1).bit_length() * is_told), (0, 1)):
         frozen = frozenset(name for n, name in enumerate(names) if (n >> bit) % 2 == value)
         with _noting(f"with no gradient for {', '.join(sorted(frozen))}"):
-            replace(trial, frozen=frozen).assert_accurate()
+            replace(trial, frozen=frozen | trial.frozen).assert_accurate()
 
 
 def other_floats(trial: Trial) -> None:
@@ -97,16 +99,19 @@ def other_floats(trial: Trial) -> None:
 
 def fake(trial: Trial) -> None:
     """The route's outputs have the fake's shapes, dtypes and strides."""
+    faking = symbolic_outputs if trial.reads_values(trial.arguments()) else fake_outputs
     for arguments in (
         trial.arguments(),
         *(change(trial.arguments()) for change in _LAYOUTS.values()),
     ):
         if not trial.accepts(arguments):
             continue
-        faked = fake_outputs(trial.entry, trial.leaves(arguments))
+        faked = tensors_in(faking(trial.entry, trial.leaves(arguments)))
         with trial.routed():
-            outputs = as_tuple(trial.op(**trial.leaves(arguments)))
+            outputs = tensors_in(trial.call(**trial.leaves(arguments)))
         for index, (real, expected) in enumerate(zip(outputs, faked, strict=True)):
+            if any(map(_torch.is_symbolic, expected.shape)):  # Its strides depend on data too.
+                continue
             got, need = _layout(real), _layout(expected)
             require(got == need, f"output {index} is {got}, but the fake gives {need}")
 
@@ -137,9 +142,9 @@ def repeatable(trial: Trial) -> None:
     with _deterministic():
         trial.require_accepted(arguments, "this call in deterministic mode")
         with trial.routed() as launches:
-            first = trial.evaluate(trial.op, arguments)
+            first = trial.evaluate(trial.call, arguments)
             again = [
-                trial.evaluate(trial.op, arguments) for _ in range(1 if trial.simulated else 9)
+                trial.evaluate(trial.call, arguments) for _ in range(1 if trial.simulated else 9)
             ]
     require(
         not any(launch.uses_float_atomics for launch in launches),
@@ -160,7 +165,7 @@ def autocast(trial: Trial) -> None:
 
     def under_autocast(**given: Any) -> Any:
         with torch.autocast(trial.device, dtype):
-            return trial.op(**given)
+            return trial.call(**given)
 
     def run(arguments: Arguments) -> Results:
         with trial.routed():
@@ -182,7 +187,7 @@ def dropout(trial: Trial) -> None:
 
     def output(seed: int, given: Arguments = arguments) -> Tensor:
         torch.manual_seed(seed)
-        return as_tuple(trial.op(**given))[0]
+        return tensors_in(trial.call(**given))[0]
 
     runs = 24
     with torch.random.fork_rng([torch.cuda.current_device()] if trial.device == "cuda" else []):
@@ -253,7 +258,7 @@ def _far_apart(trial: Trial, arguments: Arguments) -> Arguments:
     matrices = {
         name: x
         for name, x in tensors_among(arguments).items()
-        if x.dtype == trial.dtype and x.ndim > 1 and len(x) > 2 and name not in trial.entry.mutates
+        if x.dtype == trial.dtype and x.ndim > 1 and len(x) > 2 and not trial.entry.writes(name)
     }
     if not matrices:
         return arguments

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from opsreg import targets
+from opsreg._torch.graphs import tensors_in
 from opsreg.lowering import validation
 from opsreg.lowering.autograd import KernelCall
+from opsreg.lowering.wrapping.tape import TapedCall
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.testing import compiler_checks, simulation
 from opsreg.testing.accuracy import NotRun, identical, require
@@ -67,16 +69,18 @@ def many_rows(trial: Trial) -> None:
         raise NotRun("the op or the route takes no long first axis")
     given = trial.leaves(given)
     wanted = tuple(name for name, x in tensors_among(given).items() if x.requires_grad)
-    call = KernelCall(trial.entry, trial.kernels[0], wanted, traced=False, spoils=False)
+    kind = TapedCall if trial.kernels[0].is_wrapped else KernelCall
+    call = kind(trial.entry, trial.kernels[0], wanted, traced=False)
     try:
         with simulation.interpreted() as launches:
-            if ends := [x for x in validation.as_tuple(call(given)) if x.requires_grad]:
+            if ends := [x for x in tensors_in(call(given)) if x.requires_grad]:
                 leaves = [given[name] for name in wanted]
                 torch.autograd.grad(ends, leaves, [*map(torch.empty_like, ends)], allow_unused=True)
     except NotRun:
         raise
     except Exception as error:
-        if "meta tensor" in str(error).lower() and trial.accepts(sample, "compile"):
+        is_traced = trial.accepts(sample, "compile") and not trial.obstacle(sample)
+        if "meta tensor" in str(error).lower() and is_traced and not trial.reads_values(sample):
             raise AssertionError(f"it waits for the device, to read a value: {error}") from error
         if not isinstance(error.__cause__ or error, AssertionError):
             raise NotRun(f"it cannot run on tensors without memory: {error}") from error

@@ -9,6 +9,7 @@ from torch import Tensor
 from opsreg.declare import pin
 from opsreg.errors import ArgumentError
 from opsreg.lowering.validation import checked
+from opsreg.registry import lists
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.testing.accuracy import NotRun, require, same_values
@@ -27,9 +28,12 @@ def bad_arguments(trial: Trial) -> None:
             arguments = change(trial.arguments())
             try:
                 with pin(REFERENCE), checked():
-                    trial.op(**trial.leaves(arguments))
+                    trial.call(**trial.leaves(arguments))
             except ArgumentError as error:
-                require(name in str(error), f"the error for {name} {how} does not name it: {error}")
+                require(
+                    lists.owner(name) in str(error),
+                    f"the error for {name} {how} does not name it: {error}",
+                )
             except (RuntimeError, IndexError, ValueError, TypeError) as error:
                 require(
                     trial.entry.fake is None,
@@ -60,7 +64,7 @@ def _require_refusal(trial: Trial, arguments: Arguments, what: str) -> None:
     if trial.route == REFERENCE or not trial.accepts(arguments):
         return
     with trial.routed(), suppress(ArgumentError):
-        trial.op(**trial.leaves(arguments))
+        trial.call(**trial.leaves(arguments))
         raise AssertionError(
             f"the kernel accepts {what}, which the reference refuses; declare a fake that does too"
         )
@@ -75,7 +79,7 @@ def bad_offsets(trial: Trial) -> None:
         for offsets in _broken(arguments[name]):
             given = {**arguments, name: offsets}
             with trial.routed(), checked(False):
-                results = trial.evaluate(trial.op, given)
+                results = trial.evaluate(trial.call, given)
             if (offsets.diff() < 0).any() or any((offsets > most).any() for most, _ in own):
                 outputs = (x for n, x in results.items() if n.startswith("output"))
                 require(
@@ -84,7 +88,7 @@ def bad_offsets(trial: Trial) -> None:
                 )
                 try:
                     with trial.routed(), checked():
-                        trial.op(**trial.leaves(given))
+                        trial.call(**trial.leaves(given))
                 except ArgumentError:
                     continue
                 raise AssertionError(f"{name} = {offsets.tolist()} passes the checked mode")

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from opsreg.lowering.validation import as_tuple
+from opsreg._torch.graphs import tensors_in
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.testing.accuracy import NotRun, identical, require
-from opsreg.testing.trial import Results, Trial, upstream
+from opsreg.testing.trial import Results, Trial, has_arithmetic, upstream
 
 _LOSS_SCALE = 2.0**20
 
@@ -39,11 +39,13 @@ def backward(trial: Trial) -> None:
         given = trial.leaves(arguments)
         inputs = {name: x for name, x in tensors_among(given).items() if x.requires_grad}
         with trial.routed():
-            outputs = as_tuple(trial.op(**given))
+            outputs = tensors_in(trial.call(**given))
             ends = {n: x for n, x in enumerate(outputs) if x.requires_grad and x.numel()}
+            if not all(map(has_arithmetic, ends.values())):
+                raise NotRun("a float8 gradient cannot be scaled")
             if not ends:
                 raise NotRun("no output has a gradient")
-            trial.op(**trial.leaves(trial.arguments(seed=1)))
+            trial.call(**trial.leaves(trial.arguments(seed=1)))
 
             def gradients(scale: float) -> list[Tensor]:
                 passed = [upstream(x, n) * scale for n, x in ends.items()]

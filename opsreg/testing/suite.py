@@ -12,7 +12,14 @@ from opsreg.errors import DeclarationError
 from opsreg.registry.call import dtype_name, tensors_among
 from opsreg.registry.entry import REFERENCE
 from opsreg.registry.samples import Maker, draw
-from opsreg.testing import compiler_checks, eager_checks, edges, input_checks, state_checks
+from opsreg.testing import (
+    compiler_checks,
+    eager_checks,
+    edges,
+    input_checks,
+    sharding,
+    state_checks,
+)
 from opsreg.testing.accuracy import NotRun
 from opsreg.testing.trial import Trial
 
@@ -132,6 +139,8 @@ def _route_cases(op: Op[..., Any], route: str, full: bool) -> Iterator[Case]:
     yield from (Case(eager_checks.fake, t) for t in one_dtype)
     if route == REFERENCE and op._entry.spellings:
         yield from (Case(eager_checks.spellings, t) for t in one_dtype)
+    if route == REFERENCE and op._entry.axes:
+        yield from (Case(sharding.shards, t) for t in one_dtype)
     for trial in one_dtype if full else one_dtype[:1]:
         yield from (Case(one, trial) for one in _costly_checks(trial, full))
     if runnable and runnable[-1].on_triton and runnable[-1].dtype != runnable[0].dtype:
@@ -156,15 +165,27 @@ def _trials(op: Op[..., Any], route: str) -> Iterator[Trial]:
                 x.dtype != dtype for x in tensors_among(arguments).values()
             ):
                 continue
+            gpus = [gpu] if gpu else [*map(targets.named, compiler_checks.BUILD_TARGETS)]
             trial = Trial(op, route, index, dtype, "cpu", on_triton=False)
-            on_gpu = any(
-                trial.accepts(arguments, target=target)
-                for target in ([gpu] if gpu else map(targets.named, compiler_checks.BUILD_TARGETS))
-            )
+            trial = _with_what_it_freezes(trial, arguments, [*gpus, targets.CPU])
+            on_gpu = any(trial.accepts(arguments, target=target) for target in gpus)
             if trial.accepts(arguments, target=targets.CPU):
                 yield replace(trial, device=device) if on_gpu else trial
             elif on_gpu:
                 yield replace(trial, device=device, on_triton=True)
+
+
+def _with_what_it_freezes(trial: Trial, arguments: Any, cards: list[targets.Target]) -> Trial:
+    """A kernel may have no gradient for some tensors."""
+
+    def is_accepted(frozen: Iterable[str]) -> bool:
+        own = replace(trial, frozen=frozenset(frozen))
+        return any(own.accepts(arguments, target=target) for target in cards)
+
+    every = {*tensors_among(arguments)}
+    if is_accepted(()) or not is_accepted(every):
+        return trial
+    return replace(trial, frozen=frozenset(key for key in every if not is_accepted(every - {key})))
 
 
 def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsreg import _triton, targets
+from opsreg import _torch, _triton, targets
+from opsreg._torch.graphs import tensors_in
 from opsreg.declare import Op, pin
-from opsreg.lowering.validation import as_tuple
-from opsreg.registry.call import Arguments, Mode, describe, tensors_among
+from opsreg.lowering.validation import symbolic_outputs
+from opsreg.lowering.wrapping import obstacles
+from opsreg.lowering.wrapping.obstacles import Obstacle
+from opsreg.registry.call import Arguments, Mode, describe, is_float8, tensors_among
 from opsreg.registry.entry import REFERENCE, Entry, Kernel
 from opsreg.registry.routing import is_eligible
 from opsreg.registry.samples import Maker, draw
@@ -62,6 +65,12 @@ class Trial:
     def differentiable(self) -> bool:
         return not (self.inference or self.entry.mutates) and all(k.backward for k in self.kernels)
 
+    def call(self, **arguments: Any) -> Any:
+        return self.entry.call(self.op, arguments)
+
+    def reference(self, **arguments: Any) -> Any:
+        return self.entry.call(self.entry.reference, arguments)
+
     def arguments(self, seed: int = 0) -> dict[str, Any]:
         return draw(self.entry, Maker(self.dtype, self.device, seed))[self.sample]
 
@@ -73,6 +82,18 @@ class Trial:
             target = targets.INTERPRETER if mode == "eager" else targets.named("sm90")
         target = target or targets.of(torch.device(self.device))
         return is_eligible(self.entry, describe(self.leaves(arguments), target, mode), self.route)
+
+    def obstacle(self, arguments: Arguments) -> Obstacle | None:
+        """What keeps a wrapped route from being traced whole."""
+        target = targets.named("sm90") if self.simulated else targets.of(torch.device(self.device))
+        call = describe(self.leaves(arguments), target, "compile")
+        wrapped = (kernel for kernel in self.kernels if kernel.is_wrapped)
+        return next((obstacles.find(self.entry, kernel, call) for kernel in wrapped), None)
+
+    def reads_values(self, arguments: Arguments) -> bool:
+        """Whether an output's size depends on them."""
+        outputs = tensors_in(symbolic_outputs(self.entry, arguments))
+        return any(_torch.is_symbolic(size) for x in outputs for size in x.shape)
 
     def require_accepted(self, arguments: Arguments, what: str) -> None:
         if not self.accepts(arguments):
@@ -91,11 +112,11 @@ class Trial:
         """Arguments for one run, with the same layouts, that it may differentiate or write to."""
         fresh = dict(arguments)
         for name, x in tensors_among(arguments).items():
-            if name in self.entry.mutates:
+            if self.entry.writes(name):
                 fresh[name] = x.new_empty_strided(x.shape, x.stride()).copy_(x)
             else:
                 fresh[name] = x.detach().requires_grad_(
-                    self.differentiable and x.is_floating_point() and name not in self.frozen
+                    self.differentiable and has_arithmetic(x) and name not in self.frozen
                 )
         return fresh
 
@@ -104,9 +125,9 @@ class Trial:
     ) -> Results:
         """Outputs, written tensors and gradients. `summed` differentiates the outputs' sum."""
         given = self.leaves(arguments)
-        outputs = as_tuple(function(**given))
+        outputs = tensors_in(function(**given))
         results = {f"output {n}": x.detach() for n, x in enumerate(outputs)}
-        results |= {name: given[name] for name in self.entry.mutates if given[name] is not None}
+        results |= self.entry.written(given)
         inputs = {name: x for name, x in tensors_among(given).items() if x.requires_grad}
         pairs = [
             (x, x.new_ones(()).expand_as(x) if summed else upstream(x, n))
@@ -124,7 +145,7 @@ class Trial:
     ) -> Results:
         """Evaluates the route, with NaN in every buffer that it allocates."""
         with self.routed() as launches, simulation.poisoned_memory():
-            results = self.evaluate(self.op, arguments, summed=summed)
+            results = self.evaluate(self.call, arguments, summed=summed)
         if listing is not None:
             listing += launches
         produced = (x for name, x in results.items() if not name.startswith("the gradient"))
@@ -137,7 +158,7 @@ class Trial:
 
     def expected(self, arguments: Arguments, *, summed: bool = False) -> Results:
         with pin(REFERENCE):
-            return self.evaluate(self.entry.reference, arguments, summed=summed)
+            return self.evaluate(self.reference, arguments, summed=summed)
 
     def exact(self, arguments: Arguments, *, summed: bool = False) -> Results:
         """In float64, also where the reference casts to float32, unless that is its meaning."""
@@ -192,7 +213,7 @@ class Trial:
             return [(pair[0][name], pair[1][name]) for pair in map(drawn, range(_DRAWS))]
 
         for name, x in got.items():
-            if self.route == REFERENCE and x.is_floating_point() and x.shape == rounded[name].shape:
+            if self.route == REFERENCE and has_arithmetic(x) and x.shape == rounded[name].shape:
                 is_its_own = ~x.isfinite() & same_values(x, rounded[name])  # It may overflow.
                 x = exact[name].to(x.dtype).where(is_its_own, x)
             others = partial(draws, name)
@@ -200,10 +221,15 @@ class Trial:
 
 
 def _is_near(x: Tensor, exact: Tensor, share: float) -> bool:
-    if not (x.is_floating_point() and x.numel()):
+    if x.shape != exact.shape or not (x.is_floating_point() and x.numel()):
         return torch.equal(x, exact)
     largest = float(exact.double().nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(x.double(), exact.double(), 0, share * largest, equal_nan=True)
+
+
+def has_arithmetic(x: Tensor) -> bool:
+    """A float8 input is taken as it is, and gets no gradient."""
+    return x.is_floating_point() and not is_float8(x.dtype)
 
 
 def upstream(output: Tensor, index: int) -> Tensor:
@@ -214,6 +240,6 @@ def upstream(output: Tensor, index: int) -> Tensor:
 
 def widened(arguments: Arguments, dtype: torch.dtype = torch.float64) -> dict[str, Any]:
     return {
-        name: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x
+        name: x.to(dtype) if isinstance(x, Tensor) and has_arithmetic(x) else x
         for name, x in arguments.items()
     }

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from opsreg import _torch
+from opsreg._torch.graphs import tensors_in
 from opsreg.lowering import autocast, dispatch
 from opsreg.lowering.library import PINS_ARGUMENT
-from opsreg.lowering.validation import as_tuple, checked
+from opsreg.lowering.validation import checked
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import ENTRIES, REFERENCE, Entry
 from opsreg.testing import Maker
@@ -23,11 +24,11 @@ class Workload:
 
     def run(self) -> list[Tensor]:
         """Outputs, written tensors and gradients, which are the same on every run."""
-        written = {name: self.arguments[name].clone() for name in self.entry.mutates}
+        written = {key: x.clone() for key, x in self.entry.written(self.arguments).items()}
         inputs = [x for x in tensors_among(self.arguments).values() if x.requires_grad]
         torch.manual_seed(0)
         with torch.autograd.set_multithreading_enabled(False), checked(False):
-            outputs = as_tuple(dispatch.run(self.entry, {**self.arguments, **written}))
+            outputs = tensors_in(dispatch.run(self.entry, {**self.arguments, **written}))
             ends = [x for x in outputs if x.requires_grad]
             upstream = [torch.randn_like(x) for x in ends]
             grads = (

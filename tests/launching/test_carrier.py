@@ -18,6 +18,7 @@ from torch._inductor.codegen.cuda.device_op_overrides import CUDADeviceOpOverrid
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import opsreg
 from benchmarks.products import Matrix, product, specialized_kernel
@@ -217,16 +218,50 @@ def test_a_field_that_a_group_lacks_is_refused(name, traced):
         traced(declared(name, launcher))(torch.ones(1))
 
 
-def test_a_descriptor_made_on_the_host_is_refused(name, traced):
-    from triton.tools.tensor_descriptor import TensorDescriptor
+@triton.jit
+def described_kernel(x, out):
+    out.store([8 * tl.program_id(0), 0], 2 * x.load([8 * tl.program_id(0), 0]))
 
+
+def described(x):
+    out = torch.empty_like(x)
+    described_kernel[(triton.cdiv(x.shape[0], 8),)](
+        *(TensorDescriptor.from_tensor(y, [8, 16]) for y in (x, out))
+    )
+    return out
+
+
+def test_a_descriptor_made_on_the_host_is_made_again_in_the_kernel(name):
+    double = declared(name, described)
+    (source,) = inductors_kernels(lambda x: double(x), torch.ones(20, 16))
+    assert "cp.async.bulk.tensor" in built(source)[0].asm["ptx"]
+    assert "'mutated_arg_names': ['out']" in source or "restore_value': ('out',)" in source
+
+
+@pytest.mark.gpu
+def test_a_descriptor_made_on_the_host_compiles_and_packages(name, tmp_path):
+    model, shapes = Model(declared(name, described)), (({0: torch.export.Dim("n", min=2)},),)
+    example = (torch.ones(20, 16, device="cuda"),)
+    path = opsreg.export.package(model, example, tmp_path / "p.pt2", dynamic_shapes=shapes)
+    for run in (model, torch.compile(model, fullgraph=True), opsreg.export.load(path)):
+        for x in (torch.randn(n, 16, device="cuda") for n in (33, 5000)):
+            assert torch.equal(run(x), 2 * x)
+
+
+def test_an_argument_that_cannot_be_carried_is_named(name, traced):
     def launcher(x):
-        descriptor = object.__new__(TensorDescriptor)
-        tuned_kernel[(1,)](descriptor, out := torch.empty_like(x), out, 8)
+        tuned_kernel[(1,)](object(), out := torch.empty_like(x), out, 8)
         return out
 
-    with simulation.built_for("sm90"), pytest.raises(Exception, match="inside the kernel"):
+    with simulation.built_for("sm90"), pytest.raises(Exception, match="takes a object as x"):
         traced(declared(name, launcher))(torch.ones(8))
+
+
+def test_compiled_code_takes_the_configuration_that_eager_code_chose(name, monkeypatch):
+    double, key = declared(name, tuned), (100, *["torch.float32"] * 3)
+    monkeypatch.setitem(tuned_kernel.cache, key, tuned_kernel.configs[1])
+    (source,) = inductors_kernels(lambda x: double(x), torch.ones(100))
+    assert [binary.metadata.maxnreg for binary in built(source)] == [40]
 
 
 SOURCE = """

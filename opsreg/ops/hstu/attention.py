@@ -333,3 +333,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, window: int, **_: Any) -
     queries, keys = (len(x) / max(len(offsets) - 1, 1) for x in (q, k))
     seen = min(keys - queries / 2, window or keys)
     return 2 * len(q) * seen * q.shape[1] * (q.shape[2] + v.shape[2])
+
+
+hstu_attention.shard("heads", dict.fromkeys("qkv", 1), outputs=1)
+hstu_delta_attention.shard("heads", dict.fromkeys("qkv", 1), outputs=1)

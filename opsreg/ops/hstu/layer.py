@@ -224,3 +224,6 @@ def _(make: Any) -> Iterator[Any]:
     }
     sizes = {"heads": 4, "qk_width": 128, "v_width": 128, "max_len": 1300, "silu_all": True}
     yield {"x": make(int(offsets[-1]), 512), "offsets": offsets, **weights, **sizes}
+
+
+hstu_attention_layer.shard_as_reference()

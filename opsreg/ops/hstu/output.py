@@ -160,3 +160,6 @@ def _(make: Any) -> Iterator[Any]:
                 if parts == 3
                 else {"bias": make(width)}
             )
+
+
+hstu_output.shard("tokens", {"attention": 0, "u": 0, "residual": 0}, outputs=0)

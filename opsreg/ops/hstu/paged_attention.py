@@ -193,3 +193,8 @@ def _(q: Tensor, v: Tensor, key_cache: Tensor, page_table: Tensor, **_: Any) -> 
     """As if each sequence filled half of its table."""
     seen = (page_table.shape[1] * key_cache.shape[1] + len(q) / max(len(page_table), 1)) / 2
     return 2 * len(q) * seen * q.shape[1] * (q.shape[2] + v.shape[2])
+
+
+hstu_paged_attention.shard(
+    "heads", {"q": 1, "k": 1, "v": 1, "key_cache": 2, "value_cache": 2}, outputs=1
+)

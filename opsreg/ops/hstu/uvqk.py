@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -117,3 +118,19 @@ def _(make: Any) -> Iterator[Any]:
         }
         given |= {"bias": make(4 * width), "norm_weight": make(width), "norm_bias": make(width)}
         yield given | {"heads": 4, "qk_width": width // 4, "v_width": width // 4, "silu_all": True}
+
+
+def _own_columns(
+    rank: int, ranks: int, heads: int, qk_width: int, v_width: int, **given: Any
+) -> dict[str, Tensor]:
+    """`heads` is the rank's count. Its columns lie apart, in each of u, v, q and k."""
+    sizes = [ranks * heads * width for width in (v_width, v_width, qk_width, qk_width)]
+    return {
+        name: torch.cat([part.chunk(ranks, -1)[rank] for part in x.split(sizes, -1)], -1)
+        for name in ("weight", "bias")
+        if (x := given[name]) is not None
+    }
+
+
+hstu_uvqk.shard("heads", {}, count="heads", outputs=1, local=_own_columns)
+hstu_uvqk.shard("tokens", {"x": 0}, outputs=0)

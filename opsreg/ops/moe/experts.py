@@ -94,3 +94,11 @@ def _(make: Any) -> Iterator[Any]:
 @moe_experts.flops
 def _(indices: Tensor, down: Tensor, **_: Any) -> float:
     return 6 * indices.numel() * down.shape[1] * down.shape[2]
+
+
+def _own_indices(rank: int, ranks: int, indices: Tensor, down: Tensor, **_: Any) -> Any:
+    return {"indices": indices - rank * down.shape[0]}
+
+
+moe_experts.shard("experts", {"gate_up": 0, "down": 0}, outputs="sum", local=_own_indices)
+moe_experts.shard("tokens", {"x": 0, "indices": 0, "weights": 0}, outputs=0)

@@ -151,3 +151,8 @@ def _(q: Tensor, value_cache: Tensor, block_table: Tensor, **_: Any) -> float:
     """As if each query saw half of what its table can list."""
     seen = block_table.shape[1] * value_cache.shape[1] / 2
     return 2 * len(q) * seen * q.shape[1] * (q.shape[2] + value_cache.shape[3])
+
+
+paged_attention.shard(
+    "heads", {"q": 1, "key_cache": 2, "value_cache": 2, "alibi_slopes": 0}, outputs=1
+)

@@ -130,3 +130,6 @@ def _(make: Any) -> Iterator[Any]:
 def _(q: Tensor, q_rope: Tensor, kv_cache: Tensor, block_table: Tensor, **_: Any) -> float:
     """As if each query saw half of what its table can list."""
     return block_table.shape[1] * kv_cache.shape[1] * (2 * q.numel() + q_rope.numel())
+
+
+paged_mla.shard("heads", {"q": 1, "q_rope": 1}, outputs=1)

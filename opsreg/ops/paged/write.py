@@ -65,3 +65,6 @@ def _(make: Any) -> Iterator[Any]:
     yield make(10, 16, 520), make(10, 16, 64), make(140, 520), make(140, 64), spread
     yield make(2, 1, 8), make(2, 1, 8), make(2, 8), make(2, 8), make.integers(-1, -1)
     yield make(1, 4, 8), make(1, 4, 8), make(0, 8), make(0, 8), make.integers()
+
+
+paged_write.shard("heads", {"key_cache": 2, "value_cache": 2, "k": 1, "v": 1})

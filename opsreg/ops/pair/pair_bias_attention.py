@@ -125,3 +125,7 @@ def _(make: Any) -> Iterator[Any]:
 @pair_bias_attention.flops
 def _(q: Tensor, k: Tensor, **_: Any) -> float:
     return 4 * math.prod(q.shape) * k.shape[2]
+
+
+pair_bias_attention.shard("batch", dict.fromkeys(("q", "k", "v", "bias", "mask"), 0), outputs=0)
+pair_bias_attention.shard("heads", {"q": 3, "k": 3, "v": 3, "bias": 1}, outputs=3)

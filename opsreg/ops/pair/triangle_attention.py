@@ -193,3 +193,9 @@ def _(make: Any) -> Iterator[Any]:
 @triangle_attention_aux.flops
 def _(q: Tensor, k: Tensor, **_: Any) -> float:
     return 4 * math.prod(q.shape) * k.shape[3]
+
+
+for _op in triangle_attention, triangle_attention_aux:
+    _op.shard("batch", dict.fromkeys(_op._entry.tensors, 0), outputs=0)
+    _op.shard("rows", dict.fromkeys(("q", "k", "v", "mask", "kv_lengths"), 1), outputs=1)
+    _op.shard("heads", {"q": 2, "k": 2, "v": 2, "bias": 1}, outputs=2)

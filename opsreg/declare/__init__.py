@@ -1,10 +1,9 @@
 """`op` makes a registry entry from a plain PyTorch function and has it lowered."""
 
 import functools
-import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
@@ -13,24 +12,26 @@ import torch
 
 from opsreg import _torch
 from opsreg._torch import graphs
+from opsreg.declare import parts
 from opsreg.errors import ArgumentError, DeclarationError
 from opsreg.lowering import dispatch, library, validation
-from opsreg.lowering.autograd import NEEDS_GRAD, TRAITS
+from opsreg.lowering.autograd import NEEDS_GRAD
 from opsreg.lowering.rewriting import rewrite
-from opsreg.registry import pins
+from opsreg.lowering.wrapping import obstacles
+from opsreg.registry import pins, signatures
 from opsreg.registry.call import tensors_among
 from opsreg.registry.entry import (
     ENTRIES,
     REFERENCE,
     Autocast,
     Entry,
-    Function,
     Kernel,
     Spelling,
     find,
 )
 from opsreg.registry.requirements import Requirement
 from opsreg.registry.routing import Decision
+from opsreg.registry.signatures import Function, fault, require_known
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,20 +61,28 @@ def op(
         jagged: each offsets argument, with the arguments whose rows it divides.
         dropout: the argument that is a dropout rate.
     """
+    if callable(name):
+        raise fault(name, f'an op needs a name; write @opsreg.op("mylib::{name.__name__}")')
     if not isinstance(name, str) or not re.fullmatch(r"(?a)[A-Za-z_]\w*::[A-Za-z_]\w*", name):
         raise DeclarationError(f"name is {name!r}, but must be like 'mylib::my_op', in ASCII")
+    if not isinstance(jagged, Mapping | None):
+        raise DeclarationError(f"jagged is {jagged!r}, but must be like {{'offsets': ('q', 'k')}}")
     if autocast not in get_args(Autocast):
         raise DeclarationError(f"autocast is {autocast!r}, but must be in {get_args(Autocast)}")
     written, kept = _names(mutates), _names(keep_dtype)
     divided = {offsets: _names(rows) for offsets, rows in (jagged or {}).items()}
 
     def declare(reference: Callable[P, R]) -> Op[P, R]:
-        types, outputs = library.read_signature(reference, written)
-        entry = Entry(name, reference, types, outputs, written, autocast, kept, divided, dropout)
-        _require_known(name, [*kept, *divided, *sum(divided.values(), ())], entry.tensors)
-        _require_known(name, [dropout] if dropout else [], entry.defaults)
+        schema, returns = signatures.schema_of(reference, written)
+        entry = Entry(name, reference, schema, returns, written, autocast, kept, divided, dropout)
+        if not any(kind in ("Tensor", "List[Tensor]") for kind in entry.types.values()):
+            raise fault(reference, f"{reference.__name__} must take at least one Tensor")
+        require_known(name, kept, entry.tensors)
+        single = [tensor for tensor in entry.tensors if tensor not in entry.lists]
+        require_known(name, [*divided, *sum(divided.values(), ())], single)
+        require_known(name, [dropout] if dropout else [], entry.defaults)
         if name in ENTRIES:
-            _require_same_origin(f"the op {name}", ENTRIES[name].reference, reference)
+            signatures.require_same_origin(f"the op {name}", ENTRIES[name].reference, reference)
         return Op(entry)
 
     return declare
@@ -168,55 +177,104 @@ class Op(Generic[P, R]):
             requires: what must hold of a call.
             backward: takes one gradient per output, then by name what it needs kept: arguments,
                 saved tensors, `<tensor>_shape`, `<tensor>_dtype` and `needs_grad`. It returns
-                gradients in a dict by name, or in the order of the op's tensors. `"autograd"` says
-                that the kernel is differentiable PyTorch. Without one it serves only inference.
+                gradients in a dict by name, or in the order of the op's tensors. If it is an op,
+                second derivatives take its routes. `"autograd"` says that the kernel is
+                differentiable PyTorch. Without one it serves only inference.
             saves: names for the private tensors that the kernel returns after the outputs.
             priority: the highest eligible one runs; of equals, the one added last.
             replay: promises that the function and its backward read nothing that changes but their
                 arguments, and have no effects but torch's calls and launches. Eager calls then
                 repeat a recording of those, which is quicker than running them.
         """
-        entry, requirements, saved = self._entry, tuple(requires), _names(saves)
-        who = f"{entry.name}'s kernel {name!r}"
-        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name) or name == REFERENCE:
-            raise DeclarationError(f"{who} needs a one-word name other than {REFERENCE!r}")
-        if not all(isinstance(requirement, Requirement) for requirement in requirements):
-            raise DeclarationError(f"{who}: requires must hold Requirements, such as opsreg.gpu()")
-        if not (backward in (None, "autograd") or callable(backward)):
-            raise DeclarationError(f"{who}: backward must be a function, 'autograd' or None")
-        if clashes := set(saved) & {*entry.defaults, NEEDS_GRAD}:
-            raise DeclarationError(f"{who} saves {clashes.pop()!r}, but that name is taken")
-        if callable(backward) and entry.mutates:
-            raise DeclarationError(f"{who} cannot have a backward, since the op works in place")
-        if replay and backward == "autograd":
-            raise DeclarationError(f"{who} cannot be replayed, since autograd has to see it run")
+        entry, saved = self._entry, _names(saves)
+        who, requirements = parts.checked_options(entry, name, requires, priority)
+        parts.check_backward(entry, who, backward, saved, replay)
 
         def add(forward: F) -> F:
-            takes = _arguments_taken(who, forward, entry, NEEDS_GRAD)
-            keeps: tuple[str, ...] = ()
-            if callable(backward):
-                keeps = _parameters(backward, entry.outputs, [*takes, *saved])
-                traits = [f"{tensor}_{trait}" for tensor in entry.tensors for trait in TRAITS]
-                available = [*entry.defaults, *saved, *traits, NEEDS_GRAD]
-                _require_known(f"the backward of {who}", keeps, available)
-            for old in (k for k in entry.kernels if k.name == name):
-                _require_same_origin(who, old.forward, forward)
-            kernel = Kernel(
-                name, forward, takes, requirements, priority, backward, keeps, saved, replay
-            )
-            kernels = [kernel, *(k for k in entry.kernels if k.name != name)]
-            entry.kernels = tuple(sorted(kernels, key=lambda k: -k.priority))
-            for declared in OPS.values():  # Another op's reference may call this one.
-                declared._revise()
+            takes = parts.arguments_taken(who, forward, entry, NEEDS_GRAD)
+            keeps = parts.kept_for(entry, who, backward, takes, saved) if callable(backward) else ()
+            is_op = isinstance(backward, Op)
+            own = name, forward, takes, requirements, priority, backward, keeps, saved, replay
+            self._add(who, Kernel(*own, backward_is_op=is_op))
             return forward
 
         return add
 
+    def wrap(
+        self,
+        name: str,
+        function: Any,
+        *,
+        requires: Iterable[Requirement] = (),
+        priority: int = 0,
+        differentiable: bool | None = None,
+        opaque: bool = False,
+    ) -> None:
+        """Adds a route from code that exists, with its own backward and with no change to it.
+
+        It gets a copy of any tensor that it would overwrite. The compiler traces it if it can, and
+        else calls it as it is. A package then takes the next route.
+
+        Args:
+            function: a `torch.autograd.Function` or a custom op, which is passed the op's arguments
+                in order, or any function that takes them by name.
+            differentiable: False if it serves only inference. By default it is True, except of a
+                `Function` or a `custom_op` that has no backward.
+            opaque: keeps the compiler from even trying it on fake tensors, as code needs that
+                keeps tensors in a cache of its own.
+        """
+        entry = self._entry
+        who, requirements = parts.checked_options(entry, name, requires, priority)
+        forward, has_backward = parts.adapted(entry, who, function)
+        takes = parts.arguments_taken(who, forward, entry)
+        has_backward = has_backward if differentiable is None else differentiable
+        backward: Any = "autograd" if has_backward and not entry.mutates else None
+        requirements += (obstacles.packageable(entry, name),)
+        own = name, forward, takes, requirements, priority, backward
+        self._add(who, Kernel(*own, is_wrapped=True, is_opaque=opaque))
+
+    def _add(self, who: str, kernel: Kernel) -> None:
+        entry = self._entry
+        for old in (k for k in entry.kernels if k.name == kernel.name):
+            signatures.require_same_origin(who, old.forward, kernel.forward)
+        every = [kernel, *(k for k in entry.kernels if k.name != kernel.name)]
+        entry.kernels = tuple(sorted(every, key=lambda k: -k.priority))
+        for declared in OPS.values():  # Another op's reference may call this one.
+            declared._revise()
+
+    def shard(
+        self,
+        axis: str,
+        dims: Mapping[str, int],
+        *,
+        outputs: int | Literal["sum"] | Sequence[int | Literal["sum"]] = (),
+        count: str | None = None,
+        local: Function | None = None,
+    ) -> None:
+        """Declares an axis along which ranks may divide the work, for `DTensor`s.
+
+        Args:
+            axis: its name, such as `"heads"`.
+            dims: where each tensor has it. Every rank gets the whole of the others.
+            outputs: where each output has it, or `"sum"` if the ranks' results add up. One value
+                stands for all outputs.
+            count: an integer argument that is its size, and so is divided too.
+            local: takes `rank` and `ranks`, then that rank's arguments by name, and returns a dict
+                of those that must change further, such as indices into the axis.
+        """
+        entry = self._entry
+        own = parts.checked_axis(entry, axis, dims, outputs, count, local)
+        entry.axes = (*(other for other in entry.axes if other.name != axis), own)
+        self._revise()
+
+    def shard_as_reference(self) -> None:
+        """Has sharded `DTensor`s take the reference, whose own ops then divide the work."""
+        self._entry.shards_as_reference = True
+        self._revise()
+
     def fake(self, function: F) -> F:
         """Sets the function that checks shapes and dtypes and returns empty outputs."""
-        self._entry.fake = function
-        self._revise()
-        return function
+        return self._set("fake", function)
 
     def bounds(self, function: F) -> F:
         """Sets the generator of an `opsreg.Bound` for each range that ids or counts must keep to.
@@ -224,35 +282,31 @@ class Op(Generic[P, R]):
         They are checked where `opsreg.checked` applies, and by the loader of any package whose
         inputs reach the op.
         """
-        self._entry.bounds = function
-        self._revise()
-        return function
+        return self._set("bounds", function)
 
     def ends(self, function: F) -> F:
         """Sets the function that limits offsets whose rows are those of no argument.
 
         It gives, by the offsets' names, the most at which each may end and what that is.
         """
-        self._entry.ends = function
-        self._revise()
-        return function
+        return self._set("ends", function)
 
     def check_values(self, function: F) -> F:
         """Sets the function for other checks of values, where `opsreg.checked` applies."""
-        self._entry.check_values = function
-        self._revise()
-        return function
+        return self._set("check_values", function)
 
     def samples(self, function: F) -> F:
         """Sets the generator of small, awkward arguments for `opsreg.testing`.
 
         It is given an `opsreg.testing.Maker`, and yields tuples or dicts of arguments.
         """
+        signatures.require_takes(f"{self.name}'s samples", function, "make")
         self._entry.samples = function
         return function
 
     def workloads(self, function: F) -> F:
-        """Like `samples`, at full size and as dicts. `opsreg tune` times the kernels on them."""
+        """Like `samples`, at full size and as dicts. `opsreg tune` and `bench` time them."""
+        signatures.require_takes(f"{self.name}'s workloads", function, "make")
         self._entry.workloads = function
         return function
 
@@ -261,16 +315,22 @@ class Op(Generic[P, R]):
 
         It takes arguments by name. An optional one that it does not take is at its default.
         """
-        takes = _arguments_taken(f"a spelling of {self.name}", function, self._entry)
+        takes = parts.arguments_taken(f"a spelling of {self.name}", function, self._entry)
         self._entry.spellings += (Spelling(function, takes),)
         return function
 
     def flops(self, function: F) -> F:
-        """Sets the report's estimate of a forward call's FLOPs, from its arguments' shapes.
+        """Sets a forward call's FLOPs, from its arguments' shapes, for `FlopCounterMode` and us.
 
         Without one the reference's operations are counted.
         """
-        self._entry.flops = function
+        return self._set("flops", function)
+
+    def _set(self, slot: str, function: F) -> F:
+        who = f"{self.name}'s {slot}"
+        signatures.require_takes(who, function, names=self._entry.defaults)
+        setattr(self._entry, slot, function)
+        self._revise()
         return function
 
     def _revise(self) -> None:
@@ -306,9 +366,10 @@ def rewriting(
     """
     named = None if ops is None else [find(getattr(op, "name", str(op))) for op in ops]
     for entry in named or ():
-        if not entry.samples or entry.mutates or not entry.outputs:
+        if not entry.samples or entry.mutates or not (entry.outputs and entry.is_flat):
             raise ArgumentError(
-                f"{entry.name} needs samples, and no work in place, to be rewritten"
+                f"{entry.name} needs samples, and no lists, optional outputs or work in place, "
+                "to be rewritten"
             )
     return graphs.with_pre_grad_pass(
         dict(options or {}), lambda graph: rewrite(graph, "compile", named)
@@ -317,37 +378,3 @@ def rewriting(
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _parameters(function: Function, skip: int, rest: Iterable[str]) -> tuple[str, ...]:
-    """The names that `function` takes after its first `skip`, with `rest` for a `**` parameter."""
-    names: list[str] = []
-    for parameter in list(inspect.signature(function).parameters.values())[skip:]:
-        names += rest if parameter.kind is parameter.VAR_KEYWORD else [parameter.name]
-    return tuple(dict.fromkeys(names))
-
-
-def _arguments_taken(who: str, function: Function, entry: Entry, *more: str) -> tuple[str, ...]:
-    takes = _parameters(function, 0, entry.defaults)
-    _require_known(who, takes, [*entry.defaults, *more])
-    for argument, default in entry.defaults.items():
-        if argument not in takes and default is inspect.Parameter.empty:
-            raise DeclarationError(f"{who} must take the op's argument {argument!r}")
-    return takes
-
-
-def _require_known(who: str, names: Iterable[str], known: Iterable[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise DeclarationError(f"{who} names {name!r}, which is not among {', '.join(known)}")
-
-
-def _require_same_origin(who: str, old: Function, new: Function) -> None:
-    """Running a module or a notebook cell again may replace what it declared. Nothing else may."""
-    before, now = (
-        (getattr(f, "__module__", ""), getattr(f, "__qualname__", "")) for f in (old, new)
-    )
-    if before != now:
-        raise DeclarationError(
-            f"{who} is already declared by {'.'.join(before)}; pick another name"
-        )
