@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from benchmarks import attention, llm, pair, rewriting, single_ops, stack
-from benchmarks.measure import LARGEST_ERROR, OURS, Workload, ceilings, measure
+from benchmarks.measure import LARGEST_ERROR, OURS, Workload, measure
+from opsreg.tuning.timing import ceilings
 
 FORMAT = 1
 WORKLOADS: dict[str, Any] = (

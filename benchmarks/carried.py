@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import opsreg
-from benchmarks.measure import times_ms
 from benchmarks.products import product
+from opsreg.tuning.timing import times_ms
 
 
 class Product(torch.nn.Module):

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.measure import peak_mib, times_ms
 from opsreg.nn import DynamicEmbedding
+from opsreg.tuning.timing import peak_mib, times_ms
 
 LR, EPS, BATCHES = 0.01, 1e-8, 8
 

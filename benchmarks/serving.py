@@ -19,10 +19,11 @@ from torch.export import Dim
 
 import opsreg
 from benchmarks import batches, stack, ways
-from benchmarks.measure import LARGEST_ERROR, gpu_ms, relative_error, wall_ms
+from benchmarks.measure import LARGEST_ERROR, relative_error
 from opsreg.compat import meta
 from opsreg.export import load
 from opsreg.nn import HSTUConfig, HSTURanker, HSTUUserCache
+from opsreg.tuning.timing import gpu_ms, wall_ms
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE, SHRINK = ("cuda", torch.bfloat16, 1) if ON_GPU else ("cpu", torch.float32, 16)

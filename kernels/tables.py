@@ -1,7 +1,7 @@
 """Tuning tables: the configuration of each kernel, by architecture, precision and widths.
 
-The user's table overrides the shipped one, entry by entry. What neither has takes a default that
-fits the card. A key never holds a batch size or a token count.
+The user's table overrides the one that ships with the kernel, entry by entry. What neither has
+takes a default that fits the card. A key never holds a batch size or a token count.
 """
 
 import functools
@@ -59,6 +59,8 @@ class Tunable:
     space: Mapping[str, tuple[int, ...]]
     default: Callable[..., Config]
     worth_trying: Callable[..., bool] = lambda config, **key: True
+    table: Path | None = SHIPPED
+    """The one that ships with the kernel."""
 
     def __post_init__(self) -> None:
         TUNABLES[self.name] = self
@@ -98,7 +100,7 @@ def users_path() -> Path:
 
 @functools.cache
 def contents() -> dict[Path, bytes]:
-    """The tables in force, the user's last. A process reads them once."""
+    """Our own table and the user's, if there is one. A process reads them once."""
     in_use = os.environ.get("OPSREG_TUNING") or os.path.exists(users_path())
     return {path: _read_bytes(path) for path in [SHIPPED, *([users_path()] if in_use else [])]}
 
@@ -133,7 +135,9 @@ def write(path: Path, table: Table) -> None:
 @functools.cache
 def _look_up(tunable: Tunable, target: Target, key: tuple[tuple[str, Any], ...]) -> Config:
     config = tunable.default(target, **dict(key))
-    for table in _tables(len(TUNABLES)):
+    ours, *users = _tables(len(TUNABLES))
+    is_apart = tunable.table not in (None, SHIPPED) and os.path.exists(tunable.table or "")
+    for table in (read(tunable.table) if is_apart else ours, *users):  # type: ignore[arg-type]
         config = {
             **config,
             **table.get(target.name, {}).get(tunable.name, {}).get(key_text(dict(key)), {}),
@@ -190,13 +194,14 @@ def _check_entries(name: str, entries: Any) -> None:
         return
     space = TUNABLES[name].space
     form = key_text(dict.fromkeys(TUNABLES[name].key, "..."))
+    value_form = _KEY_VALUE if TUNABLES[name].table == SHIPPED else r"\S+"
     for key, config in _mapping(name, entries).items():
-        if not re.fullmatch(form.replace("...", _KEY_VALUE), key):
+        if not re.fullmatch(form.replace("...", value_form), key):
             raise ValueError(f"{name} has the key {key!r}, but its keys are like {form!r}")
         for setting, value in _mapping(f"{name} for {key}", config).items():
             if setting not in space:
                 raise ValueError(f"{name} has {setting!r}, but takes only {', '.join(space)}")
-            if type(value) is not int or value not in space[setting]:
+            if not any(type(value) is type(x) and value == x for x in space[setting]):
                 raise ValueError(
                     f"{name} for {key} has {setting} {value!r}, but needs one of {space[setting]}"
                 )

@@ -220,7 +220,7 @@ def _check_unrecorded(entry: Entry, arguments: Arguments) -> tuple[Any, ...]:
 
 
 def _chosen(entry: Entry, call: Call, device: torch.device) -> str:
-    is_formula = device.type == "meta" or _torch.exporting_to_onnx()
+    is_formula = device.type == "meta" or (call.mode != "eager" and _torch.exporting_to_onnx())
     pinned = REFERENCE if is_formula else pins.route_of(entry.name, pins.current())
     return route(entry, call, pinned, worded=False).route
 

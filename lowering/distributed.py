@@ -1,6 +1,7 @@
-"""Runs an op on `DTensor`s. Each rank works on its part of a declared axis, or else on the whole."""
+"""Runs an op on `DTensor`s. Each rank takes its part of a declared axis, or else the whole."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from opsreg import _torch
@@ -14,8 +15,6 @@ from opsreg.registry.entry import Axis, Entry
 
 def run(entry: Entry, arguments: Arguments, body: Callable[[Entry, Arguments], Any]) -> Any:
     """Plain tensors among them are taken to be the same on every rank."""
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-
     arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
     validation.check_types(entry, arguments)
     given = {key: x for key, x in arguments.items() if subclasses.is_distributed(x)}
@@ -29,50 +28,58 @@ def run(entry: Entry, arguments: Arguments, body: Callable[[Entry, Arguments], A
     for n in range(mesh.ndim):
         free = [axis for axis in entry.axes if axis not in axes] if is_sharded[n] else []
         fitting = [axis for axis in free if _fits(entry, axis, arguments, wholes, mesh, n)]
-        axes.append(max(fitting, key=lambda a: _in_place(a, given, n), default=None))  # noqa: B023
+        axes.append(max(fitting, key=lambda a: _in_place(a, given, n), default=None))
     _require_own_masks(entry, arguments, mesh, axes)
 
-    local = dict(arguments)
-    for key, x in tensors_among(arguments).items():
-        dims = [axis and dims_of(axis, arguments).get(key) for axis in axes]
-        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-        if key not in given and not (any(axes) and (x.requires_grad or {*dims} != {None})):
-            continue
-        x = x if key in given else DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
-        if entry.writes(key) and list(x.placements) != placements:
-            raise ArgumentError(
-                f"{entry.name}: {key} is written in place, so must be replicated or sharded on an "
-                f"axis of the op's, but its placements are {x.placements}; pass its to_local()"
-            )
-        sums = [
-            Partial() if a and p.is_replicate() else p
-            for a, p in zip(axes, placements, strict=True)
-        ]
-        x = x if entry.writes(key) else x.redistribute(mesh, placements)
-        local[key] = subclasses.waited(x.to_local(grad_placements=sums))
+    own = {
+        **arguments,
+        **{k: _part(entry, k, arguments, mesh, axes) for k in tensors_among(arguments)},
+    }
     for n, axis in enumerate(axes):
-        local = (
-            localized(entry, axis, local, mesh.get_local_rank(n), mesh.size(n)) if axis else local
-        )
-
-    def gathered(number: int, x: Any, whole: Any) -> Any:
-        if x is None:
-            return None
-        dims = [axis and axis.outputs[number] for axis in axes]
-        placements = [
-            Replicate() if dim is None else Partial() if dim == "sum" else Shard(dim % x.ndim)
-            for dim in dims
-        ]
-        if not any(one.is_shard() for one in placements):
-            return DTensor.from_local(x, mesh, placements)
-        strides = whole.new_empty(whole.shape).stride()
-        return DTensor.from_local(
-            x.contiguous(), mesh, placements, shape=whole.shape, stride=strides
-        )
-
-    outputs = zip(validation.outputs_of(entry, body(entry, local)), wholes, strict=True)
-    results = (pytree.tree_map(lambda *x: gathered(n, *x), *pair) for n, pair in enumerate(outputs))  # noqa: B023
+        own = localized(entry, axis, own, mesh.get_local_rank(n), mesh.size(n)) if axis else own
+    results = []
+    for number, pair in enumerate(
+        zip(validation.outputs_of(entry, body(entry, own)), wholes, strict=True)
+    ):
+        dims = [axis.outputs[number] if axis else None for axis in axes]
+        results.append(pytree.tree_map(partial(_joined, mesh, dims), *pair))
     return validation.as_result(entry, tuple(results))
+
+
+def _part(entry: Entry, key: str, arguments: Arguments, mesh: Any, axes: list[Axis | None]) -> Any:
+    """This rank's. Where ranks share a tensor and divide the work, their gradients add up."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    x, dims = arguments[key], [dims_of(axis, arguments).get(key) if axis else None for axis in axes]
+    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+    if not subclasses.is_distributed(x):
+        if {*dims} == {None} and not (any(axes) and x.requires_grad):
+            return x
+        x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+    if not entry.writes(key):
+        x = x.redistribute(mesh, placements)
+    elif list(x.placements) != placements:
+        raise ArgumentError(
+            f"{entry.name}: {key} is written in place, so must be replicated or sharded on an "
+            f"axis of the op's, but its placements are {x.placements}; pass its to_local()"
+        )
+    pairs = zip(axes, placements, strict=True)
+    grads = [Partial() if axis and one.is_replicate() else one for axis, one in pairs]
+    return subclasses.waited(x.to_local(grad_placements=grads))
+
+
+def _joined(mesh: Any, dims: list[Any], x: Any, whole: Any) -> Any:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if x is None:
+        return None
+    others = {None: Replicate(), "sum": Partial()}
+    placements = [others[dim] if dim in others else Shard(dim % x.ndim) for dim in dims]
+    if not any(one.is_shard() for one in placements):
+        return DTensor.from_local(x, mesh, placements)
+    with _torch.unrecorded():
+        strides = whole.new_empty(whole.shape).stride()
+    return DTensor.from_local(x.contiguous(), mesh, placements, shape=whole.shape, stride=strides)
 
 
 def dims_of(axis: Axis, arguments: Arguments) -> dict[str, int]:
@@ -114,7 +121,8 @@ def _is_shard(placement: Any) -> bool:
 def _fits(entry: Entry, axis: Axis, arguments: Arguments, wholes: Any, mesh: Any, n: int) -> bool:
     """Whether every rank gets a part, and the parts of all tensors correspond."""
     dims, sizes, ranks = dims_of(axis, arguments), sizes_of(axis, arguments), mesh.size(n)
-    for key, x in entry.written(arguments).items():
+    for key in entry.written(arguments):
+        x = arguments[key]
         if not (
             key in dims and subclasses.is_distributed(x) and x.placements[n].is_shard(dims[key])
         ):

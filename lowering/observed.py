@@ -103,7 +103,8 @@ class _ObservedCall(TapedCall):
 
 def _recalled(store: dict[str, Any]) -> Any:
     """The next call's results, if they were saved and have not been written or taken since."""
-    turn = store[key] = store.get(key := str(observers.backward_number()), -1) + 1
+    key = str(observers.backward_number())
+    turn = store[key] = store.get(key, -1) + 1
     if turn >= len(calls := store.get("calls", [])):
         return None
     saved, calls[turn] = calls[turn], None

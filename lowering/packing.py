@@ -12,7 +12,7 @@ from opsreg.registry.lists import Members
 
 def pack(arguments: Mapping[str, Any]) -> tuple[list[torch.Tensor], list[Any], str]:
     """A symbolic float is fixed to its value."""
-    tensors, sizes = list[torch.Tensor](), list[Any]()
+    tensors, sizes = list[Any](), list[Any]()
 
     def tagged(x: Any) -> Any:
         if isinstance(x, torch.SymFloat | torch.SymBool):

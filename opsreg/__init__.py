@@ -11,6 +11,7 @@ if not Path(__file__).with_name("kernels").is_dir():
 from opsreg import export, nn, ops
 from opsreg._torch.dynamic import dynamic_size
 from opsreg.declare import Op, op, pin, rewriting
+from opsreg.declare.spaces import tunable
 from opsreg.errors import (
     ArgumentError,
     DeclarationError,
@@ -68,6 +69,7 @@ __all__ = [
     "ops",
     "pin",
     "rewriting",
+    "tunable",
 ]
 
 

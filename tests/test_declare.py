@@ -1,18 +1,13 @@
 import pickle
+import re
+import runpy
 
 import pytest
 import torch
-from expecttest import assert_expected_inline
 from torch import Tensor
 
 import opsreg
 from opsreg import DeclarationError
-
-
-def message(kind, function):
-    with pytest.raises(kind) as caught:
-        function()
-    return str(caught.value)
 
 
 def affine(x: Tensor, bias: Tensor | None = None, *, scale: float = 2.0) -> tuple[Tensor, Tensor]:
@@ -119,60 +114,73 @@ def test_a_name_outside_ascii_is_refused():
         opsreg.op("mylib::größe")
 
 
-def test_a_bad_declaration_is_named(name):
-    def untyped(x):
+HEAD = """import torch, triton, opsreg
+from torch import Tensor
+@opsreg.op(NAME)
+def op(x: Tensor, bias: Tensor | None = None, heads: int = 1) -> Tensor:
+    return x + 1
+class Theirs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
         return x
+"""
+MISTAKES = {
+    "@opsreg.op\ndef f(x: Tensor) -> Tensor: ...  #": 'write @opsreg.op("mylib::f")',
+    "opsreg.op('plain')  #": "must be like 'mylib::my_op'",
+    "opsreg.op(NAME, autocast='half')  #": "must be in ('lower', 'float32', 'promote')",
+    "opsreg.op(NAME, jagged='x')  #": "must be like {'offsets': ('q', 'k')}",
+    "@opsreg.op(NAME + '2', keep_dtype='xs')  #\ndef f(x: Tensor) -> Tensor: ...": "write 'x'",
+    "@opsreg.op(NAME + '2')\ndef f(x: Tensor,\n y,  #\n) -> Tensor: ...": "such as `y: Tensor`",
+    "@opsreg.op(NAME + '2')\ndef f(x: Tensor,\n y: dict,  #\n) -> Tensor: ...": "must be a Tensor, int",
+    "@opsreg.op(NAME + '2')\ndef f(x: Tensor,\n *ys: Tensor,  #\n) -> Tensor: ...": "take a list[Tensor]",
+    "@opsreg.op(NAME + '2', mutates='n')\ndef f(x: Tensor,\n n: int,  #\n) -> None: ...": "is in mutates",
+    "@opsreg.op(NAME + '2')\ndef f(x: Tensor,\n) -> int: ...  #": "returning Tensor, Tensor | None",
+    "@opsreg.op(NAME + '2')\ndef f(x: Tensor): ...  #": "returning Tensor, Tensor | None",
+    "@opsreg.op(NAME + '2')\ndef f(x: Tensor) -> Tensor:  #\n return x, x\nf(torch.ones(1))": "returned (Tensor, Tensor), but the op's annotation says (Tensor)",
+    "opsreg.op(NAME + '2')(Theirs)  #": "add this to it with op.wrap",
+    "@op.kernel\ndef k(x): ...  #": 'needs a name first, such as "triton"',
+    "op.kernel('reference')  #": "a one-word name other than 'reference'",
+    "op.kernel('k', requires=opsreg.gpu())  #": "such as [opsreg.gpu()]",
+    "op.kernel('k', requires=[opsreg.gpu])  #": "such as [opsreg.gpu()]",
+    "op.kernel('k', requires=[opsreg.at_most('bais', 0, 8)])  #": "write 'bias'",
+    "opsreg.dtypes('float16')  #": "write dtypes(torch.float32, torch.bfloat16)",
+    "op.kernel('k', saves='bias')  #": "saves 'bias', but that name is taken",
+    "op.kernel('k')(Theirs)  #": "add it with op.wrap",
+    "@op.kernel('k')  #\n@triton.jit\ndef k(x): ...": "a function that allocates the outputs",
+    "@op.kernel('k')\ndef k(x,\n head,  #\n): ...": "write 'heads'",
+    "@op.kernel('k')\ndef k(bias): ...  #": "must take the op's argument 'x'",
+    "def back(ctx, grad): ...  #\nop.kernel('k', backward=back)(lambda x: x)": "write (grad_0, ...)",
+    "def back(grad,\n mean,  #\n): ...\nop.kernel('k', backward=back)(lambda x: x)": "names 'mean', which is not among x, bias, heads, x_shape",
+    "@op.kernel('k')\ndef k(x):  #\n return x.sum()\nop(torch.ones(2))": "returned float32[] as output 0, but the op gives float32[2]",
+    "@op.kernel('k')\ndef k(x):  #\n x + 1\nop(torch.ones(2))": "returned 0 values, but the op has 1",
+    "@op.fake\ndef fake(x): ...  #": "must take (x, bias, heads)",
+    "@op.samples\ndef samples(): ...  #": "must take (make)",
+    "op.wrap('k', lambda y: y)  #": "names 'y', which is not among x, bias, heads",
+    "op.shard('heads', {'x': 1})  #": "must be a dim or 'sum'",
+    "op.shard('heads', {'q': 1}, outputs=1)  #": "names 'q', which is not among x, bias",
+    "opsreg.tunable('my::k', op, space={'BLOCK': [8]})  #": "must be a @triton.jit function",
+}
 
-    def listed(xs: list[Tensor], x: Tensor) -> Tensor:
-        return x
 
-    def counting(x: Tensor) -> int:
-        return 1
-
-    def declaring(function, **options):
-        return message(DeclarationError, lambda: opsreg.op(name, **options)(function))
-
-    messages = [
-        message(DeclarationError, lambda: opsreg.op("no_namespace")),
-        declaring(affine, autocast="half"),
-        declaring(affine, keep_dtype="scale"),
-        declaring(listed),
-        declaring(counting),
-    ]
-    assert_expected_inline(
-        "\n".join(messages).replace(name, "OP"),
-        """\
-name is 'no_namespace', but must be like 'mylib::my_op', in ASCII
-autocast is 'half', but must be in ('lower', 'float32', 'promote')
-OP names 'scale', which is not among x, bias
-listed takes a list of tensors; name each instead
-counting must return a Tensor, a fixed tuple of Tensors or None""",
-    )
-    assert "must have a type annotation" in declaring(untyped)
+@pytest.mark.parametrize(("code", "advice"), MISTAKES.items(), ids=range(len(MISTAKES)))
+def test_a_mistake_is_named_at_its_line_with_what_to_write(name, tmp_path, code, advice):
+    """A comment marks the line. The message names it, or else the traceback ends there."""
+    (path := tmp_path / "mine.py").write_text(text := HEAD + code)
+    with pytest.raises(DeclarationError) as caught:
+        runpy.run_path(str(path), {"NAME": name})
+    frames = [entry.lineno + 1 for entry in caught.traceback if entry.path == path]
+    line = [*frames, *map(int, re.findall(r'mine.py", line (\d+)', str(caught.value)))][-1]
+    assert advice in str(caught.value)
+    assert text.splitlines()[line - 1].endswith("#")
 
 
-def test_a_bad_kernel_is_named(name):
-    op = opsreg.op(name)(affine)
+def test_a_function_that_takes_other_arguments_is_shown_at_its_forward(name):
+    class Theirs(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x
 
-    def adding(forward=lambda x: x, kernel="k", **options):
-        return message(DeclarationError, lambda: op.kernel(kernel, **options)(forward))
-
-    messages = [
-        adding(kernel="reference"),
-        adding(requires=[opsreg.gpu]),
-        adding(lambda y: y),
-        adding(lambda bias: bias),
-        adding(saves="bias"),
-        adding(backward=lambda a, b, mean: a),
-    ]
-    assert_expected_inline(
-        "\n".join(messages).replace(name, "OP"),
-        """\
-OP's kernel 'reference' needs a one-word name other than 'reference'
-OP's kernel 'k': requires must hold Requirements, such as opsreg.gpu()
-OP's kernel 'k' names 'y', which is not among x, bias, scale, needs_grad
-OP's kernel 'k' must take the op's argument 'x'
-OP's kernel 'k' saves 'bias', but that name is taken
-the backward of OP's kernel 'k' names 'mean', which is not among x, bias, scale, x_shape, x_dtype, bias_shape, bias_dtype, needs_grad""",
-    )
-    assert op.routes == ["reference"]
+    with pytest.raises(
+        DeclarationError, match=r"(?s)\(ctx, x, bias, scale\).*def forward\(ctx, x\)"
+    ):
+        opsreg.op(name)(affine).wrap("theirs", Theirs)

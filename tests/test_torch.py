@@ -1,18 +1,23 @@
 """Each private torch API still does what `opsreg._torch` takes it to do."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from torch.autograd import forward_ad
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import opsreg
 from opsreg import _torch
 from opsreg._torch import backends, compiling, packages, patches, threads
 from opsreg._torch.graphs import cancelled
+from opsreg.testing import simulation
 
 
 class Doubler(torch.nn.Module):
@@ -292,3 +297,25 @@ def test_a_tables_gradient_leaves_the_others_to_be_clipped_at_once():
     from opsreg.nn.embedding.row_gradient import RowGradient
 
     assert _has_foreach_support([torch.ones(()).as_subclass(RowGradient)], torch.device("cpu"))
+
+
+def test_a_live_tensor_is_copied_before_a_launch_that_takes_its_size(name):
+    @triton.jit
+    def kernel(x, size):
+        tl.store(x + tl.arange(0, 64), 1.0, tl.arange(0, 64) < size)
+
+    @opsreg.op(name)
+    def ones(x: torch.Tensor) -> torch.Tensor:
+        return torch.ones_like(x)
+
+    @ones.kernel("in_place")
+    def _(x):
+        kernel[(1,)](copy := x.clone(), x.numel())
+        return copy
+
+    x, sources = torch.zeros(5, 7), []
+    torch.compiler.reset()
+    _torch.mark_dynamic(x, 0)
+    with simulation.simulated("sm90"), backends.writing_triton(sources) as backend:
+        assert torch.compile(lambda x: ones(x), backend=backend)(x).all()
+    assert re.search(r"(?s)triton_poi\w+\.run\(arg1_1, buf0.*kernel_0\.run\(buf0,", sources[0])

@@ -120,4 +120,5 @@ def _rank(file: str) -> int:
         return 1 if path.parent.name == "modules" and path.name != "module.py" else 2
     standard = path.is_relative_to(_STANDARD) and "site-packages" not in path.parts
     is_generated = file.startswith("<") and not file.startswith(("<stdin", "<string", "<ipython"))
-    return 2 if standard or is_generated or any(map(path.is_relative_to, _OURS)) else 0
+    is_library = "/site-packages/triton/" in file or any(map(path.is_relative_to, _OURS))
+    return 2 if standard or is_generated or is_library else 0

@@ -42,7 +42,7 @@ class _TorchsWrites(graphs.TorchDispatchMode):
 
 
 class _Shield:
-    """Of one pass. Launches are watched always, and torch's operations, which costs more, at first."""
+    """Of one pass. It watches every launch, and torch's operations at each layout's first call."""
 
     def __init__(self, copy: Callable[[Tensor], Tensor]) -> None:
         self._copy, self._copied, self._layouts = copy, set[Any](), set[Any]()

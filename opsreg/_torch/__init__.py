@@ -287,7 +287,7 @@ def is_operator(target: object) -> bool:
 
 
 def custom_op(function: Any) -> tuple[Any, int, bool] | None:
-    """Of a custom op: its code, how many arguments go by position, and if it may have a backward."""
+    """Of a custom op: its code, how many arguments go by position, and if it has a backward."""
     from torch._library.custom_ops import OPDEFS, CustomOpDef
 
     if isinstance(function, torch._ops.OpOverloadPacket):

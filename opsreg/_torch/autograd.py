@@ -52,7 +52,7 @@ def saved_between(starts: Iterable[Any], ends: Iterable[Any]) -> Iterator[Any]:
             continue
         seen.add(node)
         pending += (earlier for earlier, _ in node.next_functions)
-        for name in _saving(type(node)):
+        for name in _saving(node.__class__):
             held = getattr(node, name)
             every = held if isinstance(held, tuple | list) else [held]
             if free := [x for x in every if x.unpack_hook is None and x.data is not None]:

@@ -97,7 +97,7 @@ def dropping_symbols() -> Iterator[None]:
 
 
 def _forget_reads() -> None:
-    """A fake tensor remembers the symbol of its `nonzero` or `item`, until the mode's next epoch."""
+    """A fake tensor remembers the symbol of its `nonzero` or `item`, until the next epoch."""
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
     mode.epoch += 1
 

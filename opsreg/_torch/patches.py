@@ -1,6 +1,6 @@
 """Every change that opsreg makes to torch's and Triton's code. Each has a test of its own.
 
-A context manager changes only the calling thread, until its block ends. The three plain functions
+A context manager changes only the calling thread, until its block ends. The four plain functions
 at the end last, as torch runs that code outside any call of ours, and each says how far it reaches.
 The conformance suite's simulation of a GPU is apart, in `opsreg.testing`.
 """
@@ -41,7 +41,9 @@ def watching_launches(run: Callable[..., Any]) -> Any:
     """The same beneath any autotuner, so for each launch of a bare kernel."""
     import triton
 
-    return replacing(triton.JITFunction, "run", run)
+    if not triton.knobs.runtime.interpret:
+        return replacing(triton.JITFunction, "run", run)
+    return replacing(triton.runtime.interpreter.InterpretedFunction, "run", run)
 
 
 def unspecialize_groups(kernel: Any) -> None:
@@ -306,6 +308,43 @@ def launch_whole_from_cpp() -> None:
             return original(own, code, wrapper, variable, params)
 
     DeferredTritonCallWrapper.generate_launch_kernel = generate  # type: ignore[assignment]
+
+
+@functools.cache
+def copy_before_launches(kind: type) -> None:
+    """Mends how Inductor copies a live tensor that a kernel of this class is about to write.
+
+    Its own copy computes the tensor's extent, and torch 2.11 fails if the launch takes that too.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap as wrap
+    from torch._inductor.fx_passes import post_grad
+    from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+
+    original = post_grad.decompose_triton_kernel_wrapper_functional
+
+    def decompose(graph: Any) -> None:
+        for node in graph.find_nodes(
+            op="call_function", target=wrap.triton_kernel_wrapper_functional
+        ):
+            kernel = wrap.kernel_side_table.get_kernel(node.kwargs["kernel_idx"])
+            given, left = dict(node.kwargs["kwargs"]), list(node.kwargs["tensors_to_clone"])
+            if not (left and isinstance(getattr(kernel, "fn", None), kind)):
+                continue
+            for name in [name for name in left if is_dense(given[name].meta["val"])]:
+                with graph.inserting_before(node), (x := given[name].meta["val"]).fake_mode:
+                    given[name] = graph.call_function(torch.ops.aten.clone.default, (given[name],))
+                    given[name].meta["val"] = x.clone()
+                for user in [user for user in node.users if user.args[1] == name]:
+                    user.replace_all_uses_with(given[name])
+                    graph.erase_node(user)
+                left.remove(name)
+            node.kwargs = {**node.kwargs, "kwargs": given, "tensors_to_clone": left}
+            if traced := node.meta.get("eager_input_vals"):
+                own = {**traced[1], "tensors_to_clone": node.kwargs["tensors_to_clone"]}
+                node.meta["eager_input_vals"] = traced[0], own
+        original(graph)
+
+    post_grad.decompose_triton_kernel_wrapper_functional = decompose
 
 
 @functools.cache

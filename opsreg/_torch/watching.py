@@ -72,17 +72,19 @@ def is_opaque(operator: Any) -> bool:
     return definition is None or FunctionalTensorMode not in definition._torch_dispatch_fns
 
 
-def copies_between_devices(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
-    """Whether the call waits for such a copy, as `torch.tensor(1.0, device="cuda")` does."""
+def waits_inside(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether a call on a GPU waits though it gives the host nothing, as a copy to it does."""
     name, tensors = operator._schema.name, tensors_in((args, result))
-    if not any(x.is_cuda for x in tensors):
+    if not any(x.is_cuda and x.numel() for x in tensors):
         return False
-    if name == "aten::lift_fresh":
-        return True
     if name in ("aten::_to_copy", "aten::copy_"):
         is_blocking = not named_arguments(operator, args, kwargs)["non_blocking"]
         return is_blocking and any(x.is_cpu for x in tensors)
-    return name.startswith("aten::index") and any(x.is_cpu and x.ndim for x in tensors)
+    if name == "aten::_grouped_mm":  # Its fallback reads the offsets.
+        return args[0].dtype != torch.bfloat16
+    if name.startswith("aten::index"):
+        return any(x.is_cpu and x.ndim for x in tensors)
+    return name in ("aten::lift_fresh", "aten::_linalg_check_errors")
 
 
 def flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:

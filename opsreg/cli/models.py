@@ -16,6 +16,7 @@ from torch import nn
 
 from opsreg.declare import OPS, Op
 from opsreg.errors import ArgumentError
+from opsreg.registry.entry import find
 
 ModelOrProgram = Annotated[
     str,
@@ -80,6 +81,21 @@ def declared_by(places: Iterable[str]) -> list[Op[..., Any]]:
             raise ArgumentError(f"{place} declares no op; declare one with @opsreg.op")
         found |= {op.name: op for op in own or held}
     return list(found.values())
+
+
+def is_code(name: str) -> bool:
+    """Whether it names a file or a module, and not an op."""
+    if "::" in name or f"opsreg::{name}" in OPS:
+        return False
+    sys.path.append(str(Path.cwd()))
+    return not name.isidentifier() or importlib.util.find_spec(name) is not None
+
+
+def named_ops(names: Iterable[str]) -> list[Op[..., Any]]:
+    """Those of each file or module, and each that is named itself."""
+    names = list(names)
+    files = [name for name in names if is_code(name)]
+    return [*declared_by(files), *(OPS[find(name).name] for name in names if name not in files)]
 
 
 def _is_from(module: ModuleType, op: Op[..., Any]) -> bool:

@@ -13,7 +13,7 @@ from opsreg.coverage.formats.sections import Data, Section, plain
 from opsreg.coverage.results import MODES
 from opsreg.registry.entry import REFERENCE
 
-_MOST_TIMINGS = 20
+_MOST_TIMINGS, _MOST_RANKED = 20, 8
 
 
 def as_text(data: Data) -> str:
@@ -31,6 +31,11 @@ def show(data: Data, console: Console) -> None:
             console.print(Padding(Text(text, style), (0, 0, 0, depth), expand=False))
 
     console.print(Text(sections.title(data), "bold"))
+    if (ranked := sections.ranking(data)).rows:
+        heading(f"{ranked.title} ({min(len(ranked.rows), _MOST_RANKED)} of {len(ranked.rows)})")
+    for ms, source, what, remedy in ranked.rows[:_MOST_RANKED]:
+        indented(2, f"{ms} ms  {source}  {what}")
+        indented(4, remedy and f"-> {remedy}")
     if data["calls"]:
         console.print("", _calls(data))
     if data["calls"] or data["timings"]:
@@ -51,6 +56,9 @@ def show(data: Data, console: Console) -> None:
     if (timings := sections.timings(data)).rows:
         heading(f"{timings.title} ({min(len(timings.rows), _MOST_TIMINGS)} of {len(timings.rows)})")
         console.print(_table(timings._replace(rows=timings.rows[:_MOST_TIMINGS])))
+    elif (estimated := sections.estimates(data)).rows:
+        heading(estimated.title)
+        console.print(_table(estimated))
     if lines := sections.closing(data):
         console.print("", *lines, sep="\n")
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from opsreg._torch import patches
+from opsreg import targets
+from opsreg._torch import graphs, patches
+from opsreg.coverage import estimates
 from opsreg.coverage.eager import finding
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.coverage.results import Finding
@@ -56,7 +58,7 @@ class Compilation(Rehearsal):
         place = sources.of_frames(stack)
         title = message.strip().partition("\n")[0]
         reason = ": ".join(filter(None, (title, _first_sentence(message, "Explanation"))))
-        one = finding(place, reason, _first_sentence(message, "Hint"))
+        one = finding(place, reason, _first_sentence(message, "Hint"), estimates.GRAPH_BREAK)
         self._breaks.setdefault((place.source, place.function), one)
 
     def _backend(self, module: torch.fx.GraphModule, _: Any) -> Any:
@@ -84,5 +86,21 @@ def rewrites(graph: torch.fx.Graph, mode: Any) -> list[tuple[str, Finding]]:
             f"{len(one.region)} operations from here are {one.entry.name}, which has {one.route}"
         )
         remedy = "compile with options=opsreg.rewriting(), and package with rewrite=True"
-        found.append(("rewrites", finding(sources.of_node(one.region[0]), reason, remedy)))
+        place = sources.of_node(one.region[0])
+        found.append(("rewrites", finding(place, reason, remedy, _saved_by(one))))
     return found
+
+
+def _saved_by(rewrite: Any) -> float:
+    """What passes between the operations need not be written and read. Views are not counted."""
+
+    def held(nodes: Any) -> dict[int, int]:
+        tensors = graphs.tensors_in([*map(graphs.value, nodes)])
+        return {graphs.storage(x): estimates.size_of(x) for x in tensors}
+
+    given = [x for node in rewrite.region for x in node.all_input_nodes if x not in rewrite.region]
+    kept = held([*given, *rewrite.outputs])
+    inner = [size for key, size in held(rewrite.region).items() if key not in kept]
+    device = graphs.tensors_in(graphs.value(rewrite.outputs[0]))[0].device
+    # Inductor would have fused most of them, so only the largest is taken to reach memory.
+    return estimates.traffic_ms(2 * max(inner, default=0), estimates.card_of(targets.of(device)))

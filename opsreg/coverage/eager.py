@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from opsreg import _torch, targets
 from opsreg._torch import graphs, watching
 from opsreg._torch.graphs import tensors_in
-from opsreg.coverage import flops
+from opsreg.coverage import estimates, flops
+from opsreg.coverage.estimates import Step
 from opsreg.coverage.rehearsal import Rehearsal
 from opsreg.coverage.results import Finding
 from opsreg.export.building import sources
@@ -36,6 +37,8 @@ class Scope:
     findings: list[tuple[str, Finding]] = field(default_factory=list)
     """Each with the name of its list in the report."""
     flops: float = 0
+    steps: list["Step | Seen"] = field(default_factory=list)
+    """Of both passes, in order. An op's backward is among its own."""
 
 
 @dataclass(kw_only=True)
@@ -46,6 +49,8 @@ class Seen(Scope):
     place: Place
     call: Call
     pins: str
+    moved: int = 0
+    """The bytes of its inputs and outputs."""
 
     @classmethod
     def now(cls, entry: Entry, arguments: Arguments, place: Place) -> "Seen":
@@ -54,9 +59,17 @@ class Seen(Scope):
         call = describe(arguments, target, "eager")
         return cls(entry=entry, place=place, call=call, pins=pins.current())
 
+    def as_one_step(self) -> Step:
+        """On a kernel that reads and writes each tensor once in each pass."""
+        kinds = [x.dtype for x in self.call.tensors.values() if x.dtype.is_floating_point]
+        moved = self.moved * flops.passes(bool(self.call.needs_grad))
+        return Step(
+            self.entry.name, self.place, "other", self.flops, moved, [*kinds, torch.float32][0]
+        )
 
-def finding(place: Place, reason: str, remedy: str = "") -> Finding:
-    return Finding(place.source, reason, remedy, place.function, place.code)
+
+def finding(place: Place, reason: str, remedy: str = "", ms: float = 0) -> Finding:
+    return Finding(place.source, reason, remedy, place.function, place.code, ms=ms)
 
 
 def opaque(place: Place, name: str) -> Finding:
@@ -73,10 +86,14 @@ def _as_on_real_tensors() -> AbstractContextManager[Any]:
 
 
 class Walk(Rehearsal):
-    def __init__(self, denied: frozenset[str] = frozenset()) -> None:
+    def __init__(self, target: targets.Target, denied: frozenset[str] = frozenset()) -> None:
         super().__init__(denied=denied)
+        self.target = target
+        self.modules: set[str] = set()
+        """The paths of those in which anything has run."""
         self.top = Scope()
         self.place: Callable[[], Place] = sources.here
+        self.stopped = ""
         self._scopes = [self.top]
         self._opaque: dict[str, Place] = {}
         self._fallbacks: dict[Any, set[str]] = {}
@@ -112,6 +129,8 @@ class Walk(Rehearsal):
         if entry.flops:
             seen.flops = flops.as_declared(entry, arguments)
             seen.flops *= flops.passes(bool(seen.call.needs_grad))
+        seen.moved = sum(map(estimates.size_of, tensors_in((arguments, results))))
+        self._scopes[-1].steps.append(seen)
         if watching.running_backward() is None:  # Not a checkpoint's second run.
             self._scopes[-1].calls.append(seen)
             self._scopes[-1].flops += seen.flops
@@ -125,15 +144,22 @@ class Walk(Rehearsal):
             scope.flops += flops.of_operator(operator, args, kwargs, result) * flops.passes(tracked)
             if tracked:
                 self._forward.append((watching.sequence_number(), scope, self.place()))
-        if watching.copies_between_devices(operator, args, kwargs, result):
+        if watching.waits_inside(operator, args, kwargs, result):
             self.on_read("a copy between the host and the GPU")
-        if not watching.is_opaque(operator):
-            if tensors_in(result) or "check_errors" in operator.name():
-                for name in self._fallbacks_of(operator, args, kwargs, inputs):
-                    self._note("fallbacks", name)
-        elif is_forward:
-            self._opaque[str(operator)] = self.place()
-            scope.findings.append(("blockers", opaque(self.place(), graphs.bare_name(operator))))
+        is_opaque, fallbacks = watching.is_opaque(operator), []
+        if not is_opaque and (tensors_in(result) or "check_errors" in operator.name()):
+            fallbacks = self._fallbacks_of(operator, args, kwargs, inputs)
+        owner, place = self._origin()
+        self.modules.add(place.module)
+        if step := estimates.step(operator, args, kwargs, result, place, bool(fallbacks)):
+            owner.steps.append(step)
+        for name in fallbacks:  # Fused, its operands would not pass through memory.
+            ms = estimates.traffic_ms(step.moved, estimates.card_of(self.target)) if step else 0
+            ms *= step is not None and step.kind != "product"
+            self._note("fallbacks", name, ms=ms / len(fallbacks))
+        if is_opaque and is_forward:
+            self._opaque[str(operator)] = place
+            scope.findings.append(("blockers", opaque(place, graphs.bare_name(operator))))
 
     def _fallbacks_of(
         self, operator: Any, args: Any, kwargs: Any, inputs: list[Tensor]
@@ -147,7 +173,9 @@ class Walk(Rehearsal):
         return sorted(self._fallbacks[key])
 
     def on_read(self, how: str) -> None:
-        self._note("host_syncs", f"the host waits for {how}")
+        self._note(
+            "host_syncs", f"the host waits for {how}", ms=estimates.WAIT * bool(self.target.arch)
+        )
 
     def on_missing_fake(self, operator: Any) -> None:
         reason = f"{graphs.bare_name(operator)} has no fake, so neither compiles nor exports"
@@ -167,11 +195,13 @@ class Walk(Rehearsal):
 
         return super().methods() | {name: partial(noting, how) for name, how in _WAITS.items()}
 
-    def _note(self, kind: str, reason: str, remedy: str = "") -> None:
-        scope, number = self._scopes[-1], watching.running_backward()
-        if number is None or not self._forward:
-            place = self.place()
-        else:
-            after = bisect.bisect_right(self._forward, number, key=lambda step: step[0])
-            _, scope, place = self._forward[min(after, len(self._forward) - 1)]
-        scope.findings.append((kind, finding(place, reason, remedy)))
+    def _note(self, kind: str, reason: str, remedy: str = "", ms: float = 0) -> None:
+        scope, place = self._origin()
+        scope.findings.append((kind, finding(place, reason, remedy, ms)))
+
+    def _origin(self) -> tuple[Scope, Place]:
+        """Of the running call, or in a backward of its forward."""
+        if (number := watching.running_backward()) is None or not self._forward:
+            return self._scopes[-1], self.place()
+        after = bisect.bisect_right(self._forward, number, key=lambda step: step[0])
+        return self._forward[min(after, len(self._forward) - 1)][1:]

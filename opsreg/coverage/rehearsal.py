@@ -40,6 +40,8 @@ class Rehearsal:
         """The numbers that each line read from tensors, in order."""
         self._results: dict[Any, Any] = first._results if first else {}
         self._depth = 0
+        self.refusal: Exception | None = None
+        """The last error with which one of torch's operators has refused its arguments."""
 
     def prepared(self, model: nn.Module, args: Any, *, train: bool) -> tuple[nn.Module, Any]:
         model, args = self.stand_ins.of(model), self.stand_ins.of(tuple(args))
@@ -111,6 +113,7 @@ class Rehearsal:
                 if watching.lacks_fake(error):
                     self.on_missing_fake(operator)
                 elif not (is_own and self._runs_for_real(operator, args, kwargs)):
+                    self.refusal = error if operator.namespace == "aten" else None
                     raise
                 with mode:
                     result = self._without_fake(mode, operator, args, kwargs)

@@ -1,6 +1,7 @@
 """Runs the model in each mode, and asks the router about each op call."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -12,15 +13,17 @@ import torch
 from torch import nn
 
 from opsreg import targets
-from opsreg._torch import patches
+from opsreg._torch import patches, watching
 from opsreg._torch.graphs import tensors_in
-from opsreg.coverage import profiling, programs
+from opsreg.coverage import advice, profiling, programs
 from opsreg.coverage.compiling import Compilation
 from opsreg.coverage.eager import Scope, Seen, Walk, finding
+from opsreg.coverage.estimates import Step
 from opsreg.coverage.exporting import Export
 from opsreg.coverage.results import FUSED, KINDS, MODES, Finding, OpCall, Report, counted
 from opsreg.errors import ArgumentError, OpsregError
 from opsreg.export.building import sources
+from opsreg.export.building.sources import Place
 from opsreg.export.building.tracing import LARGEST_SIZE
 from opsreg.registry import pins
 from opsreg.registry.call import Mode, dtype_name
@@ -80,11 +83,11 @@ def report(
     if train or profile or dynamic_shapes is not None:
         raise ArgumentError("train, profile and dynamic_shapes need a live model, not a program")
     with targets.assume(assumed or targets.of(device)):
-        walk, findings = programs.ProgramWalk(), list[tuple[str, Finding]]()
+        walk, findings = programs.ProgramWalk(targets.of(device)), list[tuple[str, Finding]]()
         walk.read(graph)
         calls = _calls(walk.top, walk.top, MODES, findings, set())
         note = "A program keeps no graph breaks, nor which sizes were declared dynamic."
-        return _report(calls, walk, findings, targets.of(device), False, [note])
+        return _report(calls, walk, findings, targets.of(device), False, [note], Place(), True)
 
 
 def _device(tensors: list[torch.Tensor]) -> torch.device:
@@ -95,7 +98,7 @@ def _device(tensors: list[torch.Tensor]) -> torch.device:
 def _of_model(
     model: nn.Module, args: Any, dynamic_shapes: Any, target: targets.Target, train: bool
 ) -> Report:
-    walk = _walked(model, args, train)
+    walk = _walked(model, args, target, train)
     compilation, export = Compilation(walk), Export(walk)
     compilation.run(model, args, train=train)
     findings = compilation.findings
@@ -107,14 +110,16 @@ def _of_model(
         f"What {source} reads was too large to compute, or unknown, and was guessed."
         for source in walk.stand_ins.guessed
     ]
-    return _report(calls, walk, findings, target, train, notes)
+    bare = watching.uncompiled(model)
+    place, is_compiled = sources.of_function(bare.forward), bare is not model
+    return _report(calls, walk, findings, target, train, notes, place, is_compiled)
 
 
-def _walked(model: nn.Module, args: Any, train: bool) -> Walk:
+def _walked(model: nn.Module, args: Any, target: targets.Target, train: bool) -> Walk:
     """If the model raises after a guess at a value, it is run again with the other guess."""
     denied = frozenset[str]()
     while True:
-        walk = Walk(denied)
+        walk = Walk(target, denied)
         try:
             walk.run(model, args, train=train)
             return walk
@@ -125,20 +130,48 @@ def _walked(model: nn.Module, args: Any, train: bool) -> Walk:
             untried = [source for source in walk.stand_ins.guessed if source not in denied]
             if untried and len(denied) < _MOST_RETRIES:
                 denied |= {untried[-1]}
-            elif walk.stand_ins.guessed or "FakeTensor" in cause or "data pointer" in cause:
-                reason = f"the report ends here, since without data the model raises {cause}"
-                walk.top.findings.append(("blockers", finding(place, reason)))
-                return walk
-            else:
+                continue
+            is_of_fakes = walk.stand_ins.guessed or re.search("FakeTensor|data pointer", cause)
+            is_refused = walk.refusal is not None and str(walk.refusal) == str(error)
+            if not is_of_fakes and (is_refused or not walk.modules):
                 raise ArgumentError(f"at {place.source} the model raised {cause}") from error
+            reason = f"the report ends here, since without data the model raises {cause}"
+            walk.top.findings.append(("blockers", finding(place, reason)))
+            leaves = [path for path, module in model.named_modules() if not any(module.children())]
+            reached = f"{len(walk.modules & {*leaves})} of {len(leaves)} innermost modules"
+            walk.stopped = f"{place.source}, after {len(walk.top.steps)} operations in {reached}"
+            return walk
 
 
 def _report(
     calls: tuple[OpCall, ...], walk: Walk, findings: list[tuple[str, Finding]],
-    target: targets.Target, train: bool, notes: list[str],
+    target: targets.Target, train: bool, notes: list[str], place: Place, is_compiled: bool,
 ) -> Report:  # fmt: skip
+    steps = _steps(walk.top, "compile", findings)
+    findings += (("advice", one) for one in advice.of_model(steps, target, place, is_compiled))
     lists: dict[str, Any] = {k: counted(f for kind, f in findings if kind == k) for k in KINDS}
-    return Report(calls, target.name, train, walk.top.flops, **lists, notes=tuple(notes))
+    lists |= {"estimates": advice.by_line(_steps(walk.top, "eager", []), target)}
+    lists |= {"notes": tuple(notes), "stopped": walk.stopped}
+    return Report(calls, target.name, train, walk.top.flops, **lists)
+
+
+def _steps(scope: Scope, mode: Mode, findings: list[tuple[str, Finding]]) -> list[Step]:
+    """With each op on its route. What its route costs in compiled code is added to `findings`."""
+    steps = []
+    for one in scope.steps:
+        if isinstance(one, Step):
+            steps.append(one)
+        elif (decision := _decision(one, mode)).route == REFERENCE:
+            steps += (own := _steps(one, mode, findings))
+            has_ops = any(isinstance(inner, Seen) for inner in one.steps)
+            if not has_ops and (found := advice.of_reference(one, own, decision)):
+                findings.append(("advice", found))
+        else:
+            steps.append(one.as_one_step())
+            call = at_example_sizes(replace(one.call, mode=mode))
+            if mode == "compile" and (found := advice.of_opaque(one, call, decision.route)):
+                findings.append(("opaque", found))
+    return steps
 
 
 def _calls(

@@ -1,7 +1,6 @@
 """The report as data, and as JSON."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, get_args
@@ -14,7 +13,15 @@ FORMAT = 1
 MODES: tuple[Mode, ...] = get_args(Mode)
 FUSED = "fused"
 """The route of a call inside a reference, in a mode where the outer op takes its kernel."""
-KINDS = ("graph_breaks", "blockers", "host_syncs", "specialized", "fallbacks", "rewrites")
+KINDS: tuple[str, ...] = (
+    "graph_breaks",
+    "blockers",
+    "host_syncs",
+    "specialized",
+    "fallbacks",
+    "rewrites",
+)
+KINDS += ("opaque", "advice")
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Finding:
     function: str = ""
     code: str = ""
     count: int = 1
+    ms: float = field(default=0, compare=False)
+    """The time that mending it might save in one run, over all its `count` times."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,18 @@ class Report:
     timings: tuple[Timing, ...] = ()
     notes: tuple[str, ...] = ()
     """What the report assumed or could not see."""
+    opaque: tuple[Finding, ...] = ()
+    advice: tuple[Finding, ...] = ()
+    estimates: tuple[Timing, ...] = ()
+    """Of each line's kernels in eager code, worst first."""
+    stopped: str = ""
+    """How far the model's run got, if not to its end."""
+
+    @property
+    def ranked(self) -> list[tuple[str, Finding]]:
+        """The findings that cost time, the worst first, each with its kind."""
+        every = ((kind, one) for kind in KINDS for one in getattr(self, kind) if one.ms > 0)
+        return sorted(every, key=lambda pair: -pair[1].ms)
 
     def as_json(self) -> dict[str, Any]:
         """With the calls grouped over repeated layers."""
@@ -77,6 +98,9 @@ class Report:
             "coverage": self._coverage(),
             "calls": _grouped(self.calls),
             **{kind: [asdict(one) for one in getattr(self, kind)] for kind in KINDS},
+            "ranked": [asdict(one) | {"kind": kind} for kind, one in self.ranked],
+            "estimates": [asdict(timing) for timing in self.estimates],
+            "stopped": self.stopped,
             "timings": [asdict(timing) for timing in self.timings],
             "notes": list(self.notes),
         }
@@ -103,7 +127,10 @@ class Report:
 
 
 def counted(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(replace(finding, count=count) for finding, count in Counter(findings).items())
+    times: dict[Finding, list[float]] = {}
+    for finding in findings:
+        times.setdefault(finding, []).append(finding.ms)
+    return tuple(replace(one, count=len(own), ms=sum(own)) for one, own in times.items())
 
 
 def any_layer(module: str) -> str:

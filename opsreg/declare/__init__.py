@@ -22,7 +22,6 @@ from opsreg.registry import pins, signatures
 from opsreg.registry.call import tensors_among
 from opsreg.registry.entry import (
     ENTRIES,
-    REFERENCE,
     Autocast,
     Entry,
     Kernel,
@@ -62,7 +61,8 @@ def op(
         dropout: the argument that is a dropout rate.
     """
     if callable(name):
-        raise fault(name, f'an op needs a name; write @opsreg.op("mylib::{name.__name__}")')
+        own = getattr(name, "__name__", "my_op")
+        raise fault(name, f'an op needs a name; write @opsreg.op("mylib::{own}")')
     if not isinstance(name, str) or not re.fullmatch(r"(?a)[A-Za-z_]\w*::[A-Za-z_]\w*", name):
         raise DeclarationError(f"name is {name!r}, but must be like 'mylib::my_op', in ASCII")
     if not isinstance(jagged, Mapping | None):
@@ -305,7 +305,7 @@ class Op(Generic[P, R]):
         return function
 
     def workloads(self, function: F) -> F:
-        """Like `samples`, at full size and as dicts. `opsreg tune` and `bench` time them."""
+        """Like `samples`, at full size. `opsreg tune` and `bench` time them."""
         signatures.require_takes(f"{self.name}'s workloads", function, "make")
         self._entry.workloads = function
         return function

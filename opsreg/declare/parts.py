@@ -133,7 +133,7 @@ def checked_axis(
     require_known(who, dims, entry.tensors)
     integers = [argument for argument, kind in entry.types.items() if kind == "int"]
     require_known(who, [count] if count else [], integers)
-    every = (outputs,) * entry.outputs if isinstance(outputs, int | str) else tuple(outputs)
+    every: Any = (outputs,) * entry.outputs if isinstance(outputs, int | str) else tuple(outputs)
     if len(every) != entry.outputs or not all(type(x) is int or x == "sum" for x in every):
         raise DeclarationError(
             f"{who}: outputs is {outputs!r}, but must be a dim or 'sum', "

@@ -8,7 +8,7 @@ with the same parameters, which calls the real kernel with the launch's constant
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsreg import _torch
+from opsreg import _torch, _triton, targets
 from opsreg._torch import graphs, patches
 from opsreg._triton import tl, triton
 from opsreg.errors import DeclarationError
@@ -50,6 +50,8 @@ def require_carriable(launch: Launch) -> None:
 def written_by(launch: Launch) -> list[Tensor]:
     """The tensors that a bare kernel's launch may write. All, if that cannot be told."""
     given, kernel = launch.given, launch.kernel
+    if _triton.INTERPRETING or targets.assumed() == targets.INTERPRETER:  # There is no compiler.
+        return graphs.tensors_in(given)
     constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
     kinds = (x if n in constants else _kind(x) for n, x in given.items() if n in kernel.arg_names)
     if (names := _written_parameters.get(key := (kernel, *given, *kinds))) is None:
@@ -75,6 +77,8 @@ class _Call:
     """A bound launch, as Python that calls its kernel from flat parameters."""
 
     launch: Launch
+    shared: Collection[int] = ()
+    """The ids of tensors that get one parameter, however often they are passed."""
     values: dict[str, Any] = field(default_factory=dict)
     """What the parameters are given."""
     scope: dict[str, Any] = field(default_factory=dict)
@@ -123,6 +127,8 @@ class _Call:
                 f"{self.launch.kernel.__name__} takes a {type(x).__name__} as {parameter.name}, "
                 "but compiled code passes only tensors, numbers, constants and Triton's descriptors"
             )
+        if id(x) in self.shared and (same := [n for n, y in self.values.items() if y is x]):
+            return same[0]
         name = place.replace(".", "_")
         name += "_" * sum(known.rstrip("_") == name for known in self.values)
         self.values[name] = x
@@ -159,6 +165,10 @@ def _carry(read_only: set[int], launch: Launch) -> None:
         raise DeclarationError("Inductor's cpp_wrapper cannot launch clusters; turn it off")
     with read_by(None):
         written = _writes(calls, read_only)
+        every, own = [*map(id, first.values.values())], [first.values[name] for name in written]
+        if shared := {id(x) for x in own if every.count(id(x)) > 1}:  # Else each would be a copy.
+            first, *_ = calls = [_Call(call.launch, shared) for call in calls]
+            written = [name for name, x in first.values.items() if any(x is y for y in own)]
         zeroed = [name for name in getattr(launch.kernel, "reset_to_zero", ()) if name in written]
         stand_in = _stand_in(calls, written, zeroed)
         grids = [call.launch.grid for call in calls]
@@ -218,6 +228,7 @@ def _stand_in(calls: list[_Call], written: list[str], zeroed: list[str]) -> Any:
         tuned = triton.autotune(configs, [], reset_to_zero=zeroed, restore_value=written)
         _stand_ins[key] = tuned(_stand_in_kind()(function, text, _entries[key], options))
         patches.launch_whole_from_cpp()
+        patches.copy_before_launches(_stand_in_kind())
         patches.provide_scratch()
     return _stand_ins[key]
 

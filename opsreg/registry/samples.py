@@ -41,11 +41,14 @@ def draw(entry: Entry, make: Maker) -> list[dict[str, Any]]:
     drawn = list(entry.samples(make)) if entry.samples else []
     if not drawn:
         raise DeclarationError(f"{entry.name} has no samples; declare some with @op.samples")
-    return [
-        entry.bind((), s) if isinstance(s, dict) else entry.bind(_as_arguments(s), {})
-        for s in drawn
-    ]
+    return [bound(entry, sample) for sample in drawn]
 
 
-def _as_arguments(sample: Any) -> tuple[Any, ...]:
-    return sample if isinstance(sample, tuple) else (sample,)
+def bound(entry: Entry, sample: Any) -> dict[str, Any]:
+    """A sample or a workload, with all the op's arguments by name."""
+    try:
+        if isinstance(sample, dict):
+            return entry.bind((), sample)
+        return entry.bind(sample if isinstance(sample, tuple) else (sample,), {})
+    except TypeError as error:
+        raise DeclarationError(f"a sample or workload does not fit {error}") from None

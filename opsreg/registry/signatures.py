@@ -37,10 +37,10 @@ def _line_of(code: Any, parameter: str | None) -> int:
     except SyntaxError:  # The file has been edited since.
         return code.co_firstlineno
     for node in (node for node in nodes if isinstance(node, ast.FunctionDef)):
-        if min(x.lineno for x in (node, *node.decorator_list)) == code.co_firstlineno:
+        if min([node.lineno, *(x.lineno for x in node.decorator_list)]) == code.co_firstlineno:
             parts = {x.arg: x for x in ast.walk(node.args) if isinstance(x, ast.arg)}
             wanted = node.returns if parameter == "return" else parts.get(parameter or "")
-            return (wanted or node).lineno
+            return getattr(wanted, "lineno", node.lineno)
     return code.co_firstlineno
 
 

@@ -1,1 +1,1 @@
-"""The offline search behind `opsreg tune`."""
+"""Timing on workloads: the offline search of `opsreg tune`, and `opsreg bench`'s comparison."""

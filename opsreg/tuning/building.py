@@ -3,6 +3,7 @@
 import importlib
 import io
 import multiprocessing
+import sys
 from collections.abc import Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -12,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from opsreg import targets
+from opsreg._triton import triton
 from opsreg.launching.groups import mapped
 from opsreg.testing import races, simulation
 from opsreg.testing.simulation import Launch
@@ -43,16 +45,32 @@ class Builder:
             return 0 if name in unspecialized and type(x) is int and x < 2**31 else x
 
         arguments = {n: mapped(partial(stand_in, n), x) for n, x in launch.arguments.items()}
-        job = launch.kernel.fn.__module__, launch.kernel.fn.__name__, arguments, self._target.name
-        key = repr(job)
-        if key not in self._started:
-            self._started[key] = self._pool.submit(_build, *job)
+        home = launch.kernel.fn.__module__, launch.kernel.fn.__name__
+        key = repr((id(launch.kernel), arguments))
+        if key not in self._started and _importable(*home) is launch.kernel:
+            self._started[key] = self._pool.submit(_build_named, home, arguments, self._target.name)
+        elif key not in self._started:
+            self._started[key] = Future()
+            self._started[key].set_result(_build(launch.kernel, arguments, self._target.name))
         return self._started[key]
 
 
-def _build(module: str, name: str, arguments: dict[str, Any], target: str) -> str | None:
-    kernel = getattr(importlib.import_module(module), name)
+def _importable(module: str, name: str) -> Any:
+    """The bare kernel that another process would find under this name, if any."""
+    if module not in sys.modules or module == "__main__" or module.startswith("_opsreg_"):
+        return None
+    kernel = getattr(sys.modules[module], name, None)
+    while isinstance(kernel, triton.runtime.Heuristics | triton.runtime.Autotuner):
+        kernel = kernel.fn
+    return kernel
 
+
+def _build_named(home: tuple[str, str], arguments: dict[str, Any], target: str) -> str | None:
+    importlib.import_module(home[0])
+    return _build(_importable(*home), arguments, target)
+
+
+def _build(kernel: Any, arguments: dict[str, Any], target: str) -> str | None:
     def made(x: Any) -> Any:
         return torch.empty(1, dtype=x) if isinstance(x, torch.dtype) else x
 

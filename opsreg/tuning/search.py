@@ -126,6 +126,8 @@ def _run(
     with tables.choosing(choose):
         results = workload.run()
     kernels = [launch.kernel for launch in launches]
+    if any(search.tunable.kernel not in kernels[start:] for start in starts):
+        raise TuningError(f"a launcher asks for {search}, but does not then launch that kernel")
     ends = (kernels.index(search.tunable.kernel, start) + 1 for start in starts)
     return results, [
         x for start, end in zip(starts, ends, strict=True) for x in launches[start:end]
@@ -137,4 +139,5 @@ def _agrees(got: Tensor, expected: Tensor) -> bool:
     if not got.is_floating_point() or not got.numel():
         return torch.equal(got, expected)
     step = max(torch.finfo(got.dtype).eps, 2**-12)
+    got, expected = (x.float() if x.itemsize == 1 else x for x in (got, expected))
     return bool((got - expected).abs().max() <= 4 * step * expected.abs().max())

@@ -95,6 +95,15 @@ def test_report_gives_routes_and_reasons(run):
         """\
 Routes on sm90, for inference
 
+What to do next, by estimated time saved (2 of 2)
+  0.27 ms  ranker.py  eager code launches 43 kernels, which fuse into about
+  13
+    -> use torch.compile
+  0.052 ms  ranker.py  even compiled, the GPU would wait for the host to
+  launch its kernels
+    -> compile with mode="reduce-overhead" for CUDA graphs, or take a larger
+    batch
+
 op                            calls  eager   compile  export  FLOPs
 jagged_offsets                1      triton  triton   triton  0.1%
   ranker.py
@@ -125,6 +134,15 @@ by estimated FLOPs   99.4%    99.4%     99.4%
 Kernels passed over
   hopper (eager, compile, export): no, it needs x in 16 bits
     hstu_attention_layer at layer.py
+
+The heaviest kernels, of an estimated 0.086 ms in eager code
+call                   source          ms      share
+embedding              ranker.py   0.004   4.7%
+sub                    ranker.py   0.004   4.7%
+bitwise_and            ranker.py   0.004   4.7%
+hstu_attention_layer   layer.py     0.004   4.7%
+addmm                  ranker.py   0.004   4.7%
+embedding              ranker.py   0.002   2.3%
 
 None found: blockers, graph breaks, host synchronisations.""",
     )

@@ -53,6 +53,11 @@ def test_the_custom_op_goes_from_declaration_to_package(python, root):
     assert "the package match eager" in python([root / "examples/custom_op.py"]).stdout
 
 
+@pytest.mark.full
+def test_the_wrapped_kernel_conforms_and_compiles(python, root):
+    assert "It conforms, and compiles" in python([root / "examples/wrap_kernel.py"]).stdout
+
+
 @pytest.fixture
 def log(root, monkeypatch):
     monkeypatch.syspath_prepend(root / "examples")

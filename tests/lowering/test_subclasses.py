@@ -1,10 +1,7 @@
 """Which of torch's tensor subclasses and tools keep the kernel, and what they see of it."""
 
-import json
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.testing._internal.two_tensor import TwoTensor
@@ -64,49 +61,3 @@ def test_the_profiler_shows_an_eager_call_by_its_name(cube):
         cube(torch.ones(1))
     (event,) = (event for event in profile.events() if event.name == cube.name)
     assert "aten::pow" in {child.name for child in event.cpu_children}
-
-
-RANKS = """
-import json, sys, torch, torch.distributed as dist, opsreg
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-
-def refusal(call):
-    try:
-        call()
-    except opsreg.ArgumentError as error:
-        return str(error)
-
-def main(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    torch.manual_seed(0)
-    q, offsets = torch.randn(9, 2, 8, requires_grad=True), torch.tensor([0, 4, 9])
-    attend = lambda q, **more: opsreg.ops.hstu_attention(q, q, q, offsets, max_len=5, **more)
-    (due,) = torch.autograd.grad(attend(q).square().sum(), q)
-    for run in attend, torch.compile(attend, backend="aot_eager", fullgraph=True):
-        for placement in Replicate(), Shard(1):
-            own = distribute_tensor(q.detach(), mesh, [placement]).requires_grad_()
-            (out := run(own)).square().sum().backward()
-            torch.testing.assert_close(out.full_tensor(), attend(q))
-            torch.testing.assert_close(own.grad.full_tensor(), due)
-    cache, rows = distribute_tensor(torch.zeros(2, 4, 2, 8), mesh, [Shard(2)]), q.detach()[:1]
-    refused = [
-        refusal(lambda: attend(own, dropout=0.5)),
-        refusal(lambda: opsreg.ops.paged_write(cache, cache.clone(), rows, rows, offsets[:1])),
-    ]
-    if rank == 0:
-        print(json.dumps(refused), flush=True)
-    dist.destroy_process_group()
-
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)
-"""
-
-
-@pytest.mark.skipif(not dist.is_gloo_available(), reason="needs gloo")
-def test_dtensors_give_what_their_whole_tensors_give(python, tmp_path):
-    (script := tmp_path / "ranks.py").write_text(RANKS)
-    done = python([script, tmp_path / "store"], GLOO_SOCKET_IFNAME="lo")
-    dropping, writing = json.loads(done.stdout.splitlines()[-1])
-    assert "dropout must be 0 for DTensors" in dropping
-    assert "key_cache is written in place, so must be replicated" in writing

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy
+
 from opsreg.coverage.results import MODES
 
 MEASURES = {"calls": "op calls", "flops": "estimated FLOPs", "time": "measured time"}
@@ -14,7 +16,10 @@ FINDINGS = {
     "host_syncs": "Host synchronisations",
     "fallbacks": "Left by Inductor to ATen",
     "rewrites": "Formulas that can be rewritten",
+    "opaque": "Routes that the compiler cannot see into",
 }
+_LABELS = {"graph_breaks": "graph break: ", "fallbacks": "Inductor leaves to ATen: "}
+_MOST_ESTIMATES = 6
 _WORTH_DENYING = {
     "blockers": "blockers",
     "graph_breaks": "graph breaks",
@@ -37,15 +42,48 @@ def title(data: Data) -> str:
 
 def sections(data: Data) -> list[Section]:
     """Those that have any rows."""
-    every = [coverage(data), calls(data), objections(data), *findings(data), timings(data)]
+    every = [coverage(data), ranking(data), calls(data), objections(data), *findings(data)]
+    every.append(timings(data) if data["timings"] else estimates(data))
     return [section for section in every if section.rows]
 
 
 def closing(data: Data) -> list[str]:
     lines = [] if data["calls"] else ["The model calls no registry op."]
+    if stopped := data["stopped"]:
+        lines.append(plain(f"The model's run ended early, at {stopped}."))
     if absent := [name for kind, name in _WORTH_DENYING.items() if not data[kind]]:
-        lines.append(f"None found: {', '.join(absent)}.")
+        lines.append(f"None found{' up to there' * bool(stopped)}: {', '.join(absent)}.")
     return [*lines, *map(plain, data["notes"])]
+
+
+def ranking(data: Data) -> Section:
+    rows = [
+        (
+            _ms(one["ms"]),
+            one["source"],
+            f"{_LABELS.get(one['kind'], '')}{one['reason']}"
+            + f" ({one['count']} times)" * (one["count"] > 1),
+            one["remedy"],
+        )
+        for one in data["ranked"]
+    ]
+    title = "What to do next, by estimated time saved"
+    return _section(title, ("ms", "source", "what", "remedy"), rows)
+
+
+def estimates(data: Data) -> Section:
+    total = sum(one["ms"] for one in data["estimates"])
+    rows = [
+        (_short(one["op"]), one["source"], _ms(one["ms"]), share(one["ms"], total))
+        for one in data["estimates"][:_MOST_ESTIMATES]
+    ]
+    title = f"The heaviest kernels, of an estimated {_ms(total)} ms in eager code"
+    return _section(title, ("call", "source", "ms", "share"), rows)
+
+
+def _ms(ms: float) -> str:
+    """To two digits, which is more than an estimate has."""
+    return numpy.format_float_positional(ms, 2, fractional=False, trim="-")
 
 
 def coverage(data: Data) -> Section:
