@@ -236,7 +236,10 @@ class _KernelFunction(torch.autograd.Function):
         with _torch.autocast_disabled():
             if batched or torch.is_grad_enabled():
                 return None, None, *call.visible_backward(grads, kept, batched=batched)
-            return None, None, *call.backward(grads, kept)
+            if not _torch.is_profiling():
+                return None, None, *call.backward(grads, kept)
+            with _torch.profiled_as(f"{call.entry.name} backward"):
+                return None, None, *call.backward(grads, kept)
 
 
 _apply = _torch.bare_apply(_KernelFunction)

@@ -123,12 +123,12 @@ def explain(
 
 def _run(entry: Entry, arguments: Arguments) -> Any:
     if _torch.mode_count():
-        if _torch.tracer_active():
+        is_traced = _torch.tracer_active()
+        is_seen = observers.counters() if is_traced else observers.any_active()
+        if is_seen and not (_torch.tracer_records() or is_transformed(arguments)):
+            return observed.run(entry, arguments, _run)
+        if is_traced:
             return _trace(entry, arguments)
-        if observers.any_active() and not is_transformed(arguments):
-            return observed.run(
-                entry, {**arguments, **validation.plain_numbers(entry, arguments)}, _run
-            )
     key = (
         pins.current(),
         targets.assumed(),
@@ -171,28 +171,28 @@ def _trace(entry: Entry, arguments: Arguments) -> Any:
     if any(map(subclasses.is_distributed, arguments.values())):
         return distributed.run(entry, arguments, _trace)
     arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
-    return (_state.watcher or routed)(entry, arguments)
-
-
-def routed(entry: Entry, arguments: Arguments) -> Any:
-    """A traced call, on its route."""
-
-    def outputs() -> Any:
-        return validation.as_result(entry, _check_unrecorded(entry, arguments))
-
-    with observers.traced_as_one(entry.operator, *observed.as_passed(entry, arguments), outputs):
-        try:
-            results = _routed(entry, arguments)
-        except Exception as error:  # Without `fullgraph`, Dynamo would break the graph.
-            if not (dynamic.needs_values(error) and dynamic.allow()):
-                raise
-            results = _routed(entry, arguments)
+    call = partial(_state.watcher or _as_one, entry, arguments)
+    try:
+        results = call()
+    except Exception as error:  # Without `fullgraph`, Dynamo would break the graph.
+        if not (dynamic.needs_values(error) and dynamic.allow()):
+            raise
+        results = call()
     if not _torch.tracer_records():
         dynamic.keep_symbols_of(graphs.tensors_in(results))
     return results
 
 
-def _routed(entry: Entry, arguments: Arguments) -> Any:
+def _as_one(entry: Entry, arguments: Arguments) -> Any:
+    def outputs() -> Any:
+        return validation.as_result(entry, _check_unrecorded(entry, arguments))
+
+    with observers.traced_as_one(entry.operator, *observed.as_passed(entry, arguments), outputs):
+        return routed(entry, arguments)
+
+
+def routed(entry: Entry, arguments: Arguments) -> Any:
+    """A traced call, on its route."""
     mode: Mode = "export" if _torch.exporting() else "compile"
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
@@ -202,7 +202,7 @@ def _routed(entry: Entry, arguments: Arguments) -> Any:
     if (chosen := _chosen(entry, call, device)) != REFERENCE and not entry.fake:
         _check_unrecorded(entry, arguments)
     if mode == "compile" and not _torch.tracer_records():
-        freshness.follow(entry, arguments, lambda given: _routed(entry, given))
+        freshness.follow(entry, arguments, lambda given: routed(entry, given))
     is_checked = mode == "compile" and pins.CHECKED in pins.current().split(",")
     if is_checked and _has_values(entry, call, device):
         arguments = unchecked.checked_when_run(entry, arguments)

@@ -1,6 +1,7 @@
-"""Shows an eager call to `FlopCounterMode` and selective checkpointing as one operator."""
+"""Shows a call as one operator to `FlopCounterMode`, selective checkpointing and the profiler."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,20 @@ BACKWARD_FLOPS = 2
 
 def run(entry: Entry, arguments: Arguments, body: Callable[[Entry, Arguments], Any]) -> Any:
     """`body` makes the call, unseen by them."""
+    arguments = {**arguments, **validation.plain_numbers(entry, arguments)}
     validation.check_types(entry, arguments)
     tensors = tensors_among(arguments) if torch.is_grad_enabled() and not entry.mutates else {}
     wanted = tuple(key for key, x in tensors.items() if x.requires_grad)
     kernel = Kernel("observed", lambda **x: body(entry, entry.bind((), x)), (*entry.defaults,))
     return _ObservedCall(entry, kernel, wanted, traced=False)(arguments)
+
+
+def profiled(entry: Entry, arguments: Arguments) -> Any:
+    """A range, which with `record_shapes` has the op's tensors and its declared FLOPs."""
+    notes = {}
+    with suppress(Exception):  # The call itself says what is wrong with its arguments.
+        notes = {"flops": int(entry.call(entry.flops, arguments))} if entry.flops else {}
+    return _torch.profiled_as(entry.name, [*tensors_among(arguments).values()], notes)
 
 
 def as_passed(entry: Entry, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:

@@ -13,6 +13,7 @@ import torch
 
 import opsreg
 from opsreg._torch import backends
+from opsreg.declare import OPS
 from opsreg.launching import replay
 from opsreg.registry.entry import ENTRIES
 from opsreg.testing import simulation
@@ -69,10 +70,11 @@ _numbers = itertools.count()
 @pytest.fixture
 def name():
     """A fresh op name. Whatever the test declares is forgotten afterwards."""
-    before = dict(ENTRIES)
+    before = [(registry, dict(registry)) for registry in (ENTRIES, OPS)]
     yield f"test{next(_numbers)}::op"
-    ENTRIES.clear()
-    ENTRIES.update(before)
+    for registry, known in before:
+        registry.clear()
+        registry.update(known)
 
 
 @pytest.fixture

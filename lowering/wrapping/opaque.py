@@ -21,6 +21,7 @@ from opsreg._torch import autograd, dynamic, graphs, pytree
 from opsreg.lowering import packing, validation
 from opsreg.lowering.autograd import Kept, KernelCall
 from opsreg.lowering.wrapping.shield import ShieldedCall
+from opsreg.lowering.wrapping.tape import leaves_of
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.entry import ENTRIES, Entry, Kernel
 
@@ -231,7 +232,7 @@ def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
 
 
 def _given(results: Any) -> list[bool]:
-    return [x is not None for x in pytree.tree_leaves(results)]
+    return [x is not None for x in leaves_of(results)]
 
 
 def _apart(made: Sequence[Tensor], orders: Any, given: list[Tensor]) -> list[Tensor]:

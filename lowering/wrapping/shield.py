@@ -16,7 +16,7 @@ from opsreg import _torch, _triton
 from opsreg._torch import graphs, patches
 from opsreg.launching import carrier
 from opsreg.launching.launches import Launch
-from opsreg.lowering.wrapping.tape import Tape, TapedCall
+from opsreg.lowering.wrapping.tape import Tape, TapedCall, mapped
 from opsreg.registry.call import Arguments, tensors_among
 from opsreg.registry.signatures import fault
 
@@ -117,7 +117,7 @@ class ShieldedCall(TapedCall):
         def apart(x: Tensor) -> Tensor:
             return x.clone() if graphs.storage(x) in inputs else x
 
-        return *_torch.pytree.tree_map_only(Tensor, apart, outputs), tape, saved
+        return *mapped(apart, outputs), tape, saved
 
     def gradients(self, tape: Tape, grads: list[Any], saved: list[Tensor]) -> Any:
         every, gradients = [*grads, *saved], super().gradients

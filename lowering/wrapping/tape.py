@@ -7,9 +7,20 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from opsreg._torch import autograd, graphs, pytree
+from opsreg._torch import autograd, graphs
 from opsreg.lowering.autograd import DROPPED, Kept, KernelCall
 from opsreg.registry.call import Arguments, tensors_among
+
+
+def leaves_of(outputs: Sequence[Any]) -> list[Any]:
+    """Each output is a tensor, None or a list. Pytree would double an eager call's cost."""
+    return [x for one in outputs for x in (one if isinstance(one, list | tuple) else [one])]
+
+
+def mapped(function: Callable[[Tensor], Tensor], x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return (list if isinstance(x, list) else tuple)([mapped(function, one) for one in x])
+    return function(x) if isinstance(x, Tensor) else x
 
 
 class Tape:
@@ -33,14 +44,14 @@ class Tape:
             results = function(arguments)
             self._ends = {
                 n: get_gradient_edge(x)
-                for n, x in enumerate(pytree.tree_leaves(results))
+                for n, x in enumerate(leaves_of(results))
                 if isinstance(x, Tensor) and x.requires_grad
             }
         starts, ends = ([edge.node for edge in x] for x in (self._starts, self._ends.values()))
         for one in autograd.saved_between(starts, ends):
             one.register_hooks(pack, slots.__getitem__)
         saved, slots[:] = slots[:], []
-        return pytree.tree_map_only(Tensor, Tensor.detach, results), saved
+        return mapped(Tensor.detach, results), saved
 
     def gradients(self, grads: Sequence[Any], saved: Sequence[Tensor]) -> tuple[Any, ...]:
         """From one gradient for each leaf of the results."""
@@ -73,7 +84,7 @@ class TapedCall(KernelCall):
 
     def backward(self, grad_outputs: tuple[Any, ...], kept: dict[str, Any]) -> Any:
         saved = [x for key, x in kept.items() if key[0] == "#" and key[1:]]
-        return self.gradients(kept["#"], pytree.tree_leaves(grad_outputs), saved)
+        return self.gradients(kept["#"], leaves_of(grad_outputs), saved)
 
     def gradients(self, tape: Tape, grads: list[Any], saved: list[Tensor]) -> Any:
         grads = self._launching({"": (grads, saved)}, tape.gradients, (grads, saved), {})

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
-from unittest.mock import patch
 
 _lock = threading.Lock()
-_in_force: dict[tuple[int, str], tuple[Any, Any, dict[int, list[Any]]]] = {}
-"""For each attribute its patch, its original, and each thread's replacements."""
+_in_force: dict[tuple[int, str], tuple[Callable[[], None], dict[int, list[Any]]]] = {}
+"""For each attribute what restores it, and each thread's replacements."""
 
 
 @contextmanager
@@ -20,10 +19,9 @@ def _overriding(owner: Any, name: str, own: Any, stand_in: Callable[..., Any]) -
     with _lock:
         if key not in _in_force:
             original, by_thread = getattr(owner, name), dict[int, list[Any]]()
-            patcher = patch.object(owner, name, stand_in(original, by_thread))
-            patcher.start()
-            _in_force[key] = patcher, original, by_thread
-        patcher, _, by_thread = _in_force[key]
+            _in_force[key] = _restorer(owner, name, original), by_thread
+            setattr(owner, name, stand_in(original, by_thread))
+        restore, by_thread = _in_force[key]
         by_thread.setdefault(thread, []).append(own)
     try:
         yield
@@ -34,7 +32,16 @@ def _overriding(owner: Any, name: str, own: Any, stand_in: Callable[..., Any]) -
                 del by_thread[thread]
             if not by_thread:
                 del _in_force[key]
-                patcher.stop()
+                restore()
+
+
+def _restorer(owner: Any, name: str, original: Any) -> Callable[[], None]:
+    """`mock.patch` would take longer than the launch that it is around."""
+    if not isinstance(owner, type):
+        return functools.partial(setattr, owner, name, original)
+    if name in vars(owner):
+        return functools.partial(setattr, owner, name, vars(owner)[name])
+    return functools.partial(delattr, owner, name)
 
 
 def replacing(

@@ -19,7 +19,7 @@ from opsreg.registry.routing import Decision
 from opsreg.targets import Target
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-_UNALIGNED = 3
+_UNALIGNED = 6
 """How many times as long a 16-bit product takes whose rows are not multiples of 16 bytes."""
 
 
@@ -88,7 +88,7 @@ def _in_float32(steps: Sequence[Step], card: Card) -> Iterator[Finding]:
 def _unaligned(steps: Sequence[Step], card: Card) -> Iterator[Finding]:
     for one in (one for one in steps if one.name in _PRODUCTS and one.dtype.itemsize == 2):
         if odd := [n for n in (one.shapes[-3][-1], one.shapes[-1][-1]) if n % 8 and n > 8]:
-            reason = f"a product has an axis of {odd[0]}, which keeps it off the fastest kernels"
+            reason = f"a product has an axis of {odd[0]}, which is slow unless Inductor pads it"
             remedy = f"pad that axis to {odd[0] + -odd[0] % 8}"
             yield finding(one.place, reason, remedy, (_UNALIGNED - 1) * one.ms(card))
 

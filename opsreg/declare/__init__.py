@@ -14,7 +14,7 @@ from opsreg import _torch
 from opsreg._torch import graphs
 from opsreg.declare import parts
 from opsreg.errors import ArgumentError, DeclarationError
-from opsreg.lowering import dispatch, library, validation
+from opsreg.lowering import dispatch, library, observed, validation
 from opsreg.lowering.autograd import NEEDS_GRAD
 from opsreg.lowering.rewriting import rewrite
 from opsreg.lowering.wrapping import obstacles
@@ -113,8 +113,8 @@ class Op(Generic[P, R]):
         if not torch.overrides.has_torch_function((*args, *kwargs.values())):
             if not _torch.is_profiling():
                 return dispatch.run(self._entry, self._entry.bind(args, kwargs))
-            with _torch.profiled_as(self.name):
-                return dispatch.run(self._entry, self._entry.bind(args, kwargs))
+            with observed.profiled(self._entry, arguments := self._entry.bind(args, kwargs)):
+                return dispatch.run(self._entry, arguments)
         if pinned := pins.current():
             kwargs[library.PINS_ARGUMENT] = pinned
         return self._overload(*args, **kwargs)

@@ -52,9 +52,12 @@ def written_by(launch: Launch) -> list[Tensor]:
     given, kernel = launch.given, launch.kernel
     if _triton.INTERPRETING or targets.assumed() == targets.INTERPRETER:  # There is no compiler.
         return graphs.tensors_in(given)
-    constants = {parameter.name for parameter in kernel.params if parameter.is_constexpr}
-    kinds = (x if n in constants else _kind(x) for n, x in given.items() if n in kernel.arg_names)
-    if (names := _written_parameters.get(key := (kernel, *given, *kinds))) is None:
+    constants = [kernel.arg_names[number] for number in kernel.constexprs]
+    kinds = [
+        x if name in constants else x.dtype if type(x) is Tensor else _kind(x)
+        for name, x in given.items()
+    ]
+    if (names := _written_parameters.get(key := (kernel.fn, *given, *kinds))) is None:
         try:
             call = _Call(launch.bound())
             stored = call.owners if kernel.is_gluon() else _stored(call)
@@ -67,6 +70,8 @@ def written_by(launch: Launch) -> list[Tensor]:
 
 
 def _kind(x: Any) -> Any:
+    if type(x) in (int, float):
+        return type(x)
     if isinstance(x, tuple):
         return tuple(map(_kind, x))
     return x if isinstance(x, bool | tl.constexpr) else getattr(x, "dtype", type(x))

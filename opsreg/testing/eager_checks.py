@@ -99,6 +99,8 @@ def other_floats(trial: Trial) -> None:
 
 def fake(trial: Trial) -> None:
     """The route's outputs have the fake's shapes, dtypes and strides."""
+    whose = "the fake" if trial.entry.fake else "the reference"
+    remedy = "; end both with .contiguous()" * (not trial.entry.fake)
     faking = symbolic_outputs if trial.reads_values(trial.arguments()) else fake_outputs
     for arguments in (
         trial.arguments(),
@@ -113,7 +115,7 @@ def fake(trial: Trial) -> None:
             if any(map(_torch.is_symbolic, expected.shape)):  # Its strides depend on data too.
                 continue
             got, need = _layout(real), _layout(expected)
-            require(got == need, f"output {index} is {got}, but the fake gives {need}")
+            require(got == need, f"output {index} is {got}, but {whose} gives {need}{remedy}")
 
 
 def strides(trial: Trial) -> None:

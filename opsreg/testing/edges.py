@@ -6,6 +6,7 @@ The requirements are asked, not read, so an op's own are probed as well as the s
 import bisect
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,10 +17,12 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg._torch.graphs import tensors_in
+from opsreg.declare import pin
 from opsreg.lowering import validation
 from opsreg.lowering.autograd import KernelCall
 from opsreg.lowering.wrapping.tape import TapedCall
 from opsreg.registry.call import Arguments, tensors_among
+from opsreg.registry.entry import REFERENCE
 from opsreg.testing import compiler_checks, simulation
 from opsreg.testing.accuracy import NotRun, identical, require
 from opsreg.testing.trial import Change, Trial
@@ -213,6 +216,16 @@ def is_valid(trial: Trial, arguments: Arguments) -> bool:
         validation.check_values(trial.entry, arguments)
     except ValueError:
         return False
+    tensors = tensors_among(arguments)
+    if trial.entry.asks_of_values or all(x.is_floating_point() for x in tensors.values()):
+        return True
+    try:  # An index may be out of range, which on a GPU would end every later case too.
+        with pin(REFERENCE), torch.no_grad():
+            trial.reference(
+                **{**arguments, **{k: x.to("cpu", copy=True) for k, x in tensors.items()}}
+            )
+    except (IndexError, RuntimeError) as error:
+        return not re.search("out of (bounds|range)", str(error))
     return True
 
 

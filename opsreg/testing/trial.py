@@ -170,6 +170,10 @@ class Trial:
             return plain()
         if not widening.has_widened:
             return wide
+        try:
+            plain()
+        except RuntimeError:  # It multiplies what it has cast by what it has not.
+            return wide
         return {n: wide[n] if _is_near(wide[n], x, 2**-12) else x for n, x in plain().items()}
 
     def standards(self, arguments: Arguments, *, summed: bool = False) -> tuple[Results, Results]:

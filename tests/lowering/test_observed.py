@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import opsreg
+from opsreg._torch.graphs import FakeTensorMode
 
 
 @pytest.fixture
@@ -45,6 +46,13 @@ def test_flops_are_counted_under_the_ops_name(gram, route, declared):
     counts = {str(key): n for key, n in counter.get_flop_counts()["Global"].items()}
     assert counts == {gram.name.replace("::", "."): 3 * (declared or 36)}
     torch.testing.assert_close(x.grad, torch.full((3, 2), 6 * torch.e**2))
+
+
+def test_flops_are_counted_on_fake_tensors_too(gram):
+    gram.flops(lambda x: 1000)
+    with FakeTensorMode(), FlopCounterMode(display=False) as counter:
+        gram(torch.ones(3, 2, requires_grad=True)).sum().backward()
+    assert counter.get_total_flops() == 3000
 
 
 def selective(block, *saved):

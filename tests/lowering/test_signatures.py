@@ -157,6 +157,16 @@ def test_a_size_may_depend_on_data(positive, route, ran):
     assert (len(graphs), bool(ran)) == (1, route == "counting")
 
 
+def test_the_report_finds_a_wait_there_and_no_break(positive):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return positive(x)
+
+    with opsreg.pin("reference"):
+        found = opsreg.coverage.report(Model(), (torch.ones(3),))
+    assert (len(found.host_syncs), found.graph_breaks, found.blockers) == (1, (), ())
+
+
 def test_an_op_whose_size_depends_on_data_conforms(positive):
     positive.samples(lambda make: [make(6, 5)])
     for case in opsreg.testing.cases(positive):

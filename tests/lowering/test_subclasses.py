@@ -56,8 +56,11 @@ def test_the_kernel_waits_for_a_collective_in_both_passes(cube, seen):
     assert (seen, x.grad) == ([Tensor, Tensor], 12)
 
 
-def test_the_profiler_shows_an_eager_call_by_its_name(cube):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        cube(torch.ones(1))
-    (event,) = (event for event in profile.events() if event.name == cube.name)
-    assert "aten::pow" in {child.name for child in event.cpu_children}
+def test_the_profiler_shows_an_eager_call_by_its_name_and_flops(cube):
+    cube.flops(lambda x: 7 * x.numel())
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+        cube(torch.ones(3, requires_grad=True)).sum().backward()
+    events = {event.name: event for event in profile.events()}
+    assert (events[cube.name].input_shapes, events[cube.name].kwinputs) == ([[3]], {"flops": 21})
+    assert "aten::pow" in {child.name for child in events[f"{cube.name} backward"].cpu_children}

@@ -243,3 +243,14 @@ def test_an_op_that_cannot_be_checked_says_so(name):
     op.samples(lambda make: [])
     with pytest.raises(opsreg.DeclarationError, match="has no samples"):
         testing.cases(op)
+
+
+def test_a_reference_may_multiply_a_cast_tensor_by_a_float32_one(name):
+    @opsreg.op(name)
+    def mixed(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x.float() @ weight
+
+    mixed.kernel("same")(lambda x, weight: x.float() @ weight)
+    mixed.samples(lambda make: [(make(3, 4), make(4, 2).float())])
+    accuracy = [case for case in opsreg.testing.cases(mixed) if case.labels[2] == "accuracy"]
+    assert {case.outcome()[-2:] for case in accuracy} == {("", "")}
