@@ -10,8 +10,7 @@ if not Path(__file__).with_name("kernels").is_dir():
 
 from opsreg import export, nn, ops
 from opsreg._torch.dynamic import dynamic_size
-from opsreg.declare import Op, op, pin, rewriting
-from opsreg.declare.spaces import tunable
+from opsreg.declare import Op, op, pin, rewriting, tunable
 from opsreg.errors import (
     ArgumentError,
     DeclarationError,

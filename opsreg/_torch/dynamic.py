@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -86,20 +86,10 @@ def allow() -> bool:
     return shape_env.settings != before
 
 
-@contextmanager
-def dropping_symbols() -> Iterator[None]:
-    """For calls that are made only to check them, so that no node has to bind their symbols."""
-    with ExitStack() as stack:
-        if shape_env := _shape_env():
-            stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
-            stack.callback(_forget_reads)
-        yield
-
-
-def _forget_reads() -> None:
-    """A fake tensor remembers the symbol of its `nonzero` or `item`, until the next epoch."""
-    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    mode.epoch += 1
+def dropping_symbols() -> AbstractContextManager[Any]:
+    """For calls on stand-ins, made only to check them, so that no node need bind their symbols."""
+    shape_env = _shape_env()
+    return shape_env.ignore_fresh_unbacked_symbols() if shape_env else nullcontext()
 
 
 def keep_symbols_of(tensors: list[torch.Tensor]) -> None:

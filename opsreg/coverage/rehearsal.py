@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opsreg import _torch
-from opsreg._torch import graphs, patches, watching
+from opsreg._torch import dynamic, graphs, patches, watching
 from opsreg._torch.graphs import tensors_in
 from opsreg.coverage.stand_ins import MOST_ELEMENTS, StandIns
 from opsreg.export.building import sources
@@ -67,7 +67,12 @@ class Rehearsal:
     def run_op(self, entry: Entry, arguments: Arguments) -> Any:
         validation.check_types(entry, arguments)
         if entry.fake:
-            validation.fake_outputs(entry, arguments)
+            self._depth += 1  # The fake's calls are no part of the run.
+            try:
+                with dynamic.dropping_symbols():
+                    validation.fake_outputs(entry, arguments)
+            finally:
+                self._depth -= 1
         return entry.call(entry.reference, arguments)
 
     def on_call(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
