@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, llm, pair, rewriting, single_ops, stack
+from benchmarks import attention, equivariant, llm, pair, rewriting, single_ops, stack
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, measure
 from opsreg.tuning.timing import ceilings
 
@@ -21,6 +21,7 @@ WORKLOADS: dict[str, Any] = (
     | rewriting.WORKLOADS
     | pair.WORKLOADS
     | llm.WORKLOADS
+    | equivariant.WORKLOADS
 )
 CONTENDERS = [
     OURS,

@@ -27,18 +27,34 @@ class Workload:
     """What the pass `"both"` differentiates by."""
     flops: dict[str, float] | None = None
     bytes_moved: dict[str, float] | None = None
+    moving: int = 0
+    """How many of the leaves depend on positions, for the pass `"force"`."""
 
 
 def outputs(result: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
+def work_of(workload: Workload, run: Run, which: str) -> Callable[[], Any]:
+    if which == "forward":
+        return run
+    grads, leaves = [torch.randn_like(x) for x in outputs(run())], workload.leaves(run)
+    if which == "both":
+        return lambda: torch.autograd.grad(run(), leaves, grads)
+    moving = leaves[: workload.moving]
+    probes, grads = [*map(torch.randn_like, moving)], [x.requires_grad_() for x in grads]
+
+    def force() -> Any:
+        ends = outputs(run())
+        forces = torch.autograd.grad(ends, moving, grads, create_graph=True)
+        return torch.autograd.grad([*ends, *forces], [*leaves, *grads], [*grads, *probes])
+
+    return force
+
+
 def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) -> dict[str, float]:
-    with torch.set_grad_enabled(which == "both"):
-        work: Callable[[], Any] = run
-        if which == "both":
-            grad, leaves = [torch.randn_like(x) for x in outputs(run())], workload.leaves(run)
-            work = lambda: torch.autograd.grad(run(), leaves, grad)  # noqa: E731
+    with torch.set_grad_enabled(which != "forward"):
+        work = work_of(workload, run, which)
         wall, gpu = times_ms(work)
         result = {"wall_ms": wall, "gpu_ms": gpu, "memory_mib": peak_mib(work)}
     floors = (workload.flops, card["tflops"]), (workload.bytes_moved, card["tb_per_s"])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opsreg import _torch, targets
-from opsreg._torch import graphs, subclasses
+from opsreg._torch import autograd, graphs, subclasses
 from opsreg.errors import RouteError
 from opsreg.launching import carrier
 from opsreg.launching.replay import Replay, facts
@@ -22,6 +22,7 @@ from opsreg.registry.signatures import LIST, fault
 NEEDS_GRAD = "needs_grad"
 TRAITS = ("shape", "dtype")
 """What a backward may take of a tensor, as `<tensor>_<trait>`, without keeping it."""
+_SKIPPED = "skipped gradients"
 DROPPED = object()
 """In place of a tensor that the backward does not take."""
 
@@ -96,6 +97,16 @@ class KernelCall:
         for name in others:
             constants[name] = DROPPED if isinstance(x := arguments[name], torch.Tensor) else x
         return tensors, constants
+
+    def narrowed(self, wanted: list[bool]) -> dict[str, tuple[str, ...]]:
+        """What the backward is told, if only some of the gradients will be used."""
+        keys = [key for key, is_wanted in zip(self.needs_grad, wanted, strict=True) if is_wanted]
+        keys = keys or [*self.needs_grad]
+        skipped = tuple(key for key in self.needs_grad if key not in keys)
+        return {
+            NEEDS_GRAD: tuple(dict.fromkeys([*map(lists.owner, keys), *keys])),
+            _SKIPPED: skipped,
+        }
 
     def backward(self, grad_outputs: tuple[Any, ...], kept: dict[str, Any]) -> Any:
         """The gradients of the tensors that need one."""
@@ -179,11 +190,12 @@ class KernelCall:
                 zip(entry.tensors, [grads] if is_one_list else as_tuple(grads), strict=False)
             )
         grads = lists.flattened(grads, entry.lists) if entry.lists else grads
-        return self._require(backward, [grads.get(name) for name in self.needs_grad])
+        found = [grads.get(name) for name in self.needs_grad]
+        return self._require(backward, found, given.get(_SKIPPED, ()))
 
-    def _require(self, function: Any, grads: Any) -> tuple[Any, ...]:
+    def _require(self, function: Any, grads: Any, skipped: Any = ()) -> tuple[Any, ...]:
         for name, grad in zip(self.needs_grad, grads, strict=True):
-            if grad is None:
+            if grad is None and name not in skipped:
                 raise fault(
                     function,
                     f"the backward of {self} gave no gradient for {name}; return one, or add "
@@ -229,6 +241,8 @@ class _KernelFunction(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> Any:
         call, names, constants = ctx.kept
         kept = dict(zip(names, ctx.saved_tensors, strict=True), **constants)
+        if call.kernel.backward_is_op and NEEDS_GRAD in kept:
+            kept |= call.narrowed(autograd.wanted_now(ctx))
         batched = any(map(subclasses.is_batched, grads))
         grads = tuple(map(subclasses.waited, grads))
         if call.gives_lists:

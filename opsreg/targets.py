@@ -24,6 +24,8 @@ class Target:
     arch: int = 0
     """The compute capability of an NVIDIA GPU, 90 for sm90, and 0 for anything else."""
     interpreted: bool = False
+    simulated: bool = False
+    """Whether it is a GPU to routing and tracing, while the interpreter makes its launches."""
 
     @property
     def shared_memory(self) -> int:

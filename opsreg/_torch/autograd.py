@@ -41,6 +41,18 @@ def afresh(*, recording: bool) -> Iterator[None]:
         yield
 
 
+def wanted_now(node: Any) -> list[bool]:
+    """Whether the running backward pass will use each gradient of a node's tensors."""
+
+    def is_wanted(earlier: Any) -> bool:
+        try:
+            return torch._C._will_engine_execute_node(earlier)  # type: ignore[attr-defined]
+        except RuntimeError:  # So it answers for a leaf that `torch.autograd.grad` was asked for.
+            return True
+
+    return [is_wanted(earlier) for earlier, _ in node.next_functions]
+
+
 def saved_between(starts: Iterable[Any], ends: Iterable[Any]) -> Iterator[Any]:
     """What the nodes from `ends` back to `starts` have saved, and still take hooks for.
 

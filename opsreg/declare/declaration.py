@@ -163,6 +163,7 @@ class Op(Generic[P, R]):
         saves: Iterable[str] = (),
         priority: int = 0,
         replay: bool = False,
+        made_of_ops: bool = False,
     ) -> Callable[[F], F]:
         """Adds a route. The function takes the op's arguments by name and returns its outputs.
 
@@ -181,6 +182,9 @@ class Op(Generic[P, R]):
             replay: promises that the function and its backward read nothing that changes but their
                 arguments, and have no effects but torch's calls and launches. Eager calls then
                 repeat a recording of those, which is quicker than running them.
+            made_of_ops: says that the backward calls only ops and differentiable PyTorch, so that
+                higher derivatives take those routes. Its `needs_grad` then has the keys of a list's
+                members too, such as `"factors[1]"`, and only what this pass of autograd asks for.
         """
         entry, saved = self._entry, _names(saves)
         who, requirements = parts.checked_options(entry, name, requires, priority)
@@ -189,7 +193,7 @@ class Op(Generic[P, R]):
         def add(forward: F) -> F:
             takes = parts.arguments_taken(who, forward, entry, NEEDS_GRAD)
             keeps = parts.kept_for(entry, who, backward, takes, saved) if callable(backward) else ()
-            is_op = isinstance(backward, Op)
+            is_op = isinstance(backward, Op) or (made_of_ops and callable(backward))
             own = name, forward, takes, requirements, priority, backward, keeps, saved, replay
             self._add(who, Kernel(*own, backward_is_op=is_op))
             return forward

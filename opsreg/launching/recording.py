@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsreg import _torch
+from opsreg import _torch, _triton
 from opsreg._torch import graphs
 from opsreg.launching import binaries, numbers
 from opsreg.launching.groups import leaves
@@ -226,7 +226,7 @@ class Recorder(torch.overrides.TorchFunctionMode):
         return x
 
     def _launch(self, launch: Launch) -> None:
-        self.is_recording &= not launch.is_tuned
+        self.is_recording &= not (launch.is_tuned or _triton.INTERPRETING)
         if self.is_recording:
             launch = binaries.with_fixed_constants(launch.alternatives()[0])
         with graphs.no_torch_function(), read_by(None):

@@ -3,6 +3,15 @@
 from opsreg.nn.config import HSTUConfig
 from opsreg.nn.embedding.optimizers import with_table_parameters
 from opsreg.nn.embedding.tables import DynamicEmbedding, DynamicEmbeddingCollection
+from opsreg.nn.equivariant.contraction import SymmetricContraction
+from opsreg.nn.equivariant.geometry import Rotation, SphericalHarmonics
+from opsreg.nn.equivariant.irreps import TransposeIrrepsLayout
+from opsreg.nn.equivariant.polynomial import SegmentedPolynomial
+from opsreg.nn.equivariant.products import (
+    ChannelWiseTensorProduct,
+    EquivariantLinear,
+    FullyConnectedTensorProduct,
+)
 from opsreg.nn.layer import HSTULayer
 from opsreg.nn.pages import PagePool
 from opsreg.nn.pair.attention import PairBiasAttention
@@ -14,8 +23,11 @@ from opsreg.nn.stack import HSTUStack, KVCache
 from opsreg.nn.user_cache import HSTUUserCache
 
 __all__ = [
+    "ChannelWiseTensorProduct",
     "DynamicEmbedding",
     "DynamicEmbeddingCollection",
+    "EquivariantLinear",
+    "FullyConnectedTensorProduct",
     "HSTUConfig",
     "HSTULayer",
     "HSTURanker",
@@ -26,6 +38,11 @@ __all__ = [
     "PagePool",
     "PairBiasAttention",
     "PairformerBlock",
+    "Rotation",
+    "SegmentedPolynomial",
+    "SphericalHarmonics",
+    "SymmetricContraction",
+    "TransposeIrrepsLayout",
     "TriangleAttention",
     "TriangleMultiplication",
     "with_table_parameters",

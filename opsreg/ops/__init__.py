@@ -6,6 +6,7 @@ from opsreg.ops.embedding.insert import hash_insert
 from opsreg.ops.embedding.rows import embedding_gather, embedding_reset
 from opsreg.ops.embedding.table import hash_buckets, hash_erase, hash_find
 from opsreg.ops.embedding.update import embedding_update
+from opsreg.ops.equivariant.polynomial import segmented_polynomial
 from opsreg.ops.hstu.attention import hstu_attention, hstu_delta_attention
 from opsreg.ops.hstu.layer import hstu_attention_layer
 from opsreg.ops.hstu.output import hstu_output
@@ -59,6 +60,7 @@ __all__ = [
     "pair_bias",
     "pair_bias_attention",
     "pair_update_bias",
+    "segmented_polynomial",
     "topk_softmax",
     "triangle_attention",
     "triangle_attention_aux",

@@ -74,7 +74,7 @@ def _problem_of(parameter: Parameter, is_written: bool) -> str:
     if parameter.annotation is parameter.empty:
         return f"must have a type annotation, such as `{parameter.name}: Tensor`"
     trials = [
-        (parameter.empty, False, f"must be a {_TYPES}, each perhaps with `| None`"),
+        (parameter.empty, False, f"must be a {_TYPES}; all but list[Tensor] may add `| None`"),
         (parameter.empty, is_written, "is in mutates, so must be a Tensor or a list of them"),
         (parameter.default, is_written, "must have a number, string, dtype or None as default"),
     ]

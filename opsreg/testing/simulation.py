@@ -8,7 +8,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -73,7 +73,7 @@ def interpreted() -> Iterator[list[Launch]]:
 @contextmanager
 def simulated(target: str) -> Iterator[list[Launch]]:
     """Like `interpreted`, but routes as for a GPU, so that kernels can be traced too."""
-    gpu = targets.named(target)
+    gpu = replace(targets.named(target), simulated=True)
     with _interpreting() as launches, _driver(gpu), targets.assume(gpu):
         yield launches
 

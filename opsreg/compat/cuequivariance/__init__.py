@@ -1,10 +1,21 @@
-"""The pair operations of `cuequivariance_torch` and `cuequivariance_ops_torch` 0.12."""
+"""The modules and pair operations of `cuequivariance_torch` and `cuequivariance_ops_torch` 0.12."""
 
 from opsreg.compat.cuequivariance.attention import (
     attention_pair_bias,
     attention_pair_bias_from_modules,
     attention_pair_bias_masked_cache,
     attention_pair_bias_packed,
+)
+from opsreg.compat.cuequivariance.equivariant import (
+    ChannelWiseTensorProduct,
+    FullyConnectedTensorProduct,
+    Linear,
+    Rotation,
+    SegmentedPolynomial,
+    SphericalHarmonics,
+    SymmetricContraction,
+    TransposeIrrepsLayout,
+    install,
 )
 from opsreg.compat.cuequivariance.handoff import (
     attention_pair_bias_mask_from_normalized,
@@ -34,6 +45,14 @@ from opsreg.compat.cuequivariance.triangle import (
 )
 
 __all__ = [
+    "ChannelWiseTensorProduct",
+    "FullyConnectedTensorProduct",
+    "Linear",
+    "Rotation",
+    "SegmentedPolynomial",
+    "SphericalHarmonics",
+    "SymmetricContraction",
+    "TransposeIrrepsLayout",
     "TriMulPrecision",
     "TriangleMultiplicativeUpdateInferenceRoute",
     "attention_pair_bias",
@@ -43,6 +62,7 @@ __all__ = [
     "attention_pair_bias_packed",
     "attention_pair_bias_route",
     "attention_pair_bias_shape_is_supported",
+    "install",
     "mask_to_kv_lengths",
     "pair_update_finalize_from_modules",
     "pair_update_finalize_masked_attention_bias",

@@ -1,0 +1,1 @@
+"""Kernels that are generated from the paths of a segmented polynomial."""

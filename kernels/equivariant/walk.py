@@ -1,0 +1,174 @@
+"""The source of a part that one warp computes in registers, as it walks a tile's elements.
+
+Each turn loads the next one's own rows and indices, which hides the latency of memory. On a GPU the
+source is Gluon, since Triton takes ten times as long to choose layouts as to build all the rest.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from opsreg.kernels.equivariant.horner import Horner
+from opsreg.kernels.equivariant.problem import Problem, Writes, both, indented
+from opsreg.kernels.equivariant.terms import Slot, Term
+from opsreg.kernels.launch import ceil_div
+
+LANES = 32
+PREFETCH = 2
+
+
+@dataclass(frozen=True)
+class Channels:
+    """A task is one block of each axis."""
+
+    problem: Problem
+    terms: tuple[Term, ...]
+    blocks: tuple[int, ...]
+    elements: int
+    """How many each turn takes. It is 1 unless the axes are too short to fill a warp."""
+
+    @cached_property
+    def extents(self) -> tuple[int, ...]:
+        return self.terms[0].extents
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [*map(ceil_div, self.extents, self.blocks)]
+
+    @cached_property
+    def tasks(self) -> int:
+        return math.prod(self.counts)
+
+    @cached_property
+    def outputs(self) -> dict[Slot, int]:
+        return {term.output: term.output.size(self.extents) for term in self.terms}
+
+    @cached_property
+    def contested(self) -> set[int]:
+        divided = {axis for axis, count in enumerate(self.counts) if count > 1}
+        return {slot.operand for slot in self.outputs if divided - {*slot.axes}}
+
+    def body(self, writes: Writes) -> tuple[list[str], list[int]]:
+        return [*_Walk(self, writes).lines()], []
+
+
+class _Walk:
+    def __init__(self, part: Channels, writes: Writes) -> None:
+        self.part, self.problem, self.writes = part, part.problem, writes
+        self.is_wide = part.elements > 1
+        self.shape = (*[part.elements] * self.is_wide, *part.blocks)
+        slots = sorted({slot for term in part.terms for slot in term.slots})
+        self.names = {slot: f"v{n}" for n, slot in enumerate(slots)}
+        self.ragged = [n for n, extent in enumerate(part.extents) if extent % part.blocks[n]]
+        self.scales: dict[Slot, float] = {}
+        """Of the held outputs, which are applied after the loop."""
+        self._numbers = itertools.count()
+
+    def lines(self) -> Iterator[str]:
+        part, problem, names, step = self.part, self.problem, self.names, self.part.elements
+        inputs = [slot for slot in names if not problem.is_output(slot)]
+        varying = [slot for slot in inputs if not problem.is_held(slot)]
+        early = [x for x in varying if PREFETCH > 3 or (problem.row(x) == "element" and (x.axes or PREFETCH > 2) and PREFETCH > 1)]
+        lookups = problem.lookups(names)
+
+        yield from self._axes()
+        yield from self._loads([slot for slot in inputs if problem.is_held(slot)])
+        for slot in filter(problem.is_held, part.outputs):
+            zeros = "gl.zeros({}, {}, LAYOUT)" if problem.gluon else "tl.zeros({}, {})"
+            yield f"{names[slot]} = {zeros.format(self.shape, problem.dtype)}"
+        yield "element = element_at(order, start + lane, stop)"
+        yield f"next_element = element_at(order, start + lane + {step}, stop)"
+        yield from (f"row{n} = row_at(index{n}, rows{n}, element)" for n in lookups)
+        yield from self._loads(early)
+        yield f"for first in range(start, stop, {step}):"
+        carried = [*map(names.get, early), *(f"row{n}" for n in lookups), "element"]
+        yield from indented([
+            *self._loads([slot for slot in varying if slot not in early]),
+            *(f"next_row{n} = row_at(index{n}, rows{n}, next_element)" for n in lookups),
+            *self._loads(early, "next_"),
+            f"later = element_at(order, first + lane + {2 * step}, stop)",
+            "real = first + lane < stop",
+            *self._arithmetic(),
+            *(f"{name} = next_{name}" for name in carried),
+            "next_element = later",
+        ])
+        for slot, scale in self.scales.items():
+            yield from self._written(slot, f"{scale!r} * {names[slot]}", {})
+
+    def _axes(self) -> Iterator[str]:
+        part = self.part
+        if self.problem.gluon:
+            yield f"LAYOUT: gl.constexpr = {self._layout()}"
+        yield f"lane = {self._range(0) if self.is_wide else 0}"
+        for axis, block in enumerate(part.blocks):
+            nth = f"task // {math.prod(part.counts[axis + 1 :])} % {part.counts[axis]}"
+            yield f"a{axis} = {nth} * {block} + {self._range(axis + self.is_wide)}"
+            yield from [f"in{axis} = a{axis} < {part.extents[axis]}"] * (axis in self.ragged)
+
+    def _layout(self) -> str:
+        """A thread's neighbours on the last axis are as many as one aligned load takes."""
+        rank, depth = len(self.shape), math.prod(self.shape) // LANES or 1
+        run = math.gcd(16 // self.problem.itemsize, depth, *self.part.extents[-1:])
+        runs, lanes = [*[1] * (rank - 1), run], [1] * rank
+        for dim in reversed(range(rank)):
+            left = LANES // math.prod(lanes)
+            lanes[dim] = min(self.shape[dim] // runs[dim] or 1, left) if dim else left
+        return f"gl.BlockedLayout({runs}, {lanes}, {[1] * rank}, {[*range(rank)][::-1]})"
+
+    def _range(self, dim: int) -> str:
+        dims, layout = range(len(self.shape)), "LAYOUT"
+        for other in (n for n in reversed(dims) if n != dim):
+            layout = f"gl.SliceLayout({other}, {layout})"
+        form = "gl.arange(0, {}, {})" if self.problem.gluon else "tl.arange(0, {})"
+        places = ", ".join(":" if n == dim else "None" for n in dims)
+        return f"{form.format(self.shape[dim], layout)}[{places}]"
+
+    def _arithmetic(self) -> Iterator[str]:
+        problem, pointers = self.problem, dict[str, str]()
+        horner, done = Horner(self.names.__getitem__, problem.is_held), 0
+        sums: dict[Slot, dict[tuple[Slot, ...], float]] = {}
+        for term in self.part.terms:
+            sums.setdefault(term.output, {})[term.factors] = term.coefficient
+        for slot in sorted(sums, key=lambda slot: (-len(slot.axes), slot)):
+            value = horner.value(sums[slot])
+            yield from horner.lines[done:]
+            done, name = len(horner.lines), value.name or f"(task * 0 + 1).to({problem.dtype})"
+            if problem.is_held(slot):
+                self.scales[slot] = value.scale
+                yield f"{self.names[slot]} += {f'tl.where(real, {name}, 0)' if self.is_wide else name}"
+            else:
+                yield from self._written(slot, str(value._replace(name=name)), pointers)
+
+    def _written(self, slot: Slot, value: str, pointers: dict[str, str]) -> Iterator[str]:
+        lacking = [axis for axis in range(len(self.part.blocks)) if axis not in slot.axes]
+        has_elements = self.is_wide and not self.problem.is_held(slot)
+        if padding := [f"in{axis}" for axis in lacking if axis in self.ragged]:
+            value = f"tl.where({both(padding)}, {value}, 0)"
+        dims = [0] * (self.is_wide and not has_elements) + [n + self.is_wide for n in lacking]
+        for dim in reversed(dims):
+            value = f"tl.sum({value}, {dim}, keep_dims={bool(slot.axes or has_elements)})"
+        yield f"{(name := f'sum{next(self._numbers)}')} = {value}"
+        *lines, address = self._address(slot, self.problem.row(slot), pointers)
+        mask = both([*self._masks(slot), "real" * has_elements])
+        yield from (*lines, *self.problem.written(self.writes[slot.operand], address, name, mask))
+
+    def _loads(self, slots: list[Slot], prefix: str = "") -> Iterator[str]:
+        pointers: dict[str, str] = {}
+        for slot in slots:
+            *lines, address = self._address(slot, prefix + self.problem.row(slot), pointers)
+            yield from lines
+            yield f"{prefix}{self.names[slot]} = tl.load({address}, {both(self._masks(slot))})"
+
+    def _address(self, slot: Slot, row: str, pointers: dict[str, str]) -> Iterator[str]:
+        """Any line that it needs, and then the address."""
+        start = f"x{slot.operand} + {row} * {self.problem.polynomial.sizes[slot.operand]}"
+        start += "".join(f" + a{axis} * {slot.strides[axis]}" for axis in slot.axes)
+        if start not in pointers:
+            pointers[start] = f"p{next(self._numbers)}"
+            yield f"{pointers[start]} = {start}"
+        yield f"{pointers[start]} + {slot.offset}"
+
+    def _masks(self, slot: Slot) -> list[str]:
+        return [f"in{axis}" for axis in slot.axes if axis in self.ragged]

@@ -1,0 +1,1 @@
+"""Equivariant layers. Their irreps and polynomials come from the `cuequivariance` package."""

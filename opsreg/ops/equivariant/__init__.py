@@ -1,0 +1,1 @@
+"""The op behind equivariant tensor products."""
