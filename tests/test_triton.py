@@ -10,7 +10,8 @@ from opsreg.nn import HSTUConfig, HSTUStack
 
 stack = HSTUStack(HSTUConfig.nvidia(width=16, heads=1, qk_width=8, v_width=8, divisor=5), layers=1)
 lengths, x = torch.tensor([2, 3]), torch.randn(5, 16)
-out = stack(x, opsreg.ops.jagged_offsets(lengths), max_len=5)
+for _ in range(3):  # Later calls would be replays.
+    out = stack(x, opsreg.ops.jagged_offsets(lengths), max_len=5)
 with opsreg.pin("reference"):
     torch.testing.assert_close(out, stack(x, opsreg.ops.jagged_offsets(lengths), max_len=5))
 print(opsreg.ops.jagged_offsets.explain(lengths))

@@ -10,7 +10,7 @@ from torch import nn
 from opsreg import _torch
 from opsreg._torch import patches
 from opsreg.errors import ArgumentError, OpsregError, PackageError
-from opsreg.export.building import sources
+from opsreg.export.building import gradients, sources
 from opsreg.nn.embedding.tables import Tables
 
 # Without a bound Inductor assumes that indices fit 32 bits, and on 2.11 cannot lower `x[1:]`.
@@ -48,7 +48,8 @@ def trace(model: nn.Module, args: Any, dynamic_shapes: Any) -> torch.export.Expo
     """Call it under `for_inference`."""
     given = examples(args)
     try:
-        return torch.export.export(model, given, dynamic_shapes=dynamic_shapes)
+        with gradients.as_nodes(model):
+            return torch.export.export(model, given, dynamic_shapes=dynamic_shapes)
     except OpsregError:
         raise
     except Exception as error:

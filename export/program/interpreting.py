@@ -82,7 +82,8 @@ class Interpreter:
 
     def _region(self, name: str, *args: Any) -> Sequence[Any]:
         if name == "wrap_with_set_grad_enabled":
-            return self.run(*args[1:])
+            with torch.set_grad_enabled(args[0]):
+                return self.run(*args[1:])
         if name == "wrap_with_autocast":
             with torch.autocast(self._place(args[0]).type, *args[1:4]):
                 return self.run(*args[4:])

@@ -12,7 +12,7 @@ from torch.export import Dim
 from opsreg import _torch
 from opsreg._torch import graphs, saved
 from opsreg.errors import PackageError
-from opsreg.export.building import requests, sources
+from opsreg.export.building import gradients, requests, sources
 from opsreg.export.building.describe import describe, symbols_of
 from opsreg.export.building.tracing import LARGEST_SIZE, for_inference, trace
 from opsreg.export.manifest import archive
@@ -59,7 +59,9 @@ def restored(
             raise PackageError(
                 f"{path} has format {version}, but this opsreg reads up to {_FORMAT}; upgrade"
             )
-        graph = saved.graph(file.program, ENTRIES.__contains__, place, extra["sizes"])
+        graph = saved.graph(
+            file.program, {*ENTRIES, *gradients.NAMES}.__contains__, place, extra["sizes"]
+        )
         if found := list(dict.fromkeys(interpreting.obstacles(graph))):
             raise PackageError(
                 f"{path} cannot be packaged, as it holds {', '.join(found)}. Name the module that "

@@ -54,7 +54,7 @@ def tile_of(tile, size, count, order, starts, index, groups):
         begin, end = tl.load(starts + group), tl.load(starts + group + 1)
         start = begin + tl.where(is_first, 0, (position - begin) // size + 1) * size
         is_alone = end - begin <= size
-    return group, start, tl.minimum(start + size, end), is_alone
+    return group, start, tl.minimum(tl.minimum(start + size, end), count), is_alone
 
 
 @grouped

@@ -9,6 +9,9 @@ from opsreg.kernels.equivariant.terms import Slot
 Monomial = tuple[Slot, ...]
 Sum = dict[Monomial, float]
 
+_RANGE = 2**10
+"""Coefficients further apart keep their own scales, lest a ratio overflow."""
+
 
 class Value(NamedTuple):
     """`scale` times a variable, or times 1 if `name` is empty."""
@@ -59,6 +62,8 @@ class Horner:
         # A multiply-add has room for a constant or for a second variable, but not for both.
         scales = [abs(x.scale) for _, x in addends if x.name] or [addends[0][1].scale]
         scale = max(scales, key=lambda a: sum(_is_near(a, b) for b in scales))
+        if not all(1 / _RANGE < abs(x.scale / scale) < _RANGE for _, x in addends):
+            scale = 1.0
         parts = [self._addend(slot, x._replace(scale=x.scale / scale)) for slot, x in addends]
         parts.sort(key=lambda part: "*" in part)
         text = " + ".join([*parts, *([repr(total[()] / scale)] if () in total else [])])

@@ -149,8 +149,10 @@ class _Walk:
         dims = [0] * (self.is_wide and not has_elements) + [n + self.is_wide for n in lacking]
         for dim in reversed(dims):
             value = f"tl.sum({value}, {dim}, keep_dims={bool(slot.axes or has_elements)})"
-        yield f"{(name := f'sum{next(self._numbers)}')} = {value}"
         *lines, address = self._address(slot, self.problem.row(slot), pointers)
+        if not self.problem.gluon:  # The interpreter's atomics misread a value that is broadcast.
+            value += f" + tl.zeros(({address}).shape, {self.problem.dtype})"
+        lines.append(f"{(name := f'sum{next(self._numbers)}')} = {value}")
         mask = both([*self._masks(slot), "real" * has_elements])
         yield from (*lines, *self.problem.written(self.writes[slot.operand], address, name, mask))
 

@@ -12,7 +12,7 @@ from opsreg import _torch
 from opsreg._torch import graphs, patches, watching
 from opsreg.coverage.eager import Scope, Seen, finding, opaque
 from opsreg.coverage.rehearsal import Rehearsal
-from opsreg.export.building import sources, tracing
+from opsreg.export.building import gradients, sources, tracing
 from opsreg.export.building.sources import Place
 from opsreg.lowering import dispatch
 from opsreg.registry.call import Arguments
@@ -37,7 +37,8 @@ class Export(Rehearsal):
         model.register_forward_pre_hook(self._note_inputs, prepend=True)
         examples = tracing.examples(args)
         try:
-            with self.running(), patches.guards(self._undecidable, self._changed), torch.no_grad():
+            guards = patches.guards(self._undecidable, self._changed)
+            with self.running(), guards, torch.no_grad(), gradients.as_nodes(model):
                 program = torch.export.export(model, examples, dynamic_shapes=dynamic_shapes)
             _torch.cap_sizes(program, tracing.LARGEST_SIZE)
         except Exception as error:

@@ -115,3 +115,13 @@ def test_a_package_matches_eager_at_every_size(python, root, example):
     distances = [float(x) for x in re.findall(r"(\S+) from eager", printed)]
     assert len(distances) >= 4
     assert all(x < (0.02 if torch.cuda.is_available() else 1e-5) for x in distances)
+
+
+@pytest.mark.full
+def test_the_potentials_package_conserves_energy_as_the_eager_model_does(python, root, tmp_path):
+    printed = python([root / "examples/potential.py"], cwd=tmp_path).stdout
+    first, *_, last = map(float, re.findall(r"off by (\S+)%", printed))
+    drifts = [*map(float, re.findall(r"drifts by (\S+)", printed))]
+    assert last < first / 5
+    assert drifts[::2] == pytest.approx(drifts[1::2], rel=0.05)
+    assert 0 < max(drifts) < 1e-3

@@ -59,7 +59,7 @@ class SymmetricContraction(nn.Module):
         self.register_buffer("projection", kept if original_mace else None)
         source, target = layout_of(layout_in, layout), layout_of(layout_out, layout)
         self.transpose_in = TransposeIrrepsLayout(self.irreps_in, source=source, target=IR_MUL)
-        self.f = SegmentedPolynomial(descriptor, math_dtype=math_dtype)
+        self.f = SegmentedPolynomial(descriptor, math_dtype=math_dtype, names=["weight", "x"])
         self.transpose_out = TransposeIrrepsLayout(self.irreps_out, source=IR_MUL, target=target)
 
     def forward(self, x: Tensor, indices: Tensor) -> Tensor:

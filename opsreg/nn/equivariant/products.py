@@ -36,7 +36,10 @@ class _Weighted(nn.Module):
         if self.internal_weights:
             self.weight = nn.Parameter(torch.randn(classes, self.weight_numel, **factory))
         shared = [0] * self.internal_weights
-        self.f = SegmentedPolynomial(polynomial, math_dtype=math_dtype, shared_inputs=shared)
+        names = ["weight", "x"] if len(polynomial.inputs) == 2 else ["weight", "x1", "x2"]
+        self.f = SegmentedPolynomial(
+            polynomial, math_dtype=math_dtype, shared_inputs=shared, names=names
+        )
 
     def extra_repr(self) -> str:
         return ", ".join(f"{n}={x}" for n, x in vars(self).items() if n.startswith("irreps"))

@@ -12,7 +12,7 @@ from opsreg.errors import ArgumentError
 from opsreg.kernels.equivariant import launcher, stages, terms
 from opsreg.ops.equivariant import examples
 from opsreg.ops.equivariant.formula import contracted
-from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, fits_int32
+from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, fails, fits_int32
 from opsreg.ops.ranges import widened
 from opsreg.polynomials import OWN, SHARED, Indexing, Polynomial, Row
 from opsreg.registry.call import Call
@@ -100,11 +100,12 @@ def _(inputs: Any, polynomial: str, indexing: str, indices: Any, rows: Any) -> l
     for n, index in enumerate(indices):
         shapes.expect(f"indices[{n}]", index, "elements", INTEGERS)
         fits_int32("the count of elements", index.shape[0])
-    shapes.define("one", 1, "indexing")
-    for n, x in enumerate(inputs):
-        shapes.define(f"size{n}", parsed.sizes[n], "the polynomial")
-        height = {OWN: "elements", SHARED: "one"}.get(own[n], f"rows{n}")  # type: ignore[arg-type]
-        shapes.expect(f"inputs[{n}]", x, f"{height} size{n}", "inputs[0]" if n else FLOATS)
+    for n, (x, row, size) in enumerate(zip(inputs, own, parsed.sizes, strict=False)):
+        layout = f"{'elements' if row == OWN else f'rows{n}'} size{n}"
+        shapes.expect(f"inputs[{n}]", x, layout, "inputs[0]" if n else FLOATS)
+        if fails(x.shape[1] == size) or (row == SHARED and fails(x.shape[0] == 1)):
+            due = f"[{1 if row == SHARED else 'rows'}, {size}]"
+            raise ArgumentError(f"inputs[{n}] has shape {list(x.shape)}, but must be {due}")
     heights = _read(inputs, polynomial, indexing, indices, rows).heights
     return [*map(inputs[0].new_empty, zip(heights[first:], parsed.sizes[first:], strict=True))]
 
