@@ -32,7 +32,9 @@ def _requiring_grad(x: Tensor) -> Tensor:
 def _grad(outputs: Any, inputs: Any, grad_outputs: Any, create_graph: bool) -> list[Tensor]:
     if all(x.requires_grad for x in (*outputs, *inputs)):
         options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
-        return [*torch.autograd.grad(outputs, inputs, grad_outputs, **options)]
+        # A GPU's own thread would lack this one's pins and settings.
+        with torch.autograd.set_multithreading_enabled(False):
+            return [*torch.autograd.grad(outputs, inputs, grad_outputs, **options)]
     if _torch.tracer_active() and not _torch.tracer_records():  # Only the shapes are wanted.
         return [torch.empty_like(x) for x in inputs]
     raise PackageError(

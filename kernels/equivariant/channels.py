@@ -7,6 +7,7 @@ all of them.
 import math
 from collections.abc import Iterable, Iterator
 
+from opsreg.kernels.equivariant import walk
 from opsreg.kernels.equivariant.problem import Problem
 from opsreg.kernels.equivariant.terms import Slot, Term
 from opsreg.kernels.equivariant.walk import LANES, Channels
@@ -17,7 +18,7 @@ _REGISTERS = 160
 """For a part's slots. The rest are for what is computed from them."""
 _WORDS = 4
 """Of a vector, for each thread."""
-_MATRIX_WORDS = 16
+_MATRIX_WORDS = 8
 _MOST_WASTE = 1.5
 
 
@@ -27,7 +28,8 @@ def divide(problem: Problem, terms: Iterable[Term]) -> Iterator[Channels]:
         alike.setdefault(term.extents, []).append(term)
     for extents, own in alike.items():
         words = problem.itemsize // 4
-        depth = max((_MATRIX_WORDS if extents[1:] else _WORDS) // words, 1) if extents else 1
+        volume = math.prod(map(power_of_two, extents))
+        depth = max(min((_MATRIX_WORDS if extents[1:] else _WORDS) // words, volume // LANES), 1)
         whole = _traffic(problem, [own])
         while _traffic(problem, parts := _partition(problem, own, depth)) > _MOST_WASTE * whole:
             if depth == 1:
@@ -35,9 +37,10 @@ def divide(problem: Problem, terms: Iterable[Term]) -> Iterator[Channels]:
             depth //= 2
         room, blocks = LANES * depth, []
         for axis, extent in reversed([*enumerate(extents)]):
-            blocks.append(min(power_of_two(extent), room, LANES if axis else room))
+            most = max(LANES, room // math.prod(map(power_of_two, extents[:axis])))
+            blocks.append(min(power_of_two(extent), room, most))
             room //= blocks[-1]
-        elements = room if math.prod(blocks) < LANES * min(depth, 2) else 1
+        elements = max(LANES // volume, 1)
         yield from (Channels(problem, tuple(x), tuple(blocks[::-1]), elements) for x in parts)
 
 
@@ -62,7 +65,7 @@ def _partition(problem: Problem, terms: list[Term], depth: int) -> list[list[Ter
 
     def registers(slot: Slot) -> int:
         is_whole = len(slot.axes) == len(slot.strides) or (problem.is_held(slot) and problem.is_output(slot))
-        is_prefetched = problem.row(slot) == "element" and not problem.is_output(slot)
+        is_prefetched = walk.PREFETCH > 1 and problem.row(slot) == "element" and not problem.is_output(slot)
         count = depth if is_whole else min(depth, 4 if slot.axes else 1)
         return count * problem.itemsize // 4 * (1 + (is_prefetched and bool(slot.axes)))
 

@@ -18,6 +18,7 @@ from opsreg.polynomials import OWN, SHARED, Polynomial, Row
 _HELPERS = {name: getattr(groups, name) for name in ("element_at", "row_at", "tile_of")}
 _HELPERS |= {"gl": gl, "gluon": gluon, "multiply_now": multiply_now}
 _SIZES = "count", "size", "first", "tasks", "turns"
+CAP = 0
 PROGRAMS, OUTER_PROGRAMS, WARPS, STAGES = 32, 8, 4, 3
 
 
@@ -84,7 +85,7 @@ def stages_of(problem: Problem, with_products: bool) -> Stages:
     every: list[tuple[str, Sequence[Part], Tiling, dict[str, int]]] = [
         ("applied", applied, Tiling(blocks.ELEMENTS, blocks.ELEMENTS, 1), matrix),
         ("outer", outer, Tiling(128, 2**13, OUTER_PROGRAMS), matrix),
-        ("channels", rest, Tiling(least, least * (2**10 if holds else 8), PROGRAMS), {"num_warps": 1}),
+        ("channels", rest, Tiling(least, least * (2**10 if holds else 8), PROGRAMS), {"num_warps": 1} | ({"maxnreg": CAP} if CAP else {})),
     ]
     stages = (_stage(problem, writes, *stage) for stage in every if stage[1])
     return Stages(problem, tuple(stages), writes)
@@ -111,7 +112,7 @@ def _stage(
     options: dict[str, int],
 ) -> Stage:
     alike: dict[tuple[tuple[str, ...], int], list[tuple[Part, list[int]]]] = {}
-    for part in sorted(parts, key=lambda part: -len(part.outputs)):
+    for part in sorted(parts, key=lambda part: -len(part.terms)):
         lines, offsets = part.body(writes)
         alike.setdefault((tuple(lines), part.tasks), []).append((part, offsets))
     jit = "@gluon.jit" if problem.gluon and kind == "channels" else "@triton.jit"
@@ -121,10 +122,12 @@ def _stage(
     rows = [f"rows{n}" for n in indices]
     shared = ", ".join([*tensors, *rows, "tile", "group", "start", "stop", "is_alone"])
 
+    ranges = list[tuple[int, int]]()
     functions, calls, spans = list[str](), list[str](), list[tuple[int, int, bool]]()
     for number, ((lines, tasks), members) in enumerate(alike.items()):
         first, offsets = sum(spans[-1][:2]) if spans else 0, zip(*(x for _, x in members), strict=True)
         spans += [(first + n * tasks, tasks, not x.contested) for n, (x, _) in enumerate(members)]
+        ranges.append((first, tasks * len(members)))
         body = [*itertools.chain(*(_chosen(f"at{n}", x) for n, x in enumerate(offsets))), *lines]
         functions += [jit, f"def part{number}(nth, task, {shared}):", *indented(body), ""]
         calls += [f"if (task >= {first}) & (task < {sum(spans[-1][:2])}):"]
@@ -132,11 +135,10 @@ def _stage(
 
     by = "None, 0" if problem.group is None else f"index{problem.group}, rows{problem.group}"
     if problem.deterministic:
-        calls = ["for turn in range(turns):", *indented(["task = (own * turns + turn + first).to(tl.int32)", *calls])]
+        calls = ["for turn in range(turns):", *indented(["task = (own + turn).to(tl.int32)", *calls])]
     main = [
-        "tile, own = tl.program_id(0).to(tl.int64) // tasks, (tl.program_id(0) % tasks).to(tl.int32)",
+        *_program(ranges, in_turn=problem.deterministic),
         f"group, start, stop, is_alone = tile_of(tile, size, count, order, starts, {by})",
-        "task = own",
         "if start < stop:",
         *indented(calls),
     ]
@@ -144,6 +146,26 @@ def _stage(
     functions += [f"{jit}(do_not_specialize={[*rows, *_SIZES]})", f"def {name}({parameters}):"]
     kernel = kernel_from_source("\n".join([*functions, *indented(main), ""]), name, **_HELPERS)
     return Stage(kernel, tuple(operands), tiling, options, tuple(spans))
+
+
+def _program(ranges: list[tuple[int, int]], *, in_turn: bool) -> Iterator[str]:
+    """Lines that find a program's tile and task. `ranges` has the tasks of each function.
+
+    Programs that start together run one function. Once a multiprocessor's warps are spread over
+    more than about 50 KB of code, fetching it takes four times as long as running it.
+    """
+    yield "program = tl.program_id(0)"
+    if in_turn:
+        yield "tile, own = (program // tasks).to(tl.int64), first + program % tasks"
+        return
+    yield "tiles = (tl.num_programs(0) // tasks).to(tl.int32)"
+    yield f"before, together = 0, {ranges[0][1]}"
+    for first, count in ranges[1:]:
+        yield f"is_past = program >= {first} * tiles"
+        yield f"before = tl.where(is_past, {first}, before)"
+        yield f"together = tl.where(is_past, {count}, together)"
+    yield "program -= before * tiles"
+    yield "tile, task = (program // together).to(tl.int64), before + program % together"
 
 
 def _chosen(name: str, values: Sequence[int]) -> list[str]:

@@ -16,7 +16,7 @@ from opsreg.kernels.equivariant.terms import Slot, Term
 from opsreg.kernels.launch import ceil_div
 
 LANES = 32
-PREFETCH = 2
+PREFETCH, AHEAD = 2, 3
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ class _Walk:
         slots = sorted({slot for term in part.terms for slot in term.slots})
         self.names = {slot: f"v{n}" for n, slot in enumerate(slots)}
         self.ragged = [n for n, extent in enumerate(part.extents) if extent % part.blocks[n]]
+        depth = math.prod(self.shape) // LANES
+        self.run = math.gcd(16 // self.problem.itemsize, depth, *part.extents[-1:])
+        """A thread's neighbours on the last axis, which are as many as one aligned load takes."""
         self.scales: dict[Slot, float] = {}
         """Of the held outputs, which are applied after the loop."""
         self._numbers = itertools.count()
@@ -76,23 +79,25 @@ class _Walk:
         yield from self._axes()
         yield from self._loads([slot for slot in inputs if problem.is_held(slot)])
         for slot in filter(problem.is_held, part.outputs):
-            zeros = "gl.zeros({}, {}, LAYOUT)" if problem.gluon else "tl.zeros({}, {})"
-            yield f"{names[slot]} = {zeros.format(self.shape, problem.dtype)}"
-        yield "element = element_at(order, start + lane, stop)"
-        yield f"next_element = element_at(order, start + lane + {step}, stop)"
+            yield f"{names[slot]} = {self._zeros(self.shape)}"
+        ahead = max(AHEAD, 1)
+        elements = ["element", "next_element", *(f"later{n}" for n in range(2, ahead + 2))]
+        for n, name in enumerate(elements[:-1]):
+            yield f"{name} = element_at(order, start + lane + {n * step}, stop)"
         yield from (f"row{n} = row_at(index{n}, rows{n}, element)" for n in lookups)
         yield from self._loads(early)
         yield f"for first in range(start, stop, {step}):"
-        carried = [*map(names.get, early), *(f"row{n}" for n in lookups), "element"]
+        carried = [*map(names.get, early), *(f"row{n}" for n in lookups)]
         yield from indented([
             *self._loads([slot for slot in varying if slot not in early]),
             *(f"next_row{n} = row_at(index{n}, rows{n}, next_element)" for n in lookups),
             *self._loads(early, "next_"),
-            f"later = element_at(order, first + lane + {2 * step}, stop)",
+            *(self._prefetches(varying, elements[-2]) if problem.gluon and AHEAD else ()),
+            f"{elements[-1]} = element_at(order, first + lane + {(ahead + 1) * step}, stop)",
             "real = first + lane < stop",
             *self._arithmetic(),
             *(f"{name} = next_{name}" for name in carried),
-            "next_element = later",
+            *(f"{name} = {later}" for name, later in itertools.pairwise(elements)),
         ])
         for slot, scale in self.scales.items():
             yield from self._written(slot, f"{scale!r} * {names[slot]}", {})
@@ -100,22 +105,22 @@ class _Walk:
     def _axes(self) -> Iterator[str]:
         part = self.part
         if self.problem.gluon:
-            yield f"LAYOUT: gl.constexpr = {self._layout()}"
+            yield f"LAYOUT: gl.constexpr = {self._layout(self.run)}"
         yield f"lane = {self._range(0) if self.is_wide else 0}"
         for axis, block in enumerate(part.blocks):
             nth = f"task // {math.prod(part.counts[axis + 1 :])} % {part.counts[axis]}"
             yield f"a{axis} = {nth} * {block} + {self._range(axis + self.is_wide)}"
             yield from [f"in{axis} = a{axis} < {part.extents[axis]}"] * (axis in self.ragged)
 
-    def _layout(self) -> str:
-        """A thread's neighbours on the last axis are as many as one aligned load takes."""
-        rank, depth = len(self.shape), math.prod(self.shape) // LANES or 1
-        run = math.gcd(16 // self.problem.itemsize, depth, *self.part.extents[-1:])
-        runs, lanes = [*[1] * (rank - 1), run], [1] * rank
+    def _layout(self, run: int) -> str:
+        rank = len(self.shape)
+        lanes = [1] * rank
         for dim in reversed(range(rank)):
             left = LANES // math.prod(lanes)
-            lanes[dim] = min(self.shape[dim] // runs[dim] or 1, left) if dim else left
-        return f"gl.BlockedLayout({runs}, {lanes}, {[1] * rank}, {[*range(rank)][::-1]})"
+            wanted = self.shape[dim] // (self.run if dim == rank - 1 else 1)
+            lanes[dim] = min(wanted, left) if dim else left
+        runs, order = [*[1] * (rank - 1), run], [*range(rank)][::-1]
+        return f"gl.BlockedLayout({runs}, {lanes}, {[1] * rank}, {order})"
 
     def _range(self, dim: int) -> str:
         dims, layout = range(len(self.shape)), "LAYOUT"
@@ -150,11 +155,31 @@ class _Walk:
         for dim in reversed(dims):
             value = f"tl.sum({value}, {dim}, keep_dims={bool(slot.axes or has_elements)})"
         *lines, address = self._address(slot, self.problem.row(slot), pointers)
-        if not self.problem.gluon:  # The interpreter's atomics misread a value that is broadcast.
-            value += f" + tl.zeros(({address}).shape, {self.problem.dtype})"
+        if self._is_broadcast(slot):  # Gluon's stores would not do it, nor interpreted atomics.
+            value += f" + {self._zeros(f'({address}).shape')}"
         lines.append(f"{(name := f'sum{next(self._numbers)}')} = {value}")
         mask = both([*self._masks(slot), "real" * has_elements])
-        yield from (*lines, *self.problem.written(self.writes[slot.operand], address, name, mask))
+        operands = [address, name, mask]
+        is_narrow = (slot.axes or has_elements) and len(self.part.blocks) - 1 in lacking
+        if self.problem.gluon and self.run > 1 and is_narrow:
+            # Each register of a run would hold the sum, and an atomic would add every copy.
+            single = self._layout(1)
+            operands = [x if x == "None" else f"gl.convert_layout({x}, {single})" for x in operands]
+        yield from (*lines, *self.problem.written(self.writes[slot.operand], *operands))
+
+    def _prefetches(self, slots: list[Slot], row: str) -> Iterator[str]:
+        """Into the L2 cache, which takes no register. Scalars share their sectors."""
+        pointers, sectors = dict[str, str](), dict[tuple[int, int], Slot]()
+        for slot in (slot for slot in slots if self.problem.row(slot) == "element"):
+            sectors[slot.operand, slot.offset * self.problem.itemsize // 32] = slot
+        for slot in sectors.values():
+            *lines, address = self._address(slot, row, pointers)
+            if masks := self._masks(slot):
+                address = f"tl.where({both(masks)}, {address}, x{slot.operand})"
+            pack = self.run if len(self.part.blocks) - 1 in slot.axes else 1
+            asm, constraints = f"prefetch.global.L2 [${pack}];", ",".join(["=r"] * pack + ["l"] * pack)
+            yield from lines
+            yield f"tl.inline_asm_elementwise({asm!r}, {constraints!r}, [{address}], tl.int32, False, {pack})"
 
     def _loads(self, slots: list[Slot], prefix: str = "") -> Iterator[str]:
         pointers: dict[str, str] = {}
@@ -171,6 +196,16 @@ class _Walk:
             pointers[start] = f"p{next(self._numbers)}"
             yield f"{pointers[start]} = {start}"
         yield f"{pointers[start]} + {slot.offset}"
+
+    def _is_broadcast(self, slot: Slot) -> bool:
+        factors = {x for term in self.part.terms if term.output == slot for x in term.factors}
+        lacks_axis = {*slot.axes} - {axis for factor in factors for axis in factor.axes}
+        lacks_elements = self.is_wide and all(map(self.problem.is_held, factors))
+        return bool(lacks_axis or lacks_elements) and not self.problem.is_held(slot)
+
+    def _zeros(self, shape: object) -> str:
+        form = "gl.zeros({}, {}, LAYOUT)" if self.problem.gluon else "tl.zeros({}, {})"
+        return form.format(shape, self.problem.dtype)
 
     def _masks(self, slot: Slot) -> list[str]:
         return [f"in{axis}" for axis in slot.axes if axis in self.ragged]

@@ -1,7 +1,9 @@
 import contextlib
 import itertools
+import linecache
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -266,3 +268,13 @@ indices has 1 tensors, but indexing is 'e,0,e->1', and must name each of them an
 rows has 0 sizes, but 1 outputs are indexed
 rows[0] is -1, but must be at least 0""",
     )
+
+
+def test_a_sum_over_channels_is_added_once_though_a_thread_has_several():
+    """Triton makes an atomic for each register that holds a copy."""
+    path = Path((Factor(0, 0, "uw"),), Factor(1, 0, "u"), "", (1.0,))
+    text = Polynomial((((4, 64),),), (((4,), (1,)),), (path,)).text
+    with simulation.built_for("sm90") as binaries:
+        segmented_polynomial([torch.ones(3, 256)], text, "e->e", [], [])
+    assert "BlockedLayout([1, 4], [2, 16]" in "".join(linecache.getlines(binaries[0].src.fn.fn.__code__.co_filename))
+    assert len(re.findall(r"(?:atom|red)\.global", binaries[0].asm["ptx"])) == 2
