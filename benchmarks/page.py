@@ -11,7 +11,7 @@ from typing import Any
 
 DOCS = Path(__file__).parent.parent / "docs"
 OURS, REFERENCE, PEERS = "opsreg", "compiled reference", ("Meta CUTLASS", "Meta Triton")
-PASSES = {"forward": "forward", "both": "forward + backward"}
+PASSES = {"forward": "forward", "both": "forward + backward", "force": "training on forces"}
 
 Rows = dict[tuple[str, str, str], dict[str, Any]]
 """By workload, pass and contender."""
@@ -50,6 +50,7 @@ def tables(rows: Rows) -> dict[str, str]:
             rows, [row for row in others if row not in pair + experts + paged], (OURS,)
         ),
         "pair": _table(rows, pair, ("cuEquivariance",)),
+        "equivariant": _table(rows, ours(r"Q\d.*"), ("cuEquivariance",)),
         "experts": _table(rows, experts, ("torch", "transformers")),
         "paged": _table(rows, paged, ("SDPA flash", "SDPA cuDNN")),
     }
@@ -92,7 +93,7 @@ def chart(rows: Rows, path: Path) -> None:
 
     plt.rcParams |= {"svg.hashsalt": "opsreg", "svg.fonttype": "none", "font.size": 9}
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
-    for axis, (which, title) in zip(axes, PASSES.items(), strict=True):
+    for axis, (which, title) in zip(axes, PASSES.items(), strict=False):
         names = sorted({name for name, done, who in rows if done == which and who in PEERS})
         names = [name for name in names if (name, which, OURS) in rows and "-" not in name]
         for shift, peer, colour in zip((-0.2, 0.2), PEERS, ("#1f5fa8", "#e69f00"), strict=True):

@@ -64,6 +64,7 @@ opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Te
 opsreg::pair_bias(Tensor pair, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> Tensor
 opsreg::pair_bias_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, *, float? scale=None, float inf=1000000., str opsreg_pins="") -> Tensor
 opsreg::pair_update_bias(Tensor pair, Tensor update, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::segmented_polynomial(Tensor[] inputs, str polynomial, str indexing, Tensor[] indices, SymInt[] rows, *, str opsreg_pins="") -> Tensor[]
 opsreg::topk_softmax(Tensor logits, SymInt k, *, bool renormalize=False, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::triangle_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> Tensor
 opsreg::triangle_attention_aux(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> (Tensor, Tensor, Tensor)

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from opsreg.kernels.equivariant.horner import Horner, Value
 from opsreg.kernels.equivariant.problem import Problem, Writes, both, indented
-from opsreg.kernels.equivariant.terms import Slot, Term
+from opsreg.kernels.equivariant.terms import Slot, Term, slots_of
 from opsreg.kernels.launch import ceil_div, power_of_two
 
 ELEMENTS = 64
 """In a tile that a matrix is applied to."""
 _SHORTEST = 8
-COLUMNS, DEPTH, OUTER_ROWS, OUTER_COLUMNS, OUTER_DEPTH = 128, 32, 64, 128, 32
+_ROWS, _COLUMNS, _DEPTH = 64, 128, 32
+"""Of a block in float32. In float64 each is half of that."""
 
 
 class Product(NamedTuple):
@@ -64,7 +65,9 @@ def divide(problem: Problem, terms: Iterable[Term]) -> "tuple[list[Applied], lis
         place = *term.output[:2], product.extents[product.column]
         own = outer if product.matrix == term.output else outputs.setdefault(place, {})
         own.setdefault(product, []).append(term)
-    return [Applied(problem, x) for x in outputs.values()], [Outer(problem, *x) for x in outer.items()]
+    return [Applied(problem, x) for x in outputs.values()], [
+        Outer(problem, *x) for x in outer.items()
+    ]
 
 
 def _block(problem: Problem, extent: int, most: int) -> int:
@@ -93,7 +96,7 @@ class Applied:
 
     @cached_property
     def tasks(self) -> int:
-        return ceil_div(self.width, _block(self.problem, self.width, COLUMNS))
+        return ceil_div(self.width, _block(self.problem, self.width, _COLUMNS))
 
     @cached_property
     def outputs(self) -> dict[Slot, int]:
@@ -105,12 +108,12 @@ class Applied:
 
     def body(self, writes: Writes) -> tuple[list[str], list[int]]:
         problem, (_, output), offsets = self.problem, self._first, list[int]()
-        columns = _block(problem, self.width, COLUMNS)
+        columns = _block(problem, self.width, _COLUMNS)
         lines = [*_elements(problem, self.terms, "start", ELEMENTS)]
         lines += [f"column = task * {columns} + tl.arange(0, {columns})"]
         for n, (product, own) in enumerate(self.products.items()):
             extent = product.extents[product.row]
-            depth = _block(problem, extent, DEPTH)
+            depth = _block(problem, extent, _DEPTH)
             tiles = _Tiles(problem, product, {product.row: depth, product.column: columns}, offsets)
             steps, left = tiles.left(own)
             steps = [f"inner = first + tl.arange(0, {depth})", *steps]
@@ -139,11 +142,16 @@ class Outer:
     @cached_property
     def blocks(self) -> dict[int, int]:
         extents, row, column = self.product.extents, self.product.row, self.product.column
-        return {axis: _block(self.problem, extents[axis], most) for axis, most in ((column, OUTER_COLUMNS), (row, OUTER_ROWS))}
+        return {
+            axis: _block(self.problem, extents[axis], most)
+            for axis, most in ((column, _COLUMNS), (row, _ROWS))
+        }
 
     @cached_property
     def counts(self) -> list[int]:
-        return [ceil_div(n, self.blocks.get(axis, 1)) for axis, n in enumerate(self.product.extents)]
+        return [
+            ceil_div(n, self.blocks.get(axis, 1)) for axis, n in enumerate(self.product.extents)
+        ]
 
     @cached_property
     def tasks(self) -> int:
@@ -161,7 +169,10 @@ class Outer:
         problem, product, offsets = self.problem, self.product, list[int]()
         rows, columns = self.blocks[product.row], self.blocks[product.column]
         down, across = self.counts[product.row], self.counts[product.column]
-        tiles, depth = _Tiles(problem, product, self.blocks, offsets), _block(problem, OUTER_DEPTH, OUTER_DEPTH)
+        tiles, depth = (
+            _Tiles(problem, product, self.blocks, offsets),
+            _block(problem, _DEPTH, _DEPTH),
+        )
         steps, left = tiles.left(self.terms)
         right = " * ".join(map(tiles.load, product.right))
         steps += [_multiplied(problem, f"tl.trans({left.name})", right)]
@@ -181,7 +192,7 @@ class Outer:
 def _elements(problem: Problem, terms: list[Term], first: str, count: int) -> Iterator[str]:
     yield f"position = {first} + tl.arange(0, {count})[:, None]"
     yield "element, real = element_at(order, position, stop), position < stop"
-    for n in problem.lookups(slot for term in terms for slot in term.slots):
+    for n in problem.lookups(slots_of(terms)):
         yield f"row{n} = row_at(index{n}, rows{n}, element)"
 
 
@@ -216,7 +227,9 @@ class _Tiles(NamedTuple):
         return [*(f"{name} = {self.load(x)}" for x, name in names.items()), *horner.lines], value
 
     def unless_zero(self, terms: list[Term], lines: list[str]) -> list[str]:
-        slots = sorted({x for term in terms for x in term.factors if x.axes == (self.product.third,)})
+        slots = sorted(
+            {x for term in terms for x in term.factors if x.axes == (self.product.third,)}
+        )
         is_used = " | ".join(f"({self.load(slot)} != 0)" for slot in slots)
         return [f"if tl.max(({is_used}).to(tl.int32)) > 0:", *indented(lines)]
 
@@ -225,7 +238,9 @@ class _Tiles(NamedTuple):
         is_matrix = slot == product.matrix
         inner = "inner[:, None]" if is_matrix else "inner[None, :]"
         places = {product.row: inner, product.column: "column[None, :]", product.third: "third"}
-        address = f"x{slot.operand} + {problem.row(slot)} * {problem.polynomial.sizes[slot.operand]}"
+        address = (
+            f"x{slot.operand} + {problem.row(slot)} * {problem.polynomial.sizes[slot.operand]}"
+        )
         address += f" + at{len(self.offsets)}"
         address += "".join(f" + {places[axis]} * {slot.strides[axis]}" for axis in slot.axes)
         self.offsets.append(slot.offset)

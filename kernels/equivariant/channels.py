@@ -5,21 +5,22 @@ all of them.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from opsreg.kernels.equivariant import walk
 from opsreg.kernels.equivariant.problem import Problem
-from opsreg.kernels.equivariant.terms import Slot, Term
+from opsreg.kernels.equivariant.terms import Slot, Term, slots_of
 from opsreg.kernels.equivariant.walk import LANES, Channels
 from opsreg.kernels.launch import power_of_two
 from opsreg.polynomials import OWN
 
 _REGISTERS = 160
 """For a part's slots. The rest are for what is computed from them."""
-_WORDS = 4
-"""Of a vector, for each thread."""
-_MATRIX_WORDS = 8
+_WORDS, _MATRIX_WORDS = 4, 8
+"""The most that a thread takes of a vector, and of a matrix."""
 _MOST_WASTE = 1.5
+"""By how much the parts together may move more than one part would."""
+_DENSE = 6
+"""Terms for each slot."""
 
 
 def divide(problem: Problem, terms: Iterable[Term]) -> Iterator[Channels]:
@@ -27,25 +28,29 @@ def divide(problem: Problem, terms: Iterable[Term]) -> Iterator[Channels]:
     for term in terms:
         alike.setdefault(term.extents, []).append(term)
     for extents, own in alike.items():
-        words = problem.itemsize // 4
-        volume = math.prod(map(power_of_two, extents))
-        depth = max(min((_MATRIX_WORDS if extents[1:] else _WORDS) // words, volume // LANES), 1)
-        whole = _traffic(problem, [own])
-        while _traffic(problem, parts := _partition(problem, own, depth)) > _MOST_WASTE * whole:
-            if depth == 1:
-                break
-            depth //= 2
-        room, blocks = LANES * depth, []
-        for axis, extent in reversed([*enumerate(extents)]):
-            most = max(LANES, room // math.prod(map(power_of_two, extents[:axis])))
-            blocks.append(min(power_of_two(extent), room, most))
-            room //= blocks[-1]
-        elements = max(LANES // volume, 1)
-        yield from (Channels(problem, tuple(x), tuple(blocks[::-1]), elements) for x in parts)
+        padded = [*map(power_of_two, extents)]
+        words = 1 if is_dense(own) else _MATRIX_WORDS if extents[1:] else _WORDS
+        depth = max(min(words * 4 // problem.itemsize, math.prod(padded) // LANES), 1)
+        parts, most = _partition(problem, own, depth), _MOST_WASTE * _traffic(problem, [own])
+        while depth > 1 and _traffic(problem, parts) > most:
+            parts = _partition(problem, own, depth := depth // 2)
+        blocks, elements = _blocks(padded, LANES * depth), max(LANES // math.prod(padded), 1)
+        yield from (Channels(problem, tuple(part), blocks, elements) for part in parts)
 
 
-def _slots(terms: Iterable[Term]) -> set[Slot]:
-    return {slot for term in terms for slot in term.slots}
+def _blocks(extents: list[int], room: int) -> tuple[int, ...]:
+    """The last axis gets a warp's width, or what the others leave."""
+    if not extents:
+        return ()
+    *others, last = extents
+    block = min(last, room, max(LANES, room // math.prod(others)))
+    return *_blocks(others, room // block), block
+
+
+def is_dense(terms: Sequence[Term]) -> bool:
+    """Whether arithmetic bounds them, with no scalar to share, so that they need every register."""
+    slots = slots_of(terms)
+    return len(terms) > _DENSE * len(slots) and all(all(slot.strides) for slot in slots)
 
 
 def _cost(problem: Problem, slot: Slot) -> float:
@@ -57,23 +62,28 @@ def _cost(problem: Problem, slot: Slot) -> float:
 
 def _traffic(problem: Problem, parts: list[list[Term]]) -> float:
     extents = parts[0][0].extents
-    return sum(_cost(problem, x) * x.size(extents) for part in parts for x in _slots(part))
+    return sum(_cost(problem, x) * x.size(extents) for part in parts for x in slots_of(part))
 
 
 def _partition(problem: Problem, terms: list[Term], depth: int) -> list[list[Term]]:
     """Joins the terms that share a slot while they fit, from the slot that is dearest to repeat."""
 
     def registers(slot: Slot) -> int:
-        is_whole = len(slot.axes) == len(slot.strides) or (problem.is_held(slot) and problem.is_output(slot))
-        is_prefetched = walk.PREFETCH > 1 and problem.row(slot) == "element" and not problem.is_output(slot)
-        count = depth if is_whole else min(depth, 4 if slot.axes else 1)
-        return count * problem.itemsize // 4 * (1 + (is_prefetched and bool(slot.axes)))
+        is_summed = problem.is_held(slot) and problem.is_output(slot)
+        is_whole = is_summed or len(slot.axes) == len(slot.strides)
+        return (depth if is_whole else min(depth, 4 if slot.axes else 1)) * problem.itemsize // 4
 
     def urgency(slot: Slot) -> tuple[object, ...]:
         is_scattered = problem.rows[slot.operand] != OWN and not problem.is_held(slot)
-        return -len(slot.axes), is_scattered, not problem.is_output(slot), problem.is_held(slot), slot
+        return (
+            -len(slot.axes),
+            is_scattered,
+            not problem.is_output(slot),
+            problem.is_held(slot),
+            slot,
+        )
 
-    needs = {slot: registers(slot) for slot in _slots(terms)}
+    needs = {slot: registers(slot) for slot in slots_of(terms)}
     parts = [([term], {*term.slots}) for term in terms]
     for slot in *sorted(needs, key=urgency), None:
         joined: list[tuple[list[Term], set[Slot]]] = []
@@ -86,5 +96,3 @@ def _partition(problem: Problem, terms: list[Term], depth: int) -> list[list[Ter
                 joined.append((own, slots))
         parts = joined + [part for part in parts if slot is not None and slot not in part[1]]
     return [own for own, _ in parts]
-
-

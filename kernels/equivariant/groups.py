@@ -98,8 +98,9 @@ def _clear_kernel(out, starts, groups, size, WIDTH: tl.constexpr, BLOCK: tl.cons
 def _spoil_kernel(outputs, faults, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr):
     if tl.max(tl.load(faults + tl.arange(0, PROGRAMS))) > 0:
         nan = tl.full((BLOCK,), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+        own = tl.program_id(0).to(tl.int64) * BLOCK
         for n in tl.static_range(len(outputs)):
-            for first in range(tl.program_id(0).to(tl.int64) * BLOCK, outputs[n][1], PROGRAMS * BLOCK):
+            for first in range(own, outputs[n][1], PROGRAMS * BLOCK):
                 at = block_range(first, BLOCK)
                 tl.store(outputs[n][0] + at, nan, at < outputs[n][1])
 
@@ -114,8 +115,8 @@ def counted(indices: Sequence[Index], group: int | None) -> tuple[Tensor, Any]:
     faults = first.new_empty(_programs(first), dtype=torch.int32)
     sizes = None if group is None else faults.new_zeros(indices[group].rows)
     launch(
-        _count_kernel, (_programs(first),), tuple(map(tuple, indices)), first.shape[0], faults, sizes,
-        GROUP=-1 if group is None else group, BLOCK=_BLOCK,
+        _count_kernel, (_programs(first),), tuple(map(tuple, indices)), first.shape[0],
+        faults, sizes, GROUP=-1 if group is None else group, BLOCK=_BLOCK,
         writes=["faults"] if sizes is None else ["faults", "sizes"],
     )
     return faults, sizes
@@ -128,8 +129,8 @@ def arranged(index: Index, sizes: Tensor, count: Any, *, stable: bool) -> tuple[
         return rows_of(index, count).sort(stable=True).indices, starts
     order = sizes.new_empty(count)
     launch(
-        _place_kernel, (ceil_div(count, _BLOCK),), *index, count, sizes, starts, order, BLOCK=_BLOCK,
-        writes=["sizes", "order"],
+        _place_kernel, (ceil_div(count, _BLOCK),), *index, count, sizes, starts, order,
+        BLOCK=_BLOCK, writes=["sizes", "order"],
     )
     return order, starts
 

@@ -16,8 +16,6 @@ from opsreg.kernels.products import BF16X6
 from opsreg.launching import launch
 from opsreg.polynomials import OWN, SHARED, Polynomial, Row
 
-PASSES = BF16X6
-
 
 class _Batch(NamedTuple):
     count: Any
@@ -27,31 +25,43 @@ class _Batch(NamedTuple):
 
 
 def evaluate(
-    polynomial: Polynomial, rows: tuple[Row, ...], inputs: Sequence[Tensor],
-    indices: Sequence[Tensor], count: Any, heights: Sequence[Any], *, with_products: bool,
+    polynomial: Polynomial,
+    rows: tuple[Row, ...],
+    inputs: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    count: Any,
+    heights: Sequence[Any],
+    *,
+    with_products: bool,
 ) -> list[Tensor]:
     """`count` is that of the elements, and `heights` are those of the outputs."""
     dtype = inputs[0].dtype
     working = dtype if dtype == torch.float64 else torch.float32
-    tensors = [x.to(working).contiguous() if n in polynomial.read else x for n, x in enumerate(inputs)]
+    tensors = [
+        x.to(working).contiguous() if n in polynomial.read else x for n, x in enumerate(inputs)
+    ]
     like, group = inputs[0].new_empty(0, dtype=working), group_of(polynomial, rows)
     target = targets.of(like.device)
-    passes = 1 if uses_tf32(like) else PASSES if target.arch else 0
-    traits = like.itemsize, _torch.deterministic(), passes, target.arch > 0 and not target.simulated
+    arch, passes = 0 if target.simulated else target.arch, 1 if uses_tf32(like) else BF16X6
+    traits = like.itemsize, _torch.deterministic(), passes if arch else 0, arch
     problem = Problem(polynomial, rows, group, *traits)
-    plan = stages_of(problem, with_products)
+    stages, writes = stages_of(problem, with_products)
 
     every = [*(x.shape[0] for x in inputs), *heights]
     batch, faults = _arranged(problem, indices, every, count)
-    for operand, write in plan.writes.items():
+    for operand, write in writes.items():
         allocate = like.new_zeros if write is Write.ADD else like.new_empty
         tensors.append(allocate(every[operand], polynomial.sizes[operand]))
-    for stage in plan.stages:
+    for stage in stages:
         least, most, programs = stage.tiling
-        share = batch.count * stage.tasks // (least * programs * multiprocessors(like.device))
-        size = least if least == most else least * torch.sym_min(torch.sym_max(share, 1), most // least)
-        for operand in stage.operands:
-            if plan.writes.get(operand) is Write.STORE_IF_ALONE:
+        share = batch.count * stage.code.tasks // (least * programs * multiprocessors(like.device))
+        size = (
+            least
+            if least == most
+            else least * torch.sym_min(torch.sym_max(share, 1), most // least)
+        )
+        for operand in stage.code.operands:
+            if writes.get(operand) is Write.STORE_IF_ALONE:
                 groups.clear_unowned(tensors[operand], batch.starts, size)
         run = _run_in_turn if problem.deterministic else _run
         run(problem, stage, tensors, batch, size)
@@ -72,7 +82,9 @@ def _arranged(
             fewest = torch.sym_min(fewest, height)
         indices.append(Index(tensor.contiguous(), fewest))
         count = count * torch.sym_min(fewest, 1)  # With no rows, there is none to clamp to.
-    faults, sizes = groups.counted(indices, problem.group) if indices else (None, None)
+    if not indices:
+        return _Batch(count, indices, None, None), None
+    faults, sizes = groups.counted(indices, problem.group)
     if problem.group is None:
         return _Batch(count, indices, None, None), faults
     order = groups.arranged(indices[problem.group], sizes, count, stable=problem.deterministic)
@@ -84,29 +96,53 @@ def _tiles(batch: _Batch, size: Any) -> Any:
 
 
 def _run(
-    problem: Problem, stage: Stage, tensors: list[Tensor], batch: _Batch, size: Any,
+    problem: Problem,
+    stage: Stage,
+    tensors: list[Tensor],
+    batch: _Batch,
+    size: Any,
     span: tuple[int, int, int] | None = None,
 ) -> None:
     """`span` has the first task, how many programs a tile gets, and how many tasks each takes."""
-    first, tasks, turns = span or (0, stage.tasks, 1)
+    first, tasks, turns = span or (0, stage.code.tasks, 1)
     launch(
-        stage.kernel, (_tiles(batch, size) * tasks,), *(tensors[n] for n in stage.operands),
-        batch.order, *(index.tensor for index in batch.indices), batch.starts,
-        *(index.rows for index in batch.indices), batch.count, size, first, tasks, turns,
-        writes=[f"x{n}" for n in stage.operands if n >= len(problem.polynomial.inputs)],
+        stage.code.kernel,
+        (_tiles(batch, size) * tasks,),
+        *(tensors[n] for n in stage.code.operands),
+        batch.order,
+        *(index.tensor for index in batch.indices),
+        batch.starts,
+        *(index.rows for index in batch.indices),
+        batch.count,
+        size,
+        first,
+        tasks,
+        turns,
+        writes=[f"x{n}" for n in stage.code.operands if n >= len(problem.polynomial.inputs)],
         **stage.options,
     )
 
 
-def _run_in_turn(problem: Problem, stage: Stage, tensors: list[Tensor], batch: _Batch, size: Any) -> None:
+def _run_in_turn(
+    problem: Problem, stage: Stage, tensors: list[Tensor], batch: _Batch, size: Any
+) -> None:
     """One part at a time. What others would add to as well gets rows apart, which torch sums."""
     apart, rows = list(tensors), problem.rows
-    summed = [n for n in stage.operands if n >= len(problem.polynomial.inputs) and rows[n] != OWN]
+    summed = [
+        n for n in stage.code.operands if n >= len(problem.polynomial.inputs) and rows[n] != OWN
+    ]
     for n in summed:
         height = _tiles(batch, size) if rows[n] in (SHARED, problem.group) else batch.count
         apart[n] = tensors[n].new_zeros(height, tensors[n].shape[1])
-    for first, tasks, is_parallel in stage.spans:
-        _run(problem, stage, apart, batch, size, (first, tasks, 1) if is_parallel else (first, 1, tasks))
+    for first, tasks, is_parallel in stage.code.spans:
+        _run(
+            problem,
+            stage,
+            apart,
+            batch,
+            size,
+            (first, tasks, 1) if is_parallel else (first, 1, tasks),
+        )
     for n in summed:
         if isinstance(row := rows[n], str):
             tensors[n] += apart[n].sum(0, keepdim=True)

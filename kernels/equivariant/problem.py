@@ -27,12 +27,20 @@ class Problem:
     deterministic: bool
     passes: int
     """Of `products.multiply`."""
-    gluon: bool
-    """Whether it may be written in Gluon, which Triton's interpreter cannot run."""
+    arch: int
+    """Of the GPU that it will run on, or 0 in the interpreter."""
 
     @property
     def dtype(self) -> str:
         return f"tl.float{8 * self.itemsize}"
+
+    @property
+    def gluon(self) -> bool:
+        return self.arch > 0
+
+    @property
+    def vector_atomics(self) -> bool:
+        return self.arch >= 90 and self.itemsize == 4
 
     def is_held(self, slot: Slot) -> bool:
         """Whether it is the same for all elements of a tile, and so stays in registers."""

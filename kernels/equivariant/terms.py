@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from opsreg.polynomials import Factor, Path, Polynomial
@@ -40,6 +40,10 @@ class Term(NamedTuple):
     @property
     def slots(self) -> tuple[Slot, ...]:
         return self.output, *self.factors
+
+
+def slots_of(terms: Iterable[Term]) -> set[Slot]:
+    return {slot for term in terms for slot in term.slots}
 
 
 @functools.lru_cache(256)

@@ -1,7 +1,7 @@
 """The source of a part that one warp computes in registers, as it walks a tile's elements.
 
-Each turn loads the next one's own rows and indices, which hides the latency of memory. On a GPU the
-source is Gluon, since Triton takes ten times as long to choose layouts as to build all the rest.
+On a GPU it is Gluon, since Triton takes ten times as long to choose layouts as to build all the
+rest. For the interpreter it is the same without layouts and prefetches.
 """
 
 import itertools
@@ -11,12 +11,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from opsreg.kernels.equivariant.horner import Horner
-from opsreg.kernels.equivariant.problem import Problem, Writes, both, indented
-from opsreg.kernels.equivariant.terms import Slot, Term
-from opsreg.kernels.launch import ceil_div
+from opsreg.kernels.equivariant.problem import Problem, Write, Writes, both, indented
+from opsreg.kernels.equivariant.terms import Slot, Term, slots_of
+from opsreg.kernels.launch import ceil_div, power_of_two
 
 LANES = 32
-PREFETCH, AHEAD = 2, 3
+_AHEAD = 3
+"""How many turns ahead rows are fetched into the cache. Registers would hold too few of them."""
+_PACKED = 16
+"""The most sums over channels that share their shuffles and their atomic."""
+MATRICES_AHEAD = False
+NARROW = True
 
 
 @dataclass(frozen=True)
@@ -59,12 +64,12 @@ class _Walk:
         self.part, self.problem, self.writes = part, part.problem, writes
         self.is_wide = part.elements > 1
         self.shape = (*[part.elements] * self.is_wide, *part.blocks)
-        slots = sorted({slot for term in part.terms for slot in term.slots})
+        slots = sorted(slots_of(part.terms))
         self.names = {slot: f"v{n}" for n, slot in enumerate(slots)}
         self.ragged = [n for n, extent in enumerate(part.extents) if extent % part.blocks[n]]
-        depth = math.prod(self.shape) // LANES
-        self.run = math.gcd(16 // self.problem.itemsize, depth, *part.extents[-1:])
-        """A thread's neighbours on the last axis, which are as many as one aligned load takes."""
+        self.depth = math.prod(self.shape) // LANES
+        self.run = math.gcd(self._longest_run(), self.depth, *part.extents[-1:])
+        """A thread's neighbours on the last axis."""
         self.scales: dict[Slot, float] = {}
         """Of the held outputs, which are applied after the loop."""
         self._numbers = itertools.count()
@@ -73,34 +78,42 @@ class _Walk:
         part, problem, names, step = self.part, self.problem, self.names, self.part.elements
         inputs = [slot for slot in names if not problem.is_output(slot)]
         varying = [slot for slot in inputs if not problem.is_held(slot)]
-        early = [x for x in varying if PREFETCH > 3 or (problem.row(x) == "element" and (x.axes or PREFETCH > 2) and PREFETCH > 1)]
-        lookups = problem.lookups(names)
+        lookups, prefetches = (
+            problem.lookups(names),
+            problem.gluon and (len(part.blocks) < 2 or MATRICES_AHEAD),
+        )
+        ahead = _AHEAD if prefetches else 1
+        elements = ["element", *(f"element{n + 1}" for n in range(ahead + 1))]
 
         yield from self._axes()
         yield from self._loads([slot for slot in inputs if problem.is_held(slot)])
         for slot in filter(problem.is_held, part.outputs):
             yield f"{names[slot]} = {self._zeros(self.shape)}"
-        ahead = max(AHEAD, 1)
-        elements = ["element", "next_element", *(f"later{n}" for n in range(2, ahead + 2))]
         for n, name in enumerate(elements[:-1]):
             yield f"{name} = element_at(order, start + lane + {n * step}, stop)"
         yield from (f"row{n} = row_at(index{n}, rows{n}, element)" for n in lookups)
-        yield from self._loads(early)
         yield f"for first in range(start, stop, {step}):"
-        carried = [*map(names.get, early), *(f"row{n}" for n in lookups)]
-        yield from indented([
-            *self._loads([slot for slot in varying if slot not in early]),
-            *(f"next_row{n} = row_at(index{n}, rows{n}, next_element)" for n in lookups),
-            *self._loads(early, "next_"),
-            *(self._prefetches(varying, elements[-2]) if problem.gluon and AHEAD else ()),
-            f"{elements[-1]} = element_at(order, first + lane + {(ahead + 1) * step}, stop)",
-            "real = first + lane < stop",
-            *self._arithmetic(),
-            *(f"{name} = next_{name}" for name in carried),
-            *(f"{name} = {later}" for name, later in itertools.pairwise(elements)),
-        ])
+        yield from indented(
+            [
+                *self._loads(varying),
+                *(f"next_row{n} = row_at(index{n}, rows{n}, element1)" for n in lookups),
+                *(self._prefetches(varying, elements[-2]) if prefetches else ()),
+                f"{elements[-1]} = element_at(order, first + lane + {(ahead + 1) * step}, stop)",
+                "real = first + lane < stop",
+                *self._arithmetic(),
+                *(f"row{n} = next_row{n}" for n in lookups),
+                *(f"{name} = {later}" for name, later in itertools.pairwise(elements)),
+            ]
+        )
         for slot, scale in self.scales.items():
             yield from self._written(slot, f"{scale!r} * {names[slot]}", {})
+
+    def _longest_run(self) -> int:
+        """That of one load. Atomics of single numbers fill their sectors only if it is 1."""
+        problem = self.problem
+        streamed = (x for x in self.part.outputs if x.axes and not problem.is_held(x))
+        adds = any(self.writes[slot.operand] is Write.ADD for slot in streamed)
+        return 1 if NARROW and adds and not problem.vector_atomics else 16 // problem.itemsize
 
     def _axes(self) -> Iterator[str]:
         part = self.part
@@ -133,6 +146,7 @@ class _Walk:
     def _arithmetic(self) -> Iterator[str]:
         problem, pointers = self.problem, dict[str, str]()
         horner, done = Horner(self.names.__getitem__, problem.is_held), 0
+        scalars: dict[int, dict[Slot, str]] = {}
         sums: dict[Slot, dict[tuple[Slot, ...], float]] = {}
         for term in self.part.terms:
             sums.setdefault(term.output, {})[term.factors] = term.coefficient
@@ -142,9 +156,38 @@ class _Walk:
             done, name = len(horner.lines), value.name or f"(task * 0 + 1).to({problem.dtype})"
             if problem.is_held(slot):
                 self.scales[slot] = value.scale
-                yield f"{self.names[slot]} += {f'tl.where(real, {name}, 0)' if self.is_wide else name}"
+                addend = f"tl.where(real, {name}, 0)" if self.is_wide else name
+                yield f"{self.names[slot]} += {addend}"
+            elif _PACKED > 1 and len(self.shape) == len(slot.strides) == 1 and not slot.axes:
+                scalars.setdefault(slot.operand, {})[slot] = str(value._replace(name=name))
             else:
                 yield from self._written(slot, str(value._replace(name=name)), pointers)
+        for own in scalars.values():
+            items = [*own.items()]
+            for first in range(0, len(items), _PACKED):
+                yield from self._written_together(dict(items[first : first + _PACKED]))
+
+    def _written_together(self, values: dict[Slot, str]) -> Iterator[str]:
+        """Sums over the one axis. After a transposition each lane adds up one of them."""
+        problem, number, count = self.problem, next(self._numbers), power_of_two(len(values))
+        names = [f"sum{number}_{n}" for n in range(len(values))]
+        for name, value in zip(names, values.values(), strict=True):
+            value = f"tl.where(in0, {value}, 0)" if self.ragged else value
+            by_lane = self.depth // self.run, LANES, self.run
+            yield f"{name} = tl.sum(tl.sum(tl.reshape({value}, {by_lane}), 2), 0)"
+        table = f"tl.reshape({_joined((names * 2)[:count])}, ({LANES}, {count}))"
+        total, which = f"tl.sum({table}, 0)", f"tl.arange(0, {count})"
+        if problem.gluon:
+            turned = f"gl.BlockedLayout([{count}, 1], [{LANES // count}, {count}], [1, 1], [1, 0])"
+            plain = f"gl.BlockedLayout([1], [{LANES}], [1], [0])"
+            total = f"gl.convert_layout(tl.sum(gl.convert_layout({table}, {turned}), 0), {plain})"
+            which = f"gl.arange(0, {count}, {plain})"
+        yield f"sum{number}, which{number} = {total}, {which}"
+        offset = " + ".join(f"(which{number} == {n}) * {x.offset}" for n, x in enumerate(values))
+        slot = next(iter(values))
+        row = f"{problem.row(slot)} * {problem.polynomial.sizes[slot.operand]}"
+        address, mask = f"x{slot.operand} + {row} + ({offset})", f"which{number} < {len(values)}"
+        yield from problem.written(self.writes[slot.operand], address, f"sum{number}", mask)
 
     def _written(self, slot: Slot, value: str, pointers: dict[str, str]) -> Iterator[str]:
         lacking = [axis for axis in range(len(self.part.blocks)) if axis not in slot.axes]
@@ -177,16 +220,20 @@ class _Walk:
             if masks := self._masks(slot):
                 address = f"tl.where({both(masks)}, {address}, x{slot.operand})"
             pack = self.run if len(self.part.blocks) - 1 in slot.axes else 1
-            asm, constraints = f"prefetch.global.L2 [${pack}];", ",".join(["=r"] * pack + ["l"] * pack)
+            asm, constraints = (
+                f"prefetch.global.L2 [${pack}];",
+                ",".join(["=r"] * pack + ["l"] * pack),
+            )
             yield from lines
-            yield f"tl.inline_asm_elementwise({asm!r}, {constraints!r}, [{address}], tl.int32, False, {pack})"
+            arguments = f"{asm!r}, {constraints!r}, [{address}], tl.int32, False, {pack}"
+            yield f"tl.inline_asm_elementwise({arguments})"
 
-    def _loads(self, slots: list[Slot], prefix: str = "") -> Iterator[str]:
+    def _loads(self, slots: list[Slot]) -> Iterator[str]:
         pointers: dict[str, str] = {}
         for slot in slots:
-            *lines, address = self._address(slot, prefix + self.problem.row(slot), pointers)
+            *lines, address = self._address(slot, self.problem.row(slot), pointers)
             yield from lines
-            yield f"{prefix}{self.names[slot]} = tl.load({address}, {both(self._masks(slot))})"
+            yield f"{self.names[slot]} = tl.load({address}, {both(self._masks(slot))})"
 
     def _address(self, slot: Slot, row: str, pointers: dict[str, str]) -> Iterator[str]:
         """Any line that it needs, and then the address."""
@@ -209,3 +256,8 @@ class _Walk:
 
     def _masks(self, slot: Slot) -> list[str]:
         return [f"in{axis}" for axis in slot.axes if axis in self.ragged]
+
+
+def _joined(names: list[str]) -> str:
+    """With a new last axis for each halving, which flatten to the names' order."""
+    return f"tl.join({_joined(names[::2])}, {_joined(names[1::2])})" if names[1:] else names[0]

@@ -220,4 +220,4 @@ def _merged(paths: Iterable[Path]) -> tuple[Path, ...]:
     for inputs, output, letters, values in paths:
         key = tuple(sorted(inputs)), output, letters
         sums[key] = tuple(map(operator.add, sums[key], values)) if key in sums else values
-    return tuple(Path(*key, values) for key, values in sums.items() if any(values))
+    return tuple(Path._make((*key, values)) for key, values in sums.items() if any(values))

@@ -20,7 +20,7 @@ from opsreg.ops.expect import FLOATS, Shapes
 
 
 class SphericalHarmonics(nn.Module):
-    """Of the degrees `ls`, for vectors [E, 3]. On a unit vector each component's mean square is 1."""
+    """Of the degrees `ls`, for vectors [E, 3], in e3nn's "component" normalisation."""
 
     def __init__(
         self, ls: Sequence[int], normalize: bool = True, *, math_dtype: Any = None

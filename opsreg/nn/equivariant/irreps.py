@@ -41,7 +41,7 @@ def layout_of(*choices: Any) -> str:
 
 
 def in_layouts(descriptor: Any, layouts: Mapping[int, str]) -> Polynomial:
-    """Of a descriptor with a segment for each block. The kernels then read either layout as it is."""
+    """Of a descriptor with a segment for each block. Kernels read either layout as it is."""
     turned = [operand for operand, layout in layouts.items() if layout == MUL_IR]
     return Polynomial.from_descriptor(descriptor).transposed(turned)
 

@@ -42,7 +42,7 @@ class SegmentedPolynomial(nn.Module):
         self.shared_inputs = tuple(shared_inputs)
         names = names or [f"inputs[{n}]" for n in range(self.num_inputs)]
         self.input_sizes = tuple(zip(names, polynomial.sizes[: self.num_inputs], strict=True))
-        named = {key: x for x in FLOATS for key in (x, dtype_name(x))}
+        named: dict[Any, torch.dtype] = {key: x for x in FLOATS for key in (x, dtype_name(x))}
         if math_dtype is not None and math_dtype not in named:
             raise ArgumentError(f"math_dtype is {math_dtype!r}, but must be like torch.float32")
         self.math_dtype = named.get(math_dtype)
@@ -68,8 +68,8 @@ class SegmentedPolynomial(nn.Module):
     ) -> list[Tensor]:
         """Each operand is [rows, size], and each index [elements].
 
-        Element e reads row `input_indices[i][e]` of input i, or else row e, or the only row. It adds
-        to the outputs likewise. `output_shapes` has an output's rows, or a tensor with as many.
+        Element e reads row `input_indices[i][e]` of input i, or else row e, or the only row. It
+        adds to the outputs likewise. `output_shapes` has an output's rows, or a tensor that tall.
         """
         settings = (
             self.text,

@@ -161,7 +161,7 @@ class ChannelWiseTensorProduct(_Weighted):
         indices_out: Tensor | None = None,
         size_out: int | None = None,
     ) -> Tensor:
-        """Row e couples `x1[indices_1[e]]` with `x2[indices_2[e]]`, and adds to `indices_out[e]`."""
+        """Row e couples `x1[indices_1[e]]` and `x2[indices_2[e]]` into `indices_out[e]`."""
         if indices_out is not None and size_out is None:
             raise ArgumentError("indices_out is given, so size_out must be too")
         gathers, scatters = _given({1: indices_1, 2: indices_2}), _given({0: indices_out})

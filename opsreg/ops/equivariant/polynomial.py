@@ -26,19 +26,20 @@ def segmented_polynomial(
 ) -> list[Tensor]:
     """Evaluates a polynomial, given as its text, for each of E elements. Operands are [rows, size].
 
-    `indexing`, such as `"e,0,s->1"`, says which row of each input an element reads, and to which row
-    of each output it adds. `e` is its own. `s` is the only one, which all
-    share. A number n stands for `indices[n]` [E]. `rows` has the height of each indexed output.
+    `indexing`, such as `"e,0,s->1"`, says which row of each input an element reads, and to which
+    row of each output it adds. `e` is its own, and `s` the only one, which all share.
+    A number n stands for `indices[n]` [E]. `rows` has the height of each indexed output.
     Arithmetic is in at least float32. An index out of range makes every result NaN.
     """
     call = _read(inputs, polynomial, indexing, indices, rows)
-    clamped, is_valid = [], inputs[0].new_ones((), dtype=torch.bool)
-    for row, height in zip(call.rows, call.heights, strict=True):
-        # The spare row is one that an operand with no rows has too.
-        index = None if isinstance(row, str) else indices[row]
-        is_inside = index is None or (index >= 0) & (index < height)
-        clamped.append(None if index is None else index.where(is_inside, height).long())
-        is_valid = is_valid if index is None else is_valid & is_inside.all()
+    # An index out of range goes to a spare row, which even an operand with no rows then has.
+    clamped: list[Tensor | None] = [None] * len(call.rows)
+    is_valid = inputs[0].new_ones((), dtype=torch.bool)
+    for n, (row, height) in enumerate(zip(call.rows, call.heights, strict=True)):
+        if isinstance(row, int):
+            is_inside = (indices[row] >= 0) & (indices[row] < height)
+            clamped[n] = indices[row].long().where(is_inside, height)
+            is_valid = is_valid & is_inside.all()
 
     def gathered(x: Tensor, row: Row, index: Tensor | None) -> Tensor:
         if index is None:
@@ -104,8 +105,8 @@ def _(inputs: Any, polynomial: str, indexing: str, indices: Any, rows: Any) -> l
         layout = f"{'elements' if row == OWN else f'rows{n}'} size{n}"
         shapes.expect(f"inputs[{n}]", x, layout, "inputs[0]" if n else FLOATS)
         if fails(x.shape[1] == size) or (row == SHARED and fails(x.shape[0] == 1)):
-            due = f"[{1 if row == SHARED else 'rows'}, {size}]"
-            raise ArgumentError(f"inputs[{n}] has shape {list(x.shape)}, but must be {due}")
+            shape = f"[{1 if row == SHARED else 'rows'}, {size}]"
+            raise ArgumentError(f"inputs[{n}] has shape {list(x.shape)}, but must be {shape}")
     heights = _read(inputs, polynomial, indexing, indices, rows).heights
     return [*map(inputs[0].new_empty, zip(heights[first:], parsed.sizes[first:], strict=True))]
 

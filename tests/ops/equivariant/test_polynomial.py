@@ -276,5 +276,7 @@ def test_a_sum_over_channels_is_added_once_though_a_thread_has_several():
     text = Polynomial((((4, 64),),), (((4,), (1,)),), (path,)).text
     with simulation.built_for("sm90") as binaries:
         segmented_polynomial([torch.ones(3, 256)], text, "e->e", [], [])
-    assert "BlockedLayout([1, 4], [2, 16]" in "".join(linecache.getlines(binaries[0].src.fn.fn.__code__.co_filename))
+    assert "BlockedLayout([1, 4], [2, 16]" in "".join(
+        linecache.getlines(binaries[0].src.fn.fn.__code__.co_filename)
+    )
     assert len(re.findall(r"(?:atom|red)\.global", binaries[0].asm["ptx"])) == 2
