@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opsreg import _torch, _triton, targets
-from opsreg._torch import compiling, dynamic, graphs, observers, subclasses
+from opsreg._torch import compiling, dynamic, graphs, observers, patches, subclasses
 from opsreg.launching.replay import Replay, facts
 from opsreg.lowering import autocast, distributed, freshness, observed, unchecked, validation
 from opsreg.lowering.accepted import AcceptedSizes
@@ -196,6 +196,8 @@ def routed(entry: Entry, arguments: Arguments) -> Any:
     mode: Mode = "export" if _torch.exporting() else "compile"
     validation.check_types(entry, arguments)
     device = validation.common_device(entry, arguments)
+    if device.type == "cpu":
+        patches.scatter_tiles_once()
     if entry.fake:
         _check_unrecorded(entry, arguments)
     call = describe(arguments, targets.of(device), mode)

@@ -27,6 +27,8 @@ from opsreg.registry.entry import ENTRIES, Entry
 
 _LIBRARIES = {"mpmath", "numpy", "opsreg", "optree", "sympy", "torch", "triton"}
 _LIBRARIES |= {"typing_extensions"} | sys.stdlib_module_names - {"__main__"}
+_PATCHES = "patches 1"
+"""Raise it when a patch to the compiler changes results, so that caches drop their older code."""
 _LITERALS = (str, bytes, numbers.Number, type(None), torch.dtype)
 
 Frames = dict[CodeType, dict[str, Any]]
@@ -44,7 +46,7 @@ def follow(entry: Entry, arguments: Arguments, run: Callable[[Arguments], Any]) 
     call = repr((entry.name, *facts, torch.is_grad_enabled(), pins.current()))
     if call in store:
         return
-    lines, frames = [call, entry.autocast, *entry.keep_dtype], Frames()
+    lines, frames = [_PATCHES, call, entry.autocast, *entry.keep_dtype], Frames()
     roots = [f for other in ENTRIES.values() for f in other.functions if _is_users(f)]
     store[call] = True
     try:

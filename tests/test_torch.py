@@ -319,3 +319,14 @@ def test_a_live_tensor_is_copied_before_a_launch_that_takes_its_size(name):
     with simulation.simulated("sm90"), backends.writing_triton(sources) as backend:
         assert torch.compile(lambda x: ones(x), backend=backend)(x).all()
     assert re.search(r"(?s)triton_poi\w+\.run\(arg1_1, buf0.*kernel_0\.run\(buf0,", sources[0])
+
+
+@torch._inductor.config.patch({"cpp.threads": 2})
+def test_transposed_rows_are_scattered_to_their_own_places(name):
+    @opsreg.op(name)
+    def scatter(columns: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        rows = ids.where((ids >= 0) & (ids < 4), 4)
+        return columns.new_zeros(5, 3).index_add(0, rows, (columns @ torch.eye(len(ids))).T)
+
+    given = torch.randn(3, 40), torch.randint(4, (40, 2))[:, 0]
+    torch.testing.assert_close(torch.compile(scatter, dynamic=True)(*given), scatter(*given))

@@ -20,7 +20,8 @@ NAMES = "opsreg::requiring_grad", "opsreg::grad"
 _library = torch.library.Library("opsreg", "FRAGMENT")
 _library.define("requiring_grad(Tensor(a) x) -> Tensor(a)")
 _library.define(
-    "grad(Tensor[] outputs, Tensor[] inputs, Tensor[] grad_outputs, bool create_graph) -> Tensor[]"
+    "grad(Tensor[] outputs, Tensor[] inputs, Tensor[] grad_outputs, bool create_graph, "
+    "bool allow_unused) -> Tensor[]"
 )
 _SETTERS = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
@@ -29,9 +30,15 @@ def _requiring_grad(x: Tensor) -> Tensor:
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
-def _grad(outputs: Any, inputs: Any, grad_outputs: Any, create_graph: bool) -> list[Tensor]:
+def _grad(
+    outputs: Any, inputs: Any, grad_outputs: Any, create_graph: bool, allow_unused: bool
+) -> list[Tensor]:
     if all(x.requires_grad for x in (*outputs, *inputs)):
-        options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
+        options = {
+            "retain_graph": True,
+            "create_graph": create_graph,
+            "materialize_grads": allow_unused,
+        }
         # A GPU's own thread would lack this one's pins and settings.
         with torch.autograd.set_multithreading_enabled(False):
             return [*torch.autograd.grad(outputs, inputs, grad_outputs, **options)]
@@ -50,23 +57,23 @@ _library.impl("grad", _grad, "CompositeImplicitAutograd")
 @contextmanager
 def as_nodes(model: nn.Module) -> Iterator[None]:
     """Export `model` in the block. Export's own calls, around the model's, are left alone."""
-    modes: list[_AsNodes] = []
-    with (
-        model.register_forward_pre_hook(lambda *_: modes.append(_AsNodes().__enter__())),
-        model.register_forward_hook(
-            lambda *_: modes.pop().__exit__(None, None, None), always_call=True
-        ),
-    ):
+    mode = _AsNodes()
+    starting = model.register_forward_pre_hook(lambda *_: setattr(mode, "in_model", True))
+    ending = model.register_forward_hook(lambda *_: setattr(mode, "in_model", False))
+    with starting, ending, mode:
         yield
 
 
 class _AsNodes(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
+        self.in_model = False
         self._replaced: dict[int, tuple[Tensor, Tensor]] = {}
         """Tensors that came to require a gradient, each with what stands for it since."""
 
     def __torch_function__(self, f: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not self.in_model:
+            return f(*args, **kwargs)
         if (
             f in _SETTERS
             and [*args, *kwargs.values(), True][1]
@@ -89,4 +96,8 @@ def _as_node(outputs: Any, inputs: Any, grad_outputs: Any, **options: Any) -> tu
         [grad_outputs] if torch.is_tensor(grad_outputs) else grad_outputs or [None] * len(outputs)
     )
     seeds = [torch.ones_like(x) if g is None else g for x, g in zip(outputs, given, strict=True)]
-    return tuple(torch.ops.opsreg.grad(outputs, inputs, seeds, options["create_graph"]))
+    return tuple(
+        torch.ops.opsreg.grad(
+            outputs, inputs, seeds, options["create_graph"], bool(options["allow_unused"])
+        )
+    )

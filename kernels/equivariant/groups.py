@@ -12,7 +12,7 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, program_range
 from opsreg.kernels.jagged import offsets
-from opsreg.kernels.launch import ceil_div
+from opsreg.kernels.launch import ceil_div, power_of_two
 from opsreg.launching import grouped, launch
 
 _PROGRAMS, _BLOCK = 256, 512
@@ -57,22 +57,20 @@ def tile_of(tile, size, count, order, starts, index, groups):
     return group, start, tl.minimum(tl.minimum(start + size, end), count), is_alone
 
 
-@grouped
-@triton.jit(do_not_specialize=["indices", "count"])
-def _count_kernel(indices, count, faults, sizes, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+# An index is often a row of `edge_index`, whose alignment changes with the count of edges.
+@triton.jit(do_not_specialize=["index", "rows", "count", "number"])
+def _count_kernel(index, rows, count, number, faults, sizes, BLOCK: tl.constexpr):
     is_bad = tl.zeros((BLOCK,), tl.int1)
     for first in range(tl.program_id(0).to(tl.int64) * BLOCK, count, tl.num_programs(0) * BLOCK):
         element = block_range(first, BLOCK)
-        for n in tl.static_range(len(indices)):
-            index, rows = indices[n]
-            row, real = tl.load(index + element, element < count), element < count
-            is_bad |= real & ((row < 0) | (row >= rows))
-            if n == GROUP:
-                tl.atomic_add(sizes + clamp(row, 0, rows - 1), 1, real & (rows > 0), "relaxed")
-    tl.store(faults + tl.program_id(0), tl.max(is_bad.to(tl.int32)))
+        row, real = tl.load(index + element, element < count), element < count
+        is_bad |= real & ((row < 0) | (row >= rows))
+        if sizes is not None:
+            tl.atomic_add(sizes + clamp(row, 0, rows - 1), 1, real & (rows > 0), "relaxed")
+    tl.store(faults + number * tl.num_programs(0) + tl.program_id(0), tl.max(is_bad.to(tl.int32)))
 
 
-@triton.jit(do_not_specialize=["groups", "count"])
+@triton.jit(do_not_specialize=["index", "groups", "count"])
 def _place_kernel(index, groups, count, sizes, starts, order, BLOCK: tl.constexpr):
     element = program_range(0, BLOCK)
     real = element < count
@@ -95,12 +93,12 @@ def _clear_kernel(out, starts, groups, size, WIDTH: tl.constexpr, BLOCK: tl.cons
 
 @grouped
 @triton.jit(do_not_specialize=["outputs"])
-def _spoil_kernel(outputs, faults, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr):
-    if tl.max(tl.load(faults + tl.arange(0, PROGRAMS))) > 0:
+def _spoil_kernel(outputs, faults, FLAGS: tl.constexpr, ROOM: tl.constexpr, BLOCK: tl.constexpr):
+    if tl.max(tl.load(faults + tl.arange(0, ROOM), tl.arange(0, ROOM) < FLAGS, other=0)) > 0:
         nan = tl.full((BLOCK,), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
         own = tl.program_id(0).to(tl.int64) * BLOCK
         for n in tl.static_range(len(outputs)):
-            for first in range(own, outputs[n][1], PROGRAMS * BLOCK):
+            for first in range(own, outputs[n][1], tl.num_programs(0) * BLOCK):
                 at = block_range(first, BLOCK)
                 tl.store(outputs[n][0] + at, nan, at < outputs[n][1])
 
@@ -112,13 +110,14 @@ def _programs(x: Tensor) -> int:
 def counted(indices: Sequence[Index], group: int | None) -> tuple[Tensor, Any]:
     """Flags of indices out of range, and the sizes of the groups of `indices[group]`."""
     first = indices[0].tensor
-    faults = first.new_empty(_programs(first), dtype=torch.int32)
+    faults = first.new_empty(len(indices), _programs(first), dtype=torch.int32)
     sizes = None if group is None else faults.new_zeros(indices[group].rows)
-    launch(
-        _count_kernel, (_programs(first),), tuple(map(tuple, indices)), first.shape[0],
-        faults, sizes, GROUP=-1 if group is None else group, BLOCK=_BLOCK,
-        writes=["faults"] if sizes is None else ["faults", "sizes"],
-    )
+    for number, index in enumerate(indices):
+        launch(
+            _count_kernel, (_programs(first),), *index, first.shape[0], number, faults,
+            sizes if number == group else None, BLOCK=_BLOCK,
+            writes=["faults", "sizes"] if number == group else ["faults"],
+        )
     return faults, sizes
 
 
@@ -150,5 +149,5 @@ def clear_unowned(out: Tensor, starts: Tensor, size: Any) -> None:
 def spoil(outputs: Sequence[Tensor], faults: Tensor) -> None:
     launch(
         _spoil_kernel, (_programs(faults),), tuple((x, x.numel()) for x in outputs), faults,
-        PROGRAMS=_programs(faults), BLOCK=_BLOCK,
+        FLAGS=int(faults.numel()), ROOM=power_of_two(faults.numel()), BLOCK=_BLOCK,
     )

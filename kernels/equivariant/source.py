@@ -74,7 +74,8 @@ def generate(
         *indented(calls),
     ]
     parameters = ", ".join([*tensors, "starts", *rows, *_SIZES])
-    lines += [f"{jit}(do_not_specialize={[*rows, *_SIZES]})", f"def {name}({parameters}):"]
+    varying = [*(f"index{n}" for n in indices), *rows, *_SIZES]
+    lines += [f"{jit}(do_not_specialize={varying})", f"def {name}({parameters}):"]
     kernel = kernel_from_source("\n".join([*lines, *indented(main), ""]), name, **_SCOPE)
     return Generated(kernel, tuple(operands), tuple(spans))
 

@@ -1,6 +1,6 @@
 """Every change that opsreg makes to torch's and Triton's code. Each has a test of its own.
 
-A context manager changes only the calling thread, until its block ends. The four plain functions
+A context manager changes only the calling thread, until its block ends. The plain functions
 at the end last, as torch runs that code outside any call of ours, and each says how far it reaches.
 The conformance suite's simulation of a GPU is apart, in `opsreg.testing`.
 """
@@ -345,6 +345,30 @@ def copy_before_launches(kind: type) -> None:
         original(graph)
 
     post_grad.decompose_triton_kernel_wrapper_functional = decompose
+
+
+@functools.cache
+def scatter_tiles_once() -> None:
+    """Mends Inductor's C++ for a scatter of transposed rows on several threads, in any graph.
+
+    Torch 2.11 adds a tile's row to the address twice, so `index_add` and the gradient of a gather
+    go to wrong places. Later versions that have mended it are left alone.
+    """
+    from torch._inductor import config
+    from torch._inductor.codegen.cpp import CppTile2DKernel, CppVecKernel
+
+    original = CppTile2DKernel.store
+
+    def store(kernel: Any, name: str, index: Any, value: Any, mode: Any = None) -> Any:
+        is_parallel = mode == "atomic_add" and (
+            config.cpp.dynamic_threads or kernel.num_threads > 1
+        )
+        if is_parallel and not kernel.need_vec_transpose(kernel.rename_indexing(index)):
+            return CppVecKernel.store(kernel, name, index, value, mode)
+        return original(kernel, name, index, value, mode)
+
+    if not hasattr(CppTile2DKernel, "_use_parallel_atomic_add"):
+        CppTile2DKernel.store = store  # type: ignore[method-assign,assignment]
 
 
 @functools.cache

@@ -51,13 +51,14 @@ def test_the_stored_nodes():
         str(op.default._schema) for op in (torch.ops.opsreg.requiring_grad, torch.ops.opsreg.grad)
     ] == [
         "opsreg::requiring_grad(Tensor(a) x) -> Tensor(a)",
-        "opsreg::grad(Tensor[] outputs, Tensor[] inputs, Tensor[] grad_outputs, bool create_graph) -> Tensor[]",
+        "opsreg::grad(Tensor[] outputs, Tensor[] inputs, Tensor[] grad_outputs, bool create_graph, bool allow_unused) -> Tensor[]",
     ]
 
 
-def test_tracing_leaves_the_model_as_it_was():
-    with for_inference(model := Forces()):
-        trace(model, request(4, 7), SHAPES)
+def test_a_failed_trace_leaves_no_hook_and_no_mode():
+    with for_inference(model := Forces()), pytest.raises(opsreg.ArgumentError):
+        trace(model, (torch.ones(4, 2), request(4, 7)[1]), SHAPES)
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
     assert not model._forward_hooks | model._forward_pre_hooks
 
 

@@ -221,7 +221,7 @@ def test_new_sizes_build_nothing():
     _, text, indexing, _, _ = sample(0)
     make, built = Maker(), []
     for edges, atoms in (13, 7), (1, 1), (16, 32), (5000, 3):
-        indices = [make.randint(0, atoms, (edges,)) for _ in range(2)]
+        indices = [*make.randint(0, atoms, (2, edges))]
         with simulation.built_for("sm90") as binaries:
             inputs = [make(edges, 18), make(atoms, 18), make(edges, 3)]
             segmented_polynomial(inputs, text, indexing, indices, [atoms])
