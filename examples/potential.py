@@ -119,12 +119,13 @@ def train(model: Potential, steps: int, device: str) -> None:
     optimizer, truth = torch.optim.Adam(model.parameters()), Formula().eval()
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
     for step in range(steps):
-        positions, elements = cluster(3 + step % 2, 0.1 + 0.1 * (step % 3), device)
+        positions, elements = cluster(3 + step % 2, 0.05 + 0.05 * (step % 3), device)
         batch = positions, elements, *edges(positions)
         (energies, forces), (true_energies, true_forces) = model(*batch), truth(*batch)
         loss = F.mse_loss(forces, true_forces) + F.mse_loss(energies.mean(), true_energies.mean())
         optimizer.zero_grad()
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         if step % 100 == 0 or step == steps - 1:

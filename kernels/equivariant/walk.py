@@ -20,8 +20,6 @@ _AHEAD = 3
 """How many turns ahead rows are fetched into the cache. Registers would hold too few of them."""
 _PACKED = 16
 """The most sums over channels that share their shuffles and their atomic."""
-MATRICES_AHEAD = False
-NARROW = True
 
 
 @dataclass(frozen=True)
@@ -78,10 +76,9 @@ class _Walk:
         part, problem, names, step = self.part, self.problem, self.names, self.part.elements
         inputs = [slot for slot in names if not problem.is_output(slot)]
         varying = [slot for slot in inputs if not problem.is_held(slot)]
-        lookups, prefetches = (
-            problem.lookups(names),
-            problem.gluon and (len(part.blocks) < 2 or MATRICES_AHEAD),
-        )
+        lookups = problem.lookups(names)
+        # Lanes past the end have no address to prefetch, and one that all share is a bottleneck.
+        prefetches = problem.gluon and len(part.blocks) < 2 and not self.ragged
         ahead = _AHEAD if prefetches else 1
         elements = ["element", *(f"element{n + 1}" for n in range(ahead + 1))]
 
@@ -113,7 +110,7 @@ class _Walk:
         problem = self.problem
         streamed = (x for x in self.part.outputs if x.axes and not problem.is_held(x))
         adds = any(self.writes[slot.operand] is Write.ADD for slot in streamed)
-        return 1 if NARROW and adds and not problem.vector_atomics else 16 // problem.itemsize
+        return 1 if adds and not problem.vector_atomics else 16 // problem.itemsize
 
     def _axes(self) -> Iterator[str]:
         part = self.part
@@ -158,7 +155,7 @@ class _Walk:
                 self.scales[slot] = value.scale
                 addend = f"tl.where(real, {name}, 0)" if self.is_wide else name
                 yield f"{self.names[slot]} += {addend}"
-            elif _PACKED > 1 and len(self.shape) == len(slot.strides) == 1 and not slot.axes:
+            elif len(self.shape) == len(slot.strides) == 1 and not slot.axes:
                 scalars.setdefault(slot.operand, {})[slot] = str(value._replace(name=name))
             else:
                 yield from self._written(slot, str(value._replace(name=name)), pointers)
@@ -217,8 +214,6 @@ class _Walk:
             sectors[slot.operand, slot.offset * self.problem.itemsize // 32] = slot
         for slot in sectors.values():
             *lines, address = self._address(slot, row, pointers)
-            if masks := self._masks(slot):
-                address = f"tl.where({both(masks)}, {address}, x{slot.operand})"
             pack = self.run if len(self.part.blocks) - 1 in slot.axes else 1
             asm, constraints = (
                 f"prefetch.global.L2 [${pack}];",
