@@ -1,5 +1,6 @@
 """Mends how Triton's interpreter computes."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,6 +26,7 @@ def mended() -> Iterator[None]:
     with (
         patch.object(builder, "options", options),
         patch.object(builder, "create_dot", _rounding_once(builder.create_dot)),
+        patch.object(builder, "create_atomic_rmw", _packing(builder.create_atomic_rmw)),
         patch.object(interpreter, "_patch_lang_tensor", _indexing(interpreter._patch_lang_tensor)),
     ):
         yield
@@ -41,6 +43,16 @@ def _rounding_once(dot: Any) -> Any:
         return handle(wide.data.astype(numpy.float32), tl.float32)
 
     return rounded
+
+
+def _packing(atomic: Any) -> Any:
+    """It reads its values as if they were contiguous, which a broadcast's are not."""
+
+    @functools.wraps(atomic)
+    def packed(operation: Any, pointers: Any, values: Any, *options: Any) -> Any:
+        return atomic(operation, pointers, type(values)(values.data.copy(), values.dtype), *options)
+
+    return packed
 
 
 def _indexing(patch_tensor: Any) -> Any:
