@@ -65,9 +65,8 @@ def divide(problem: Problem, terms: Iterable[Term]) -> "tuple[list[Applied], lis
         place = *term.output[:2], product.extents[product.column]
         own = outer if product.matrix == term.output else outputs.setdefault(place, {})
         own.setdefault(product, []).append(term)
-    return [Applied(problem, x) for x in outputs.values()], [
-        Outer(problem, *x) for x in outer.items()
-    ]
+    applied = [Applied(problem, products) for products in outputs.values()]
+    return applied, [Outer(problem, product, own) for product, own in outer.items()]
 
 
 def _block(problem: Problem, extent: int, most: int) -> int:
@@ -169,10 +168,8 @@ class Outer:
         problem, product, offsets = self.problem, self.product, list[int]()
         rows, columns = self.blocks[product.row], self.blocks[product.column]
         down, across = self.counts[product.row], self.counts[product.column]
-        tiles, depth = (
-            _Tiles(problem, product, self.blocks, offsets),
-            _block(problem, _DEPTH, _DEPTH),
-        )
+        tiles = _Tiles(problem, product, self.blocks, offsets)
+        depth = _block(problem, _DEPTH, _DEPTH)
         steps, left = tiles.left(self.terms)
         right = " * ".join(map(tiles.load, product.right))
         steps += [_multiplied(problem, f"tl.trans({left.name})", right)]

@@ -124,16 +124,9 @@ def _(inputs: Any, polynomial: str, indexing: Any, indices: Any, rows: Any) -> I
 def _derivative(polynomial: str, indexing: str, wanted: tuple[int, ...]) -> Any:
     """Its text and indexing, the operands that it reads, and the inputs that it scatters to."""
     parsed, own = _parsed(polynomial, indexing)
-    derivative, scattered = (
-        parsed.derivative(wanted),
-        [n for n in wanted if isinstance(own[n], int)],
-    )
-    return (
-        derivative.text,
-        Indexing.spelt(own, [own[n] for n in wanted]),
-        derivative.read,
-        scattered,
-    )
+    derivative, spelt = parsed.derivative(wanted), Indexing.spelt(own, [own[n] for n in wanted])
+    scattered = [n for n in wanted if isinstance(own[n], int)]
+    return derivative.text, spelt, derivative.read, scattered
 
 
 def _backward(
@@ -153,11 +146,10 @@ def _backward(
     return {f"inputs[{n}]": x for n, x in zip(wanted, found, strict=True)}
 
 
-def _launch(with_products: bool, *arguments: Any) -> list[Tensor]:
-    (inputs, _, _, indices, _), (parsed, own, count, heights) = arguments, _read(*arguments)
-    return launcher.evaluate(
-        parsed, own, inputs, indices, count, heights[len(inputs) :], with_products=with_products
-    )
+def _launch(with_products: bool, inputs: Any, indices: Any, call: _Read) -> list[Tensor]:
+    heights = call.heights[len(inputs) :]
+    given = call.polynomial, call.rows, inputs, indices, call.count, heights
+    return launcher.evaluate(*given, with_products=with_products)
 
 
 def _has_products(call: Call) -> bool:
@@ -178,12 +170,12 @@ _OPTIONS: dict[str, Any] = {"backward": _backward, "made_of_ops": True, "replay"
 
 @segmented_polynomial.kernel("triton", requires=_NEEDS, **_OPTIONS)
 def _(inputs: Any, polynomial: str, indexing: Any, indices: Any, rows: Any) -> list[Tensor]:
-    return _launch(False, inputs, polynomial, indexing, indices, rows)
+    return _launch(False, inputs, indices, _read(inputs, polynomial, indexing, indices, rows))
 
 
 @segmented_polynomial.kernel("triton_blocks", requires=[*_NEEDS, _PAYS], **_OPTIONS)
 def _(inputs: Any, polynomial: str, indexing: Any, indices: Any, rows: Any) -> list[Tensor]:
-    return _launch(True, inputs, polynomial, indexing, indices, rows)
+    return _launch(True, inputs, indices, _read(inputs, polynomial, indexing, indices, rows))
 
 
 segmented_polynomial.samples(examples.samples)
