@@ -77,8 +77,7 @@ class _Walk:
         inputs = [slot for slot in names if not problem.is_output(slot)]
         varying = [slot for slot in inputs if not problem.is_held(slot)]
         lookups = problem.lookups(names)
-        # Lanes past the end have no address to prefetch, and one that all share is a bottleneck.
-        prefetches = problem.gluon and len(part.blocks) < 2 and not self.ragged
+        prefetches = problem.gluon and len(part.blocks) < 2
         ahead = _AHEAD if prefetches else 1
         elements = ["element", *(f"element{n + 1}" for n in range(ahead + 1))]
 
@@ -213,7 +212,7 @@ class _Walk:
         for slot in (slot for slot in slots if self.problem.row(slot) == "element"):
             sectors[slot.operand, slot.offset * self.problem.itemsize // 32] = slot
         for slot in sectors.values():
-            *lines, address = self._address(slot, row, pointers)
+            *lines, address = self._address(slot, row, pointers, wrapped=True)
             pack = self.run if len(self.part.blocks) - 1 in slot.axes else 1
             asm, constraints = (
                 f"prefetch.global.L2 [${pack}];",
@@ -230,10 +229,18 @@ class _Walk:
             yield from lines
             yield f"{self.names[slot]} = tl.load({address}, {both(self._masks(slot))})"
 
-    def _address(self, slot: Slot, row: str, pointers: dict[str, str]) -> Iterator[str]:
-        """Any line that it needs, and then the address."""
+    def _address(
+        self, slot: Slot, row: str, pointers: dict[str, str], wrapped: bool = False
+    ) -> Iterator[str]:
+        """Any line that it needs, and then the address.
+
+        A prefetch takes no mask, so its lanes past the end are `wrapped` to the segment's start.
+        One spare address for all of them would be a bottleneck.
+        """
         start = f"x{slot.operand} + {row} * {self.problem.polynomial.sizes[slot.operand]}"
-        start += "".join(f" + a{axis} * {slot.strides[axis]}" for axis in slot.axes)
+        for axis in slot.axes:
+            wrap = f" % {self.part.extents[axis]}" * (wrapped and axis in self.ragged)
+            start += f" + a{axis}{wrap} * {slot.strides[axis]}"
         if start not in pointers:
             pointers[start] = f"p{next(self._numbers)}"
             yield f"{pointers[start]} = {start}"
