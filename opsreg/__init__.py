@@ -14,6 +14,7 @@ from opsreg.declare import Op, op, pin, rewriting, tunable
 from opsreg.errors import (
     ArgumentError,
     DeclarationError,
+    DeltaError,
     OpsregError,
     PackageError,
     RouteError,
@@ -41,6 +42,7 @@ __all__ = [
     "ArgumentError",
     "Bound",
     "DeclarationError",
+    "DeltaError",
     "Op",
     "OpsregError",
     "PackageError",

@@ -21,5 +21,9 @@ class PackageError(OpsregError, RuntimeError):
     """A model cannot be exported or packaged, or a package cannot be loaded."""
 
 
+class DeltaError(PackageError):
+    """A delta cannot be written, or does not follow from what a package holds."""
+
+
 class TuningError(OpsregError, RuntimeError):
     """A tuning table cannot be read or written, or a search cannot be made."""

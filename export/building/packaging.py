@@ -17,12 +17,14 @@ from torch.export import ExportedProgram
 from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import OpsregError, PackageError
-from opsreg.export.building import sources
+from opsreg.export.building import freezing, sources
 from opsreg.export.building.describe import describe, symbols_of
 from opsreg.export.building.lowered import Lowered
 from opsreg.export.building.tracing import LARGEST_SIZE, examples, for_inference, trace
 from opsreg.export.building.verify import Verifier
 from opsreg.export.manifest import Manifest, Route, archive
+from opsreg.export.runtime.table import Room
+from opsreg.export.runtime.updates import Updates
 from opsreg.lowering import dispatch, rewriting
 from opsreg.registry.call import Arguments
 from opsreg.registry.entry import Entry
@@ -39,6 +41,7 @@ def package(
     rewrite: bool = False,
     roles: Mapping[str, str] | None = None,
     verify: bool = True,
+    embed_tables: bool | None = None,
 ) -> Path:
     """Compiles `model` for inference on the device of `args`, and writes it to `path`.
 
@@ -50,10 +53,14 @@ def package(
         roles: overrides what is inferred of integer inputs, by name: "offsets of x",
             "lengths of x", "ids below 1000" or "unchecked".
         verify: whether to compare the package with the model at the ends of its ranges.
+        embed_tables: whether the compiled code holds the dynamic tables' rows, as stock PyTorch
+            needs. Our loaders then have them twice. By default it does, unless a table is tiered.
     """
     path = Path(path)
     with archive.replacing(path) as built, for_inference(model):
-        program = trace(model, args, dynamic_shapes)
+        tables = freezing.snapshots(model, embed_tables)
+        with freezing.frozen(model, tables) as resizable:
+            program = trace(model, args, dynamic_shapes)
         _torch.cap_sizes(program, LARGEST_SIZE)
         manifest, state = describe(program, roles or {}), _written_state(program)
         lowered = Lowered(symbols_of(program), keeps_state=bool(state))
@@ -61,18 +68,35 @@ def package(
             rewriting.rewrite(program.graph, "export")
             program.graph_module.recompile()
         with _restoring(state):
-            routes = _compile(program, built, lowered)
+            routes = _compile(program, built, lowered, resizable)
+        manifest, budget = _with_tables(manifest, built, tables), _budget_of(tables)
+        del tables, resizable, program  # Verifying loads the tables again.
         _refuse_python_fallbacks(built)
         capturable = _is_capturable(manifest, lowered)
         manifest = replace(manifest, routes=routes, capturable=capturable, epsilon=lowered.epsilon)
         manifest = _without_zero_divisors(manifest, lowered)
         if verify:
-            manifest = _verified(manifest, lowered, model, examples(args), built, state)
+            manifest = _verified(manifest, lowered, model, examples(args), built, state, budget)
         archive.seal(built, manifest.as_json())
     return path
 
 
-def _compile(program: ExportedProgram, path: Path, lowered: Lowered) -> tuple[Route, ...]:
+def _with_tables(manifest: Manifest, path: Path, snapshots: list[freezing.Snapshot]) -> Manifest:
+    tables = tuple(freezing.stored(path, number, x) for number, x in enumerate(snapshots))
+    prefixes = tuple(prefix for table in tables for prefix in table.prefixes)
+    weights = tuple(w for w in manifest.weights if not w.name.startswith(prefixes))
+    return replace(manifest, tables=tables, weights=weights)
+
+
+def _budget_of(tables: list[freezing.Snapshot]) -> float | None:
+    """Tables that are tiered in training would not fit whole in the package that is verified."""
+    budgets = [table.gpu_budget for table in tables if table.gpu_budget is not None]
+    return sum(budgets) if budgets else None
+
+
+def _compile(
+    program: ExportedProgram, path: Path, lowered: Lowered, resizable: list[Tensor]
+) -> tuple[Route, ...]:
     routes: set[Route] = set()
 
     def watch(entry: Entry, arguments: Arguments) -> Any:
@@ -84,6 +108,7 @@ def _compile(program: ExportedProgram, path: Path, lowered: Lowered) -> tuple[Ro
 
     def inspect(graph: torch.fx.Graph) -> None:
         lowered.read(graph)
+        packages.index_as_they_are(graph, resizable)
         if lowered.blockers:
             raise _refusal(lowered.blockers)
 
@@ -137,11 +162,18 @@ def _verified(
     args: tuple[Any, ...],
     path: Path,
     state: list[Tensor],
+    gpu_budget: float | None,
 ) -> Manifest:
     leaves, structure = _torch.pytree.tree_flatten(args)
     example = graphs.tensors_in(leaves)
     gpus = sorted({x.device.index for x in (*example, *model.parameters()) if x.is_cuda})
-    loaded = packages.loader(path, gpus[0] if gpus else -1)
+    device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
+
+    def load() -> tuple[Any, Updates]:
+        loader = packages.loader(path, gpus[0] if gpus else -1)
+        return loader, Updates(manifest, loader, path, Room(device, gpu_budget=gpu_budget))
+
+    first = load()
 
     def eager(tensors: list[Tensor]) -> list[Any]:
         given = iter(tensors)
@@ -153,7 +185,8 @@ def _verified(
             ]
 
     def built(tensors: list[Tensor]) -> list[Any]:
-        return (packages.loader(path, gpus[0] if gpus else -1) if state else loaded).run(tensors)
+        loader, _tables = load() if state else first
+        return loader.run(tensors)
 
     with torch.random.fork_rng(gpus):
         return Verifier(manifest, lowered, example, eager, built).verified()

@@ -13,7 +13,8 @@ from opsreg.export.manifest.conditions import Condition
 from opsreg.export.manifest.rules import Part, Rule
 from opsreg.export.manifest.sizes import Size
 
-FORMAT = 2
+FORMAT, OLDEST_FORMAT = 3, 2
+"""In format 2 a dynamic table is among the weights, at a fixed size."""
 
 Shape = tuple[Size | None, ...]
 """None for a size that is not linear in the symbols."""
@@ -59,6 +60,27 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Table:
+    """The store of a `DynamicEmbedding`, or of a collection's tables of one width."""
+
+    prefixes: tuple[str, ...]
+    """Of its keys in the model's `state_dict`, wherever the model holds it."""
+    names: tuple[int, ...]
+    """A CRC-32 of each table's name."""
+    seed: int
+    version: int
+    digest: int
+    dtype: str
+    dim: int
+    size: int
+    ids: tuple[str, int]
+    """The archive's entry and the offset in it of int64 [2, size]: the ids, and their tables."""
+    rows: tuple[str, int]
+    is_embedded: bool
+    """Whether the compiled code has it too, so that stock PyTorch needs nothing else."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     torch_version: str
@@ -72,6 +94,7 @@ class Manifest:
     rules: tuple[Rule, ...] = ()
     routes: tuple[Route, ...] = ()
     weights: tuple[Weight, ...] = ()
+    tables: tuple[Table, ...] = ()
     capturable: bool = False
     """Whether the inputs' sizes decide every launch, so that a CUDA graph can replay them."""
     paddable: tuple[str, ...] = ()
@@ -99,7 +122,7 @@ def read(path: str | os.PathLike[str]) -> Manifest:
     text = archive.manifest_text(Path(path))
     try:
         fields = json.loads(text)
-        if type(version := fields["format"]) is not int or version < FORMAT:
+        if type(version := fields["format"]) is not int or version < OLDEST_FORMAT:
             raise ValueError(f"its format is {version!r}")
         if version > FORMAT:
             raise PackageError(
@@ -120,6 +143,7 @@ def _manifest(**fields: Any) -> Manifest:
         "rules": _rule,
         "routes": Route,
         "weights": _weight,
+        "tables": _table,
         "verified": dict,
     }
     for key, reader in readers.items():
@@ -146,3 +170,9 @@ def _rule(terms: list[Any], limit: dict[str, Any], **rest: Any) -> Rule:
 
 def _weight(shape: list[int], strides: list[int], **rest: Any) -> Weight:
     return Weight(shape=tuple(shape), strides=tuple(strides), **rest)
+
+
+def _table(**fields: Any) -> Table:
+    return Table(
+        **fields | {key: tuple(fields[key]) for key in ("prefixes", "names", "ids", "rows")}
+    )

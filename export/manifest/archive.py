@@ -6,6 +6,7 @@ for the checksum's own digits.
 """
 
 import json
+import mmap
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from typing import Any
 from opsreg.errors import ArgumentError, PackageError
 
 _ENTRY = "extra/opsreg.json"
-_LARGEST_MANIFEST = 2**24
+_LARGEST_MANIFEST, _BLOCK = 2**24, 2**22
 _BLANK = "crc32:00000000"
 
 
@@ -68,7 +69,7 @@ def _checksum(archive: zipfile.ZipFile, blank_manifest: bytes) -> str:
         if _name(entry) != _ENTRY and not entry.is_dir():
             crc = zlib.crc32(f"{_name(entry)}\0{entry.file_size}\0".encode(), crc)
             with archive.open(entry) as content:
-                while block := content.read(1 << 22):
+                while block := content.read(_BLOCK):
                     crc = zlib.crc32(block, crc)
     return f"crc32:{zlib.crc32(blank_manifest, crc):08x}"
 
@@ -78,6 +79,38 @@ def check(path: Path, checksum: str) -> None:
         text = re.sub(rb"crc32:[0-9a-f]{8}", _BLANK.encode(), _manifest_in(archive, path), count=1)
         if (found := _checksum(archive, text)) != checksum:
             raise PackageError(f"{path} was altered: its checksum is {found}, but was {checksum}")
+
+
+def add(path: Path, name: str, content: memoryview) -> tuple[str, int]:
+    """Gives the place that `read_into` takes."""
+    with zipfile.ZipFile(path, "a") as archive:
+        root = archive.namelist()[0].split("/")[0]
+        with archive.open(f"{root}/extra/{name}", "w", force_zip64=True) as entry:
+            entry.write(content)
+    return f"extra/{name}", 0
+
+
+def find(path: Path, content: memoryview) -> tuple[str, int] | None:
+    """A place in the compiled code that already holds these bytes."""
+    with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as folder:
+        for entry in (entry for entry in archive.infolist() if entry.filename.endswith(".so")):
+            with (
+                Path(archive.extract(entry, folder)).open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as code,
+            ):
+                if (offset := code.find(content)) >= 0:
+                    return _name(entry), offset
+    return None
+
+
+def read_into(room: memoryview, path: Path, place: tuple[str, int]) -> None:
+    with _opened(path) as archive:
+        [entry] = (entry for entry in archive.infolist() if _name(entry) == place[0])
+        with archive.open(entry) as content:
+            content.seek(place[1])
+            for start in range(0, len(room), _BLOCK):
+                part = room[start : start + _BLOCK]
+                part[:] = content.read(len(part))
 
 
 def seal(path: Path, manifest: dict[str, Any]) -> None:
@@ -102,7 +135,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield Path(folder, "model.pt2")
         with _writing(path, beside):
             with Path(folder, "model.pt2").open("rb") as built, beside.open("wb") as copy:
-                shutil.copyfileobj(built, copy, 1 << 22)
+                shutil.copyfileobj(built, copy, _BLOCK)
                 copy.flush()
                 os.fsync(copy.fileno())
             with suppress(FileNotFoundError):

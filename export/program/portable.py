@@ -12,7 +12,7 @@ from torch.export import Dim
 from opsreg import _torch
 from opsreg._torch import graphs, saved
 from opsreg.errors import PackageError
-from opsreg.export.building import gradients, requests, sources
+from opsreg.export.building import freezing, gradients, requests, sources
 from opsreg.export.building.describe import describe, symbols_of
 from opsreg.export.building.tracing import LARGEST_SIZE, for_inference, trace
 from opsreg.export.manifest import archive
@@ -29,7 +29,8 @@ _SIZES, _FORMAT = "opsreg_sizes.json", 1
 def save(model: nn.Module, args: tuple[Any, ...], path: Path, dynamic_shapes: Any = None) -> None:
     """No route is chosen yet, so the machine that packages it uses its own kernels."""
     with archive.replacing(path) as scratch, for_inference(model):
-        program = trace(model, args, dynamic_shapes)
+        with freezing.frozen(model, freezing.snapshots(model, embed=True)):
+            program = trace(model, args, dynamic_shapes)
         ranges = describe(program, {}).ranges
         sizes = {
             symbol: {"name": name, "min": ranges[name][0], "max": ranges[name][1]}

@@ -42,6 +42,23 @@ foreach(name torch torch_cpu c10 torch_cuda c10_cuda)
   endif()
 endforeach()
 
+# Graphs and pinned tiers need CUDA's headers, of the toolkit or of the wheels beside torch.
+file(GLOB CUDA_RUNTIME "${TORCH_ROOT}/../nvidia/*/lib/libcudart.so.*")
+set(toolkits $ENV{CUDA_HOME} /usr/local/cuda)
+if(NOT CUDA_RUNTIME)
+  unset(CUDA_RUNTIME)
+  find_library(CUDA_RUNTIME cudart HINTS ${toolkits} PATH_SUFFIXES lib64 lib)
+endif()
+find_path(CUDA_INCLUDE crt/host_config.h
+  HINTS ${toolkits} "${TORCH_ROOT}/../triton/backends/nvidia" PATH_SUFFIXES include)
+if(EXISTS "${TORCH_ROOT}/lib/libtorch_cuda.so" AND CUDA_RUNTIME AND CUDA_INCLUDE)
+  file(GLOB headers "${TORCH_ROOT}/../nvidia/*/include")
+  target_compile_definitions(opsreg_package INTERFACE OPSREG_CUDA)
+  target_include_directories(opsreg_package SYSTEM INTERFACE ${headers} "${CUDA_INCLUDE}")
+  target_link_libraries(opsreg_package INTERFACE "${CUDA_RUNTIME}")
+endif()
+
 add_executable(opsreg_run main.cpp)
 target_link_libraries(opsreg_run PRIVATE opsreg::package)
+target_compile_definitions(opsreg_run PRIVATE AT_PER_OPERATOR_HEADERS) # It builds sooner.
 target_compile_options(opsreg_run PRIVATE -Wall -Wextra)

@@ -4,39 +4,58 @@
 #include <chrono>
 #include <cmath>
 #include <iostream>
+#include <sstream>
 
 #include "opsreg/package.h"
-#include "safetensors.h"
 
 namespace {
 
+namespace safetensors = opsreg::safetensors;
 using opsreg::ArgumentError;
 using Tensors = std::vector<at::Tensor>;
 
 constexpr int kMostCalls = 10'000'000;
 constexpr const char* kUsage =
-    R"(usage: opsreg_run PACKAGE INPUTS OUTPUTS [--repeat N] [--warmup N] [--no-value-checks]
+    R"(usage: opsreg_run PACKAGE INPUTS OUTPUTS [OPTIONS]
 
 Runs PACKAGE on the tensors in the safetensors file INPUTS, named as `opsreg inspect` shows them.
 OUTPUTS gets the first call's results, and the inputs that it wrote to.
 
-  --repeat N         timed calls (100); 0 times nothing
-  --warmup N         untimed calls before those (10)
-  --no-value-checks  trusts offsets, lengths and ids)";
+  --repeat N           timed calls (100); 0 times nothing
+  --warmup N           untimed calls before those (10)
+  --no-value-checks    trusts offsets, lengths and ids
+  --buckets NAME=N,N   pads that size, for CUDA graphs; '' pads none
+  --delta FILE         first applies a delta
+  --weights FILE       first loads a state_dict from a safetensors file
+  --spare-rows N       room in each dynamic table
+  --gpu-budget BYTES   of those tables' rows
+
+--buckets, --delta and --weights may be repeated.)";
 
 struct Command {
   std::string package, inputs, outputs;
   int repeat = 100, warmup = 10;
   opsreg::Options options;
+  std::vector<std::pair<std::string, std::string>> updates;  // Each option with its file.
 };
 
-int count(const std::string& option, const std::string& text) {
-  int value = -1;
+template <typename Number>
+Number number(const std::string& option, const std::string& text, Number most) {
+  Number value = -1;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, value).ptr != end || value < 0 || value > kMostCalls) {
-    throw ArgumentError(option, " is '", text, "', but must be from 0 to ", kMostCalls);
+  if (std::from_chars(text.data(), end, value).ptr != end || !(value >= 0 && value <= most)) {
+    throw ArgumentError(option, " is '", text, "', but must be from 0 to ", most);
   }
   return value;
+}
+
+void add_buckets(std::optional<opsreg::Steps>& steps, const std::string& text) {
+  if (!steps) steps.emplace();
+  std::istringstream words(text);
+  std::string name, size;
+  if (!std::getline(words, name, '=')) return;
+  auto& sizes = (*steps)[name];
+  while (std::getline(words, size, ',')) sizes.push_back(number("a bucket", size, INT32_MAX));
 }
 
 Command parsed(const std::vector<std::string>& words) {
@@ -44,9 +63,17 @@ Command parsed(const std::vector<std::string>& words) {
   std::vector<std::string> paths;
   for (size_t n = 0; n < words.size(); ++n) {
     const std::string& word = words[n];
+    auto next = [&] { return ++n < words.size() ? words[n] : ""; };
     if (word == "--repeat" || word == "--warmup") {
-      int& calls = word == "--repeat" ? command.repeat : command.warmup;
-      calls = count(word, ++n < words.size() ? words[n] : "");
+      (word == "--repeat" ? command.repeat : command.warmup) = number(word, next(), kMostCalls);
+    } else if (word == "--buckets") {
+      add_buckets(command.options.buckets, next());
+    } else if (word == "--delta" || word == "--weights") {
+      command.updates.emplace_back(word, next());
+    } else if (word == "--spare-rows") {
+      command.options.spare_rows = number(word, next(), INT32_MAX);
+    } else if (word == "--gpu-budget") {
+      command.options.gpu_budget = number(word, next(), 1e18);
     } else if (word == "--no-value-checks") {
       command.options.check_values = false;
     } else if (word.starts_with("-")) {
@@ -56,7 +83,9 @@ Command parsed(const std::vector<std::string>& words) {
     }
   }
   if (paths.size() != 3) throw ArgumentError("it takes three paths\n", kUsage);
-  for (const std::string& given : {paths[0], paths[1]}) {
+  std::vector<std::string> read = {paths[0], paths[1]};
+  for (const auto& update : command.updates) read.push_back(update.second);
+  for (const std::string& given : read) {
     if (std::error_code absent; std::filesystem::equivalent(given, paths[2], absent)) {
       throw ArgumentError("the outputs would overwrite ", given);
     }
@@ -111,6 +140,9 @@ double latency(opsreg::Package& package, Tensors inputs) {
 
 void run(const Command& command) {
   opsreg::Package package(command.package, command.options);
+  for (const auto& [option, path] : command.updates) {
+    option == "--delta" ? package.apply(path) : package.load_state_dict(safetensors::read(path));
+  }
   const Tensors inputs = request(command, package.manifest());
   safetensors::write(command.outputs, answer(package, inputs));
   if (!command.repeat) return;

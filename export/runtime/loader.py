@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from opsreg._torch import packages
 from opsreg.errors import ArgumentError, PackageError
 from opsreg.export import manifest
 from opsreg.export.manifest import archive, machine
-from opsreg.export.runtime import weights
 from opsreg.export.runtime.buckets import Buckets
 from opsreg.export.runtime.checks import Checks
+from opsreg.export.runtime.table import Room
+from opsreg.export.runtime.updates import Update, Updates
+from opsreg.nn.embedding.settings import check_budget
 
 
 def load(
@@ -25,6 +27,8 @@ def load(
     *,
     check_values: bool = True,
     buckets: Mapping[str, Sequence[int]] | None = None,
+    spare_rows: int | None = None,
+    gpu_budget: float | None = None,
 ) -> "Package":
     """The package at `path`, on the current GPU if it was built for one.
 
@@ -35,8 +39,18 @@ def load(
             the inputs.
         buckets: turns on CUDA graphs. Each dynamic size that it names is padded to the next of
             its sizes, as in `{"tokens": [512, 1024]}`. Larger requests run without a graph.
+        spare_rows: how many more ids each dynamic table can take before it must be built anew. By
+            default a quarter of those that it has, and 1,024 more.
+        gpu_budget: the most bytes of those tables' rows on the GPU. The others are in pinned host
+            memory.
     """
-    return Package(Path(path), check_values=check_values, buckets=buckets)
+    return Package(
+        path,
+        check_values=check_values,
+        buckets=buckets,
+        spare_rows=spare_rows,
+        gpu_budget=gpu_budget,
+    )
 
 
 class Package:
@@ -48,24 +62,33 @@ class Package:
         *,
         check_values: bool = True,
         buckets: Mapping[str, Sequence[int]] | None = None,
+        spare_rows: int | None = None,
+        gpu_budget: float | None = None,
     ) -> None:
+        check_budget(gpu_budget)
+        if not (spare_rows is None or (hasattr(spare_rows, "__index__") and spare_rows >= 0)):
+            raise ArgumentError(f"spare_rows is {spare_rows!r}, but must be a count")
         path, before = Path(path), _identity(Path(path))
         self._described = described = manifest.read(path)
         machine.check(path, described)
         archive.check(path, described.checksum)
         self._gpu = torch.cuda.current_device() if described.gpu else -1
         self._loader = loader = packages.loader(path, self._gpu)
+        device = torch.device("cuda", self._gpu) if described.gpu else torch.device("cpu")
+        with torch.inference_mode(False):
+            self._updates = Updates(described, loader, path, Room(device, spare_rows, gpu_budget))
+        self._wait()
         if _identity(path) != before:
             raise PackageError(f"{path} was replaced while it was being loaded; load it again")
         self._takes, self._gives = map(_torch.pytree.treespec_loads, loader.get_call_spec())
         self._checks, self._check_values = Checks(described, self._gpu), check_values
         self._written = [n for n, item in enumerate(described.tensors) if item.written]
         self._buckets = None if buckets is None else Buckets(described, buckets, loader.run)
-        self._lock = threading.Lock()
+        self._lock, self._updating = threading.Lock(), threading.Lock()
         self.manifest: Mapping[str, Any] = described.as_json()
         """As `opsreg inspect --json` prints it."""
         self.weights_version = 0
-        """How often the weights were replaced."""
+        """How many deltas and `state_dict`s it has taken."""
 
     def __call__(self, *args: Any) -> Any:
         try:
@@ -97,24 +120,36 @@ class Package:
         return _torch.pytree.tree_unflatten(results, self._gives)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Copies in a model's new weights. A request sees all of the old ones or all of the new."""
-        device = f"cuda:{self._gpu}" if self._described.gpu else "cpu"
-        held = self._loader.get_constant_fqns()
-        staged = weights.staged(state_dict, self._described.weights, held, device)
-        with self._lock, self._on_its_gpu():
-            self._wait()
-            packages.replace_constants(self._loader, staged)
-            self._wait()
-            if self._buckets is not None:
-                self._buckets.clear()
-            self.weights_version += 1
+        """Copies in a model's new weights. A request sees all of the old ones or all of the new.
+
+        Any dynamic table may be left out, and so may all the other weights.
+        """
+        self._update(lambda: self._updates.of_state_dict(state_dict))
+
+    def apply(self, delta: str | os.PathLike[str]) -> None:
+        """Takes a file of a `DeltaWriter`, or raises `DeltaError` and changes nothing.
+
+        Requests go on meanwhile, and each sees all of it or none.
+        """
+        self._update(lambda: self._updates.of_delta(Path(delta)))
+
+    def _update(self, staged: Callable[[], Update]) -> None:
+        with self._updating, self._on_its_gpu(), torch.inference_mode(False), torch.no_grad():
+            update = staged()
+            with self._lock:
+                self._wait()
+                has_moved = self._updates.commit(update)
+                self._wait()
+                if has_moved and self._buckets is not None:
+                    self._buckets.clear()
+                self.weights_version += 1
 
     def _on_its_gpu(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._gpu) if self._described.gpu else nullcontext()
 
     def _wait(self) -> None:
         if self._described.gpu:
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self._gpu)
 
 
 def _as_compiled_for(x: Tensor) -> Tensor:

@@ -11,26 +11,33 @@ from opsreg.export.manifest import Weight
 from opsreg.registry.call import dtype_name
 
 
+def require_mapping(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise ArgumentError(f"state_dict is of type {type(state).__name__}, but must be a mapping")
+
+
 def staged(
-    state: Mapping[str, Tensor], weights: Sequence[Weight], held: Collection[str], device: str
+    state: Mapping[str, Tensor],
+    weights: Sequence[Weight],
+    held: Collection[str],
+    device: torch.device,
 ) -> dict[str, Tensor]:
-    """Those that the package holds, in its dtype and layout, since it copies raw bytes."""
-    _check(state, weights)
+    """Copies of those that the package holds, in its dtype and layout, as it takes raw storages."""
+    # A package of format 2 has its tables among the weights.
+    tables = [w.name.removesuffix("format") for w in weights if w.name.endswith("store.format")]
+    absent = tuple(p for p in tables if not any(str(name).startswith(p) for name in state))
+    _check(state, weights := [w for w in weights if not w.name.startswith(absent)])
     reached = {w.tied_to or w.name for w in weights if w.name in held}
     if folded := [w.name for w in weights if w.used and (w.tied_to or w.name) not in reached]:
         raise PackageError(f"{_listed(folded)} was compiled into the code; package the model again")
     copies = {}
     for w in (w for w in weights if w.name in held and w.name in state):
-        x = state[w.name].detach().to(device, getattr(torch, w.dtype))
-        if x.stride() != w.strides or x.storage_offset():
-            x = torch.empty_strided(w.shape, w.strides, dtype=x.dtype, device=device).copy_(x)
-        copies[w.name] = x
+        room = torch.empty_strided(w.shape, w.strides, dtype=getattr(torch, w.dtype), device=device)
+        copies[w.name] = room.copy_(state[w.name].detach())
     return copies
 
 
 def _check(state: Mapping[str, Tensor], weights: Sequence[Weight]) -> None:
-    if not isinstance(state, Mapping):
-        raise ArgumentError(f"state_dict is of type {type(state).__name__}, but must be a mapping")
     names = {w.name for w in weights}
     if missing := [w.name for w in weights if w.used and w.name not in state]:
         raise ArgumentError(f"state_dict lacks {_listed(missing)}")

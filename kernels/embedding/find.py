@@ -76,11 +76,17 @@ def _find_kernel(
 def find(
     keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor, rows: Tensor | None = None
 ) -> Tensor:
+    return find_among(keys.shape[0], keys, tags, ids, buckets, rows)
+
+
+def find_among(
+    bucket_count: int, keys: Tensor, tags: Tensor, ids: Tensor, buckets: Tensor, rows: Tensor | None
+) -> Tensor:
     """The table is contiguous."""
     out, count, size = ids.new_empty(ids.shape), ids.shape[0], int(keys.shape[1])
     launch(
         _find_kernel, (ceil_div(count, _IDS),),
-        keys, tags, packed(rows), packed(ids), packed(buckets), out, count, keys.shape[0],
+        keys, tags, packed(rows), packed(ids), packed(buckets), out, count, bucket_count,
         SIZE=size, IDS=_IDS, LANES=_LANES,
     )
     return out

@@ -23,7 +23,7 @@ _NEW, _FILLED, _SLOT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 @triton.jit(do_not_specialize=["count", "bucket_count"])
 def _list_kernel(
     order, ids, buckets, is_last, ended, new_scores, admitted,
-    run_ids, run_buckets, run_scores, run_admitted, answers,
+    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers,
     count, bucket_count, BLOCK: tl.constexpr,
 ):
     """Lists the runs, and then buckets of -1.
@@ -42,6 +42,8 @@ def _list_kernel(
     tl.store(run_scores + run, score, last)
     if admitted is not None:
         tl.store(run_admitted + run, tl.load(admitted + at, last), last)
+    if run_displaced is not None:
+        tl.store(run_displaced + run, tl.load(ids + at, last), last)
     tl.store(answers + at, -_SLOT, at < count)
 
 
@@ -59,7 +61,7 @@ def _least(values, among):
 @triton.jit
 def _serve_bucket(
     keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
-    run_ids, run_buckets, run_scores, run_admitted, answers,
+    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers,
     bucket, begin, SIZE: tl.constexpr, LANES: tl.constexpr, COUNTS: tl.constexpr,
 ):
     """Serves the bucket's runs from `begin` on, and gives where they end."""
@@ -93,6 +95,8 @@ def _serve_bucket(
             if (place == LANES) & may_evict:
                 place = _first(_least(slot_keys, _least(slot_scores, free & (slot_tags != 0))))
                 evicted += (place < LANES).to(tl.int32)
+                if run_displaced is not None:
+                    tl.store(run_displaced + run + 0 * lane, slot_keys, lane == place)
             filled += fills
             unplaced += (place == LANES).to(tl.int32)
             free &= lane != place
@@ -121,7 +125,7 @@ def _serve_bucket(
 @triton.jit(do_not_specialize=["table_count", "count"])
 def _place_kernel(
     keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
-    run_ids, run_buckets, run_scores, run_admitted, answers, count,
+    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers, count,
     SIZE: tl.constexpr, LANES: tl.constexpr, COUNTS: tl.constexpr, RUNS: tl.constexpr,
 ):
     """Each program serves the buckets whose first run is among its own."""
@@ -133,7 +137,7 @@ def _place_kernel(
     while (begin < start + RUNS) & (bucket >= 0):
         begin = _serve_bucket(
             keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
-            run_ids, run_buckets, run_scores, run_admitted, answers,
+            run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers,
             bucket, begin, SIZE, LANES, COUNTS,
         )
         bucket = tl.load(run_buckets + begin).to(tl.int64)
@@ -141,7 +145,8 @@ def _place_kernel(
 
 @triton.jit(do_not_specialize=["count"])
 def _answer_kernel(
-    order, is_last, ended, answers, rows, used, fills, found, is_new, count, BLOCK: tl.constexpr
+    order, is_last, ended, answers, run_displaced, rows, used, fills, found, is_new, displaced,
+    count, BLOCK: tl.constexpr,
 ):
     """`fills` counts the runs that have taken an empty slot, up to each."""
     at = program_range(0, BLOCK)
@@ -155,6 +160,8 @@ def _answer_kernel(
         row = tl.load(used) + tl.load(fills + run, filled, other=0) - 1
         tl.store(rows + slot, row, filled & last)
         slot = tl.where(filled, row, tl.load(rows + slot, ~filled & (slot >= 0), other=-1))
+    if displaced is not None:
+        tl.store(displaced + place, tl.load(run_displaced + run, inside), inside)
     tl.store(found + place, slot, inside)
     tl.store(is_new + place, last & ((answer & _NEW) != 0), inside)
 
@@ -162,7 +169,7 @@ def _answer_kernel(
 def forward(
     keys: Tensor, tags: Tensor, scores: Tensor, losses: Tensor, ids: Tensor, buckets: Tensor,
     new_scores: Tensor | None, evicting: Tensor | None, rows: Tensor | None, sizes: Tensor | None,
-    capacities: Tensor | None, bucket_tables: Tensor | None,
+    capacities: Tensor | None, bucket_tables: Tensor | None, displaced: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The table is contiguous."""
     count, size = ids.shape[0], int(keys.shape[1])
@@ -175,7 +182,11 @@ def forward(
         admitted = packed(are_admitted(runs, is_missing, capacities - sizes, bucket_tables))
         run_admitted, used = is_last.new_empty(count), sizes.sum()
     # Kernels fill these, since the compiler merges equal `full` tensors and must then copy them.
-    listed = ids.new_empty(count), buckets.new_empty(count + 1), ids.new_empty(count), run_admitted
+    run_displaced = None if displaced is None else ids.new_empty(count)
+    listed = (
+        ids.new_empty(count), buckets.new_empty(count + 1), ids.new_empty(count), run_admitted,
+        run_displaced,
+    )
     answers = ids.new_empty(count)
     launch(
         _list_kernel, grid, order, ids, buckets, is_last, ended, packed(new_scores), admitted,
@@ -191,7 +202,7 @@ def forward(
         fills = ((answers & _FILLED.value) != 0).cumsum(0, dtype=torch.int32)
     found, is_new = ids.new_empty(count), ids.new_empty(count, dtype=torch.bool)
     launch(
-        _answer_kernel, grid, order, is_last, ended, answers, rows, used, fills, found, is_new,
-        count, BLOCK=_BLOCK,
+        _answer_kernel, grid, order, is_last, ended, answers, run_displaced, rows, used, fills,
+        found, is_new, displaced, count, BLOCK=_BLOCK,
     )
     return found, is_new

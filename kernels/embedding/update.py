@@ -27,9 +27,23 @@ def row_constants(dim: int) -> dict[str, Any]:
     return {"DIM": dim, "COLUMNS": columns, "num_warps": min(max(columns // 128, 1), 8)}
 
 
-@triton.jit(do_not_specialize=["count", "capacity"])
+@triton.jit
+def row_start(home, cache, lines, line_count, row, exists, WIDTH):
+    """Where a row lies: in its line of the cache if it has one, and otherwise at home."""
+    start = home + row * WIDTH
+    if cache is not None:
+        line = tl.load(lines + row, exists, other=-1).to(tl.int64)
+        start = tl.where((line >= 0) & (line < line_count), cache + line * WIDTH, start)
+    return start
+
+
+def _written(**tensors: Tensor | None) -> list[str]:
+    return [name for name, x in tensors.items() if x is not None]
+
+
+@triton.jit(do_not_specialize=["line_count", "count", "capacity"])
 def _reset_kernel(
-    weight, state, slots, seeds, count, capacity, bound,
+    weight, state, cache, cache_state, lines, line_count, slots, seeds, count, capacity, bound,
     STATE: tl.constexpr, ENTRIES: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ):
     at, column = program_range(0, ENTRIES), tl.arange(0, COLUMNS)
@@ -40,19 +54,26 @@ def _reset_kernel(
         waiting &= at != entry
         row = tl.load(slots + entry).to(tl.int64)
         values = first_row(tl.load(seeds + entry), column, bound)
-        tl.store(weight + row * DIM + column, values, column < DIM)
+        start = row_start(weight, cache, lines, line_count, row, row >= 0, DIM)
+        tl.store(start + column, values, column < DIM)
         if state is not None:
+            own_state = row_start(state, cache_state, lines, line_count, row, row >= 0, STATE)
             for first in range(0, STATE, COLUMNS):
-                tl.store(state + row * STATE + first + column, 0.0, first + column < STATE)
+                tl.store(own_state + first + column, 0.0, first + column < STATE)
 
 
-def reset(weight: Tensor, state: Tensor | None, slots: Tensor, seeds: Tensor, bound: float) -> None:
-    """`weight` and `state` are contiguous."""
+def reset(
+    weight: Tensor, state: Tensor | None, slots: Tensor, seeds: Tensor, bound: float,
+    cache: Tensor | None, cache_state: Tensor | None, lines: Tensor | None,
+) -> None:
+    """What it writes is contiguous."""
     count = slots.shape[0]
     launch(
         _reset_kernel, (ceil_div(count, _RESETS),),
-        weight, state, packed(slots), packed(seeds), count, weight.shape[0] * weight.shape[1],
+        weight, state, cache, cache_state, packed(lines), 0 if cache is None else cache.shape[0],
+        packed(slots), packed(seeds), count, weight.shape[0] * weight.shape[1],
         float(bound), STATE=0 if state is None else int(state.shape[2]), ENTRIES=_RESETS,
+        writes=_written(weight=weight, state=state, cache=cache, cache_state=cache_state),
         **row_constants(int(weight.shape[2])),
     )
 
@@ -115,9 +136,10 @@ def _rounded_at_random(x, bits, dtype: tl.constexpr):
     return tl.where(power < float("inf"), (below + is_up.to(tl.float32)) * unit, x)
 
 
-@triton.jit(do_not_specialize=["count", "rows"])
+@triton.jit(do_not_specialize=["line_count", "count", "rows"])
 def _update_kernel(
-    weight, state, step, seed, grads, stride, rows, slots, sources, ends, sums, count,
+    weight, state, cache, cache_state, lines, line_count,
+    step, seed, grads, stride, rows, slots, sources, ends, sums, count,
     lr, eps, share1, share2, log_beta1, log_beta2,
     BLOCK: tl.constexpr, ENTRIES: tl.constexpr,
     ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
@@ -135,16 +157,20 @@ def _update_kernel(
     while begin < tl.minimum(start + ENTRIES, count):
         slot, end = tl.load(slots + begin).to(tl.int64), tl.load(ends + begin)
         if slot >= 0:
-            row = tl.load(weight + slot * DIM + column, inside).to(tl.float32)
-            if state is not None and step is None:
-                squares = tl.load(state + slot)
+            values = row_start(weight, cache, lines, line_count, slot, slot >= 0, DIM) + column
+            row = tl.load(values, inside).to(tl.float32)
+            if state is not None:
+                STATE: tl.constexpr = 1 if step is None else 2 * DIM
+                own_state = row_start(state, cache_state, lines, line_count, slot, slot >= 0, STATE)
+                if step is None:
+                    squares = tl.load(own_state)
             low = tl.minimum(tl.cdiv(begin, BLOCK) * BLOCK, end)
             high = tl.maximum(end // BLOCK * BLOCK, low)
             grad = _sum_rows(grads, stride, rows, sources, begin, low, ROWS, DIM, COLUMNS)
             grad += _sum_rows(sums, DIM, 0, None, low // BLOCK, high // BLOCK, ROWS, DIM, COLUMNS)
             grad += _sum_rows(grads, stride, rows, sources, high, end, ROWS, DIM, COLUMNS)
             if step is not None:
-                moments = state + slot * (2 * DIM) + column
+                moments = own_state + column
                 square = _blend(moments + DIM, inside, grad * grad, share2)
                 grad = _blend(moments, inside, grad, share1) / (tl.sqrt(square / decayed) + floor)
             elif state is not None:
@@ -152,12 +178,12 @@ def _update_kernel(
                 grad /= tl.sqrt(squares) + floor
             tl.debug_barrier()
             if state is not None and step is None:
-                tl.store(state + slot, squares)
+                tl.store(own_state, squares)
             row -= rate * grad
             if seed is not None:
                 bits = bits_of((tl.load(seed).to(tl.int64) << 32) + slot, column)
                 row = _rounded_at_random(row, bits, weight.dtype.element_ty)
-            tl.store(weight + slot * DIM + column, row, inside)
+            tl.store(values, row, inside)
         begin = end
 
 
@@ -165,8 +191,9 @@ def update(
     weight: Tensor, slots: Tensor, grads: Tensor, *, lr: float, sources: Tensor | None = None,
     state: Tensor | None = None, step: Tensor | None = None, eps: float = 0.0,
     beta1: float = 0.0, beta2: float = 0.0, rounding_seed: Tensor | None = None,
+    cache: Tensor | None = None, cache_state: Tensor | None = None, lines: Tensor | None = None,
 ) -> None:
-    """`weight` and `state` are contiguous."""
+    """What it writes is contiguous."""
     grads, count, dim = unit_stride(grads), slots.shape[0], int(weight.shape[2])
     runs = slot_runs(slots, weight.shape[0] * weight.shape[1], sources, grads.shape[0])
     blocks = ceil_div(count, _BLOCK)
@@ -177,7 +204,9 @@ def update(
     logs = (math.log(max(beta, 1e-30)) for beta in (beta1, beta2))
     launch(
         _update_kernel, (ceil_div(count, _ENTRIES),),
-        weight, state, step, rounding_seed if weight.element_size() == 2 else None, *batch,
+        weight, state, cache, cache_state, packed(lines), 0 if cache is None else cache.shape[0],
+        step, rounding_seed if weight.element_size() == 2 else None, *batch,
         varying(lr), float(eps), 1.0 - beta1, 1.0 - beta2, *logs,
+        writes=_written(weight=weight, state=state, cache=cache, cache_state=cache_state),
         ENTRIES=_ENTRIES, **constants,
     )

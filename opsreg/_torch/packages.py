@@ -1,8 +1,9 @@
 """Torch's private APIs for building and loading AOTInductor's packages."""
 
+import operator
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
     options: dict[str, Any] = {"always_keep_tensor_constants": True}
-    if any(x.numel() == 1 and x.is_floating_point() for x in program.state_dict.values()):
+    if any(x.numel() == 1 for x in program.state_dict.values()):
         options["joint_graph_constant_folding"] = False
     with warnings.catch_warnings(), patches.keeping_equal_layouts(), patches.allowing_empty_grids():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
@@ -68,3 +69,20 @@ def loader(path: Path, device_index: int) -> Any:
 def replace_constants(loaded: Any, constants: Mapping[str, torch.Tensor]) -> None:
     """Copies them into the package's own buffer."""
     loaded.load_constants(dict(constants), False, False, False)
+
+
+def lend_constants(loaded: Any, constants: Mapping[str, torch.Tensor]) -> None:
+    """The package reads these very tensors from now on, and does not look at their sizes."""
+    if constants:
+        loaded.load_constants(dict(constants), False, False, True)
+
+
+def index_as_they_are(graph: torch.fx.Graph, constants: Iterable[torch.Tensor]) -> None:
+    """Leaves the indexing of these constants to ATen, as generated code would fix their sizes."""
+    starts = {x.data_ptr() for x in constants}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+        source: Any = node.args[0]
+        if source.op == "get_attr":
+            held = operator.attrgetter(source.target)(graph.owning_module)
+            if held.data_ptr() in starts:
+                node.meta["should_fallback"] = True

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -16,9 +16,10 @@ from torch import Tensor
 from opsreg import _files
 from opsreg.errors import ArgumentError
 from opsreg.nn import DynamicEmbedding, DynamicEmbeddingCollection
-from opsreg.nn.embedding.layout import buckets_for
+from opsreg.nn.embedding.batches import in_parts
 from opsreg.nn.embedding.storage import Rows
 from opsreg.nn.embedding.store import Store
+from opsreg.nn.embedding.tables import Tables
 
 Module = DynamicEmbedding | DynamicEmbeddingCollection
 
@@ -27,7 +28,7 @@ _OPTIMIZERS = {"sgd": "sgd", "adam": "adam", "rowwise_adagrad": "exact_row_wise_
 _EVICTIONS = {"recency": "KLru", "frequency": "KLfu", "step": "KCustomized", "score": "KCustomized"}
 _THEIR_EVICTIONS = {"KLru": "lru|timestamp", "KLfu": "lfu", "KCustomized": "customized|step"}
 _RESERVED = range(-4, 0)
-_LARGEST_SETTINGS = 1 << 20
+_LARGEST_SETTINGS, _HOST = 1 << 20, torch.device("cpu")
 _DISTRIBUTIONS = ("roundrobin", "hash_roundrobin", "continuous")
 _LEAST_TIME = 1 << 32
 """Of the device's clock, in nanoseconds. No count comes near it."""
@@ -38,33 +39,25 @@ def dump_embeddings(module: Module, folder: str | os.PathLike[str], *, name: str
 
     Every rank of a sharded table calls it. Rank r of W writes the ids that are r modulo W.
     """
-    folder, store, names = Path(folder), module.settled(), _names(module, name)
-    rows = store.held()
-    rows = store.sent(rows, rows.ids % store.ranks)
-    is_reserved = (rows.ids >= _RESERVED.start) & (rows.ids < _RESERVED.stop)
-    if store.total(int(is_reserved.sum())):
+    folder, store = Path(folder), module.settled()
+    held = {part: part.settled().held() for part in module.parts()}
+    reserved = (
+        ((x.ids >= _RESERVED.start) & (x.ids < _RESERVED.stop)).sum() for x in held.values()
+    )
+    if store.total(int(sum(reserved))):
         raise ArgumentError(
             "a table holds an id from -4 to -1, which DynamicEmb reserves; erase it"
         )
+    names = [table for part in held for table in _names(part, name)]
     if store.total(sum(table in names for table, *_ in _listing(folder))):
         raise ArgumentError(f"{folder} already holds a dump of {', '.join(names)}; remove it")
+    held = {part: part.store.sent(x, x.ids % store.ranks, _HOST) for part, x in held.items()}
     written: list[Path] = []
     failure: object = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for number, table in enumerate(names):
-            own = rows.mapped(lambda x, number=number: x[rows.tables == number])  # type: ignore[misc]
-            state = None if own.state is None else own.state.float()
-            arrays = {"values": own.weight.float(), "opt_values": state}
-            arrays |= {"scores": _as_ages(store, own.scores), "keys": own.ids}
-            for item, x in arrays.items():
-                if x is not None:
-                    written.append(_path(folder, table, item, store.rank, store.ranks))
-                    x.cpu().numpy().tofile(written[-1])
-            if store.rank == 0:
-                text = json.dumps(_settings(module), indent=1)
-                written.append(folder / f"{table}_opt_args.json")
-                _files.write(written[-1], text, "the file", ArgumentError)
+        for part, rows in held.items():
+            _dump(part, rows, folder, _names(part, name), written)
     except (OSError, ArgumentError) as error:
         failure = getattr(error, "strerror", None) or error
     if store.total(failure is not None):  # Otherwise every rank's files are there by now.
@@ -72,6 +65,24 @@ def dump_embeddings(module: Module, folder: str | os.PathLike[str], *, name: str
             with suppress(OSError):
                 path.unlink()
         raise ArgumentError(f"{folder} cannot be written: {failure or 'another rank failed'}")
+
+
+def _dump(part: Tables, rows: Rows, folder: Path, names: list[str], written: list[Path]) -> None:
+    store = part.store
+    for number, table in enumerate(names):
+        own = (rows.tables == number).nonzero()[:, 0]
+        arrays = {"values": rows.weight, "opt_values": rows.state}
+        for item, x in (
+            arrays | {"scores": _as_ages(store, rows.scores), "keys": rows.ids}
+        ).items():
+            if x is not None:
+                written.append(_path(folder, table, item, store.rank, store.ranks))
+                like = x[:0].float() if item in arrays else x
+                in_parts(x.__getitem__, own.to(x.device), like, _HOST).numpy().tofile(written[-1])
+        if store.rank == 0:
+            written.append(folder / f"{table}_opt_args.json")
+            text = json.dumps(_settings(part), indent=1)
+            _files.write(written[-1], text, "the file", ArgumentError)
 
 
 def load_embeddings(
@@ -88,13 +99,24 @@ def load_embeddings(
     default the only one. A dump with `dist_type="continuous"` holds no ids but each rank's own
     numbers, so it needs the `num_embeddings` that its table was made with, or each table's by name.
     """
-    folder, store = Path(folder), module.store
+    folder = Path(folder)
     listings = {path: list(_listing(path)) for path in (folder, *_folders_in(folder))}
     there = sorted({table for listing in listings.values() for table, *_ in listing})
     if name is None and isinstance(module, DynamicEmbedding) and len(there) != 1:
         raise ArgumentError(f"{folder} holds the tables {there}, but name must choose one")
+    given = folder, listings, name or "".join(there), with_optimizer, num_embeddings
+    for load in [_prepared(part, *given) for part in module.parts()]:
+        load()
+
+
+def _prepared(
+    module: Tables, folder: Path, listings: Mapping[Path, list[Any]], name: str,
+    with_optimizer: bool, num_embeddings: int | Mapping[str, int] | None,
+) -> Callable[[], None]:  # fmt: skip
+    """Reads the tables of one store, and gives what puts them in."""
+    store = module.store
     parts, clocks = [], {"iters": [0], "step_score": [int(store.lookups)]}
-    for number, table in enumerate(_names(module, name or "".join(there))):
+    for number, table in enumerate(_names(module, name)):
         homes = [path for path, listing in listings.items() if any(x[0] == table for x in listing)]
         if len(homes) > 1 and folder not in homes:
             raise ArgumentError(f"{homes[0]} and {homes[1]} both hold {table!r}; name one of them")
@@ -124,17 +146,22 @@ def load_embeddings(
     lookups = int(store.lookups)
     if store.settings.eviction == "step":
         lookups = max(*clocks["step_score"], *(int(p.scores.max()) for p in parts if len(p.ids)), 0)
-    wanted = (max(n, buckets_for(len(p.ids))) for n, p in zip(store.buckets, parts, strict=True))
-    buckets = list(map(min, wanted, store.settings.most_buckets))
-    own = rows.mapped(lambda x: x[store.rank :: store.ranks].to(store.weight.device))
+    buckets = store.buckets_to_hold([len(part.ids) for part in parts], str(folder))
+    own = rows.mapped(
+        lambda x: x[store.rank :: store.ranks].to(store.ids.device if x.ndim == 1 else _HOST)
+    )
     own = own._replace(scores=_as_ages(store, own.scores))
-    store.refill(buckets, own, [[0, 0]] * len(buckets), str(folder))
-    module.trainer.forget()
-    store.lookups.fill_(lookups)
-    store.steps.fill_(max(clocks["iters"]))
+
+    def load() -> None:
+        store.refill(buckets, own, [[0, 0]] * len(buckets), str(folder))
+        module.trainer.forget()
+        store.lookups.fill_(lookups)
+        store.steps.fill_(max(clocks["iters"]))
+
+    return load
 
 
-def _names(module: Module, name: str) -> list[str]:
+def _names(module: Tables, name: str) -> list[str]:
     is_one = isinstance(module, DynamicEmbedding)
     names = [name] if is_one else list(map(str, module.store.settings.max_capacities))
     for table in names:
@@ -165,7 +192,7 @@ def _as_ages(store: Store, scores: Tensor) -> Tensor:
     return store.latest_recency() - scores if store.settings.eviction == "recency" else scores
 
 
-def _settings(module: Module) -> dict[str, Any]:
+def _settings(module: Tables) -> dict[str, Any]:
     store, s = module.store, module.store.settings
     settings: dict[str, Any] = {"opt_type": _OPTIMIZERS[s.optimizer], "lr": float(module.lr)}
     if s.optimizer == "rowwise_adagrad":

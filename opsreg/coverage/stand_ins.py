@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from opsreg import _torch
 from opsreg._torch import graphs, watching
 from opsreg._torch.graphs import tensors_in
+from opsreg.nn.embedding.tiers import Tiers
 
 MOST_ELEMENTS = 2**22
 """That are computed for one value, over all the tensors on the way."""
@@ -95,6 +96,8 @@ class StandIns:
             self._copies[id(x)] = x, twin
             vars(twin).update({name: self.of(value) for name, value in vars(x).items()})
             return twin
+        if isinstance(x, Tiers):  # Fake rows lie nowhere, and a package reads both tiers at once.
+            return None
         if isinstance(x, MethodType) and isinstance(x.__self__, nn.Module):
             return MethodType(x.__func__, self.of(x.__self__))
         if isinstance(x, tuple):

@@ -30,7 +30,7 @@ from opsreg.distributed.exchange import rank_and_size
 from opsreg.distributed.sharding import ShardedStore
 from opsreg.errors import ArgumentError
 from opsreg.nn import with_table_parameters
-from opsreg.nn.embedding import saved
+from opsreg.nn.embedding import pinned, saved
 from opsreg.nn.embedding.tables import Tables
 
 T = TypeVar("T")
@@ -215,12 +215,14 @@ def _room_for_model(
     room: dict[str, Any] = {}
     for prefix, store in ((f"{prefix}store.", x.store) for prefix, x in tables.items()):
         for name, tensor in _section(found, prefix).items():
-            shape, like = tensor.size, store.ids.new_empty(0, dtype=tensor.properties.dtype)
-            if isinstance(store, ShardedStore) and name in saved.BY_BUCKET + saved.BY_ROW:
-                part = like.new_empty(len(store.own_range(shape[0])), *shape[1:])
-                room[prefix + name] = store.sharded(part, shape[0])
+            is_sharded = isinstance(store, ShardedStore) and name in saved.SHARDED
+            shape, dtype, device = [*tensor.size], tensor.properties.dtype, store.ids.device
+            shape[:1] = [len(store.own_range(shape[0]))] if is_sharded else shape[:1]  # type: ignore[attr-defined]
+            if name in ("weight", "state") and store.settings.gpu_budget is not None:
+                x = pinned.zeros(shape, dtype, device).on_device
             else:
-                room[prefix + name] = like.new_empty(shape)
+                x = torch.empty(shape, dtype=dtype, device=device)
+            room[prefix + name] = store.sharded(x, tensor.size[0]) if is_sharded else x  # type: ignore[operator]
     dense = {key: x for key, x in own.items() if not key.startswith(tuple(tables))}
     for key in sorted((dense | room).keys() ^ {key for key in found if key.startswith("model.")}):
         has = "lacks" if key in own else "has, but the model lacks,"

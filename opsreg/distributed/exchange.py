@@ -1,5 +1,8 @@
 """Sends rows to the processes that own them, and answers back."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,14 +44,30 @@ class Exchange:
         self._sent, self._received = counts[rank].tolist(), counts[:, rank].tolist()
 
     def send(self, x: Tensor) -> Tensor:
-        return self._swap(sendable(x, self._group)[self._order], self._sent, self._received)
+        return self._swap(sendable(x, self._group)[self._order], self._sent, self._received)()
 
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that come back, and where among them the answer to each row that was sent is."""
-        places = torch.arange(len(self._order), device=self._order.device)
-        return self._swap(x, self._received, self._sent), places.scatter(0, self._order, places)
+        return self.start_answer(x)(), self.places()
 
-    def _swap(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        out = x.new_empty(sum(received), *x.shape[1:])
-        dist.all_to_all_single(out, x.contiguous(), received, sent, self._group)
-        return out
+    def start_answer(self, x: Tensor) -> Callable[[], Tensor]:
+        """Gives the function that waits for the rows that come back."""
+        return self._swap(x, self._received, self._sent)
+
+    def places(self) -> Tensor:
+        places = torch.arange(len(self._order), device=self._order.device)
+        return places.scatter(0, self._order, places)
+
+    def senders(self) -> Tensor:
+        """Of each row that arrived."""
+        return torch.repeat_interleave(torch.tensor(self._received)).to(self._order.device)
+
+    def _swap(self, x: Tensor, sent: list[int], received: list[int]) -> Callable[[], Tensor]:
+        out, x = x.new_empty(sum(received), *x.shape[1:]), x.contiguous()
+        work: Any = dist.all_to_all_single(out, x, received, sent, self._group, async_op=True)
+
+        def result() -> Tensor:
+            work.wait()
+            return out
+
+        return result

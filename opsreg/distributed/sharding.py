@@ -5,8 +5,9 @@ same ids meet and are evicted at any world size, and a checkpoint is of tensors 
 first axis.
 """
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,15 +17,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from opsreg.distributed.exchange import Exchange, Group, gathered, rank_and_size, summed
-from opsreg.nn.embedding import layout, saved
-from opsreg.nn.embedding.batches import Batch, Lookup
+from opsreg.nn.embedding import admission, layout, saved
+from opsreg.nn.embedding.batches import Batch, Lookup, distinct, rows_in_a_part, summed_by_id
 from opsreg.nn.embedding.storage import Rows
-from opsreg.nn.embedding.store import Store
+from opsreg.nn.embedding.store import Counting, Store
 from opsreg.nn.embedding.tables import Tables
-from opsreg.ops import embedding_gather
 from opsreg.ops.embedding.rows import wide
+from opsreg.ops.jagged.rows import take
 
 M = TypeVar("M", bound=nn.Module)
+
+_MOST_PREFETCHED = 8
 
 
 def shard(model: M, group: Group = None) -> M:
@@ -40,11 +43,28 @@ def shard(model: M, group: Group = None) -> M:
     return model
 
 
+class _Request(NamedTuple):
+    """A lookup whose rows are on their way."""
+
+    ids: Tensor
+    tables: Tensor
+    owners: Tensor
+    places: Tensor
+    """Of each id among the answers, or the table of one that has none."""
+    exchange: Exchange
+    arrived: tuple[Tensor, Tensor]
+    """The ids and tables that this process was asked for."""
+    given: Tensor
+    """The rows that it sent for them."""
+    answers: Callable[[], Tensor]
+
+
 class ShardedStore(Store):
     """Its tensors are no registered buffers, which DDP would overwrite with those of rank 0."""
 
     def __init__(self, whole: Store, group: Group) -> None:
         self._group, (self.rank, self.ranks) = group, rank_and_size(group)
+        self._prefetched: deque[_Request] = deque(maxlen=_MOST_PREFETCHED)
         with torch.random.fork_rng([]):
             super().__init__(whole.settings, whole.lr, whole.weight)
         if whole.weight.is_meta:
@@ -54,24 +74,36 @@ class ShardedStore(Store):
         own = (rows.ids % self.ranks == self.rank).nonzero()[:, 0]
         losses, seed = [losses for _, *losses in whole.counts()], gathered(whole.seed, group)[0]
         self.refill(whole.buckets, rows.mapped(lambda x: x[own]), losses, seed=seed)
+        self._take_counters(whole._entries())
         self.lookups.copy_(whole.lookups)
         self.steps.copy_(whole.steps)
+
+    @property
+    def is_read_in_python(self) -> bool:
+        return False  # Its `locate` leaves the graph by itself.
 
     @torch.compiler.disable(reason="the sizes of an all-to-all are read on the host")
     def locate(
         self, ids: Tensor, tables: Tensor | None, *, with_first_rows: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        exchange, (ids, tables, _) = self._sent_home(Lookup(ids, tables, None))
-        weight, rows, seeds = super().locate(ids, tables, with_first_rows=with_first_rows)
-        found = embedding_gather(weight, rows, seeds=seeds, bound=self.settings.bound)
-        return *exchange.answer(found), None
+        tables = torch.zeros_like(ids) if tables is None else tables
+        if (request := self._take_prefetched(ids, tables)) is not None:
+            answers = self._corrected(request, with_first_rows)
+        else:
+            request = self._request(ids, tables, with_first_rows)
+            answers = request.answers()
+        return answers, request.places, None
+
+    def prefetch(self, ids: Tensor, tables: Tensor | None) -> None:
+        tables = torch.zeros_like(ids) if tables is None else tables
+        self._prefetched.append(self._request(ids.clone(), tables, self.training))
 
     def averaged(self, batch: Batch) -> Batch:
         return batch._replace(grads=batch.grads / self.ranks)
 
     def summed(self, batch: Batch) -> tuple[Batch, Tensor]:
         """The ranks' parts are padded to one size, and are those of a `DTensor`."""
-        batch = self._gradients_home(batch, wide(self.weight.dtype))
+        batch = self._gradients_home(batch)
         (ids, tables, grads, _), _ = super().summed(batch)
         assert tables is not None
         size = int(gathered(ids.new_tensor(len(ids)), self._group).max())
@@ -81,10 +113,10 @@ class ShardedStore(Store):
 
     def update(self, batch: Batch, rows: Tensor | None, is_skipped: Tensor | None) -> None:
         """Gradients travel here and not in the backward, so no rank's backward waits on a table."""
-        super().update(self._gradients_home(batch, self.weight.dtype), None, is_skipped)
+        super().update(self._gradients_home(batch), None, is_skipped)
 
-    def erase(self, ids: Tensor, tables: Tensor) -> None:
-        super().erase(*self._sent_home(Lookup(ids, tables, None))[1][:2])  # type: ignore[arg-type]
+    def at_home(self, ids: Tensor, tables: Tensor) -> tuple[Tensor, Tensor]:
+        return self._sent_home(ids, tables)[1]  # type: ignore[return-value]
 
     def require_one_owner(self) -> None:
         pass
@@ -95,9 +127,15 @@ class ShardedStore(Store):
     def summed_over_ranks(self, x: Tensor) -> Tensor:
         return summed(x, self._group)
 
-    def sent(self, rows: Rows, owners: Tensor) -> Rows:
-        exchange = Exchange(owners, self._group)
-        return rows.mapped(lambda x: exchange.send(x.to(self.weight.device)))
+    def sent(self, rows: Rows, owners: Tensor, device: torch.device) -> Rows:
+        """In parts, as all of them might not fit on the GPU."""
+        parts = []
+        for part in self._parts(len(owners), rows.weight):
+            exchange = Exchange(owners[part], self._group)
+            own = rows.mapped(lambda x: exchange.send(x[part].to(self.ids.device)))  # noqa: B023
+            state = None if own.state is None else own.state.to(device)
+            parts.append(own._replace(weight=own.weight.to(device), state=state))
+        return Rows(*(None if x[0] is None else torch.cat(x) for x in zip(*parts, strict=True)))  # type: ignore[arg-type]
 
     def named_buffers(self, prefix: str = "", *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
         """`torch.distributed.checkpoint` asks each module, while DDP reads what is registered."""
@@ -113,32 +151,90 @@ class ShardedStore(Store):
         """Of the first axis of a `DTensor`."""
         return self._span([size])
 
-    def _sent_home(self, lookup: Lookup) -> tuple[Exchange, Lookup]:
-        """Without tables it sends zeros, as another rank may have had some."""
-        ids, tables, scores = lookup
-        homes = super()._own_buckets(layout.seeds_of(ids, tables, self.seed), tables)
-        owners = torch.where(homes < 0, self.rank, homes // self._share(self.buckets))
-        exchange = Exchange(owners, self._group)
-        columns = [ids, torch.zeros_like(ids) if tables is None else tables]
-        columns += [] if scores is None else [scores]
-        ids, tables, *rest = exchange.send(torch.stack(columns, 1)).unbind(1)
-        return exchange, Lookup(ids, tables, rest[0] if rest else None)
+    def _parts(self, count: int, like: Tensor) -> list[slice]:
+        """As many on each rank."""
+        most, step = (
+            int(gathered(self.ids.new_tensor(count), self._group).max()),
+            rows_in_a_part(like),
+        )
+        return [slice(start, start + step) for start in range(0, max(most, 1), step)]
 
-    def _gradients_home(self, batch: Batch, dtype: torch.dtype) -> Batch:
-        ids, tables, grads, sources = batch
-        grads = grads if sources is None else embedding_gather(grads, sources)
-        exchange, (ids, tables, _) = self._sent_home(Lookup(ids, tables, None))
-        return Batch(ids, tables, exchange.send(grads.to(dtype)), None)
+    def _owners(self, ids: Tensor, tables: Tensor) -> Tensor:
+        homes = super()._own_buckets(layout.seeds_of(ids, tables, self.seed), tables)
+        return torch.where(homes < 0, self.rank, homes // self._share(self.buckets))
+
+    def _sent_home(self, *columns: Tensor) -> tuple[Exchange, tuple[Tensor, ...]]:
+        """The first two are ids and their tables."""
+        exchange = Exchange(self._owners(*columns[:2]), self._group)
+        return exchange, exchange.send(torch.stack(columns, 1)).unbind(1)
+
+    def _request(self, ids: Tensor, tables: Tensor, with_first_rows: bool) -> _Request:
+        lasts, places = distinct(ids, tables, len(self.buckets))
+        exchange, (own_ids, own_tables) = self._sent_home(ids[lasts], tables[lasts])
+        given = self.gather(own_ids, own_tables, None, with_first_rows=with_first_rows)
+        places = take(exchange.places(), places, places >= 0).where(places >= 0, places)
+        return _Request(
+            ids, tables, self._owners(ids, tables), places, exchange, (own_ids, own_tables), given,
+            exchange.start_answer(given),
+        )  # fmt: skip
+
+    def _take_prefetched(self, ids: Tensor, tables: Tensor) -> _Request | None:
+        """The first that is for these ids on every rank. Growth may have changed their owners."""
+        if not self._prefetched:
+            return None
+        wanted = ids, tables, self._owners(ids, tables)
+        misses = [not all(map(torch.equal, request[:3], wanted)) for request in self._prefetched]
+        for number, count in enumerate(self.summed_over_ranks(ids.new_tensor(misses)).tolist()):
+            if not count:
+                request = self._prefetched[number]
+                del self._prefetched[number]
+                return request
+        return None
+
+    def _corrected(self, request: _Request, with_first_rows: bool) -> Tensor:
+        """The answers, with those rows sent again that have changed since they left."""
+        now = self.gather(*request.arrived, None, with_first_rows=with_first_rows)
+        is_stale = (now.view(torch.uint8) != request.given.view(torch.uint8)).any(1)
+        are_stale = request.exchange.start_answer(is_stale.byte())
+        rows = Exchange(request.exchange.senders()[is_stale], self._group).send(now[is_stale])
+        return request.answers().index_put_((are_stale().bool(),), rows)
+
+    def _gradients_home(self, batch: Batch) -> Batch:
+        ids, tables, grads, _ = summed_by_id(batch, len(self.buckets))
+        assert tables is not None
+        own = slice(int((tables >= 0).sum()))
+        exchange, (ids, tables) = self._sent_home(ids[own], tables[own])
+        return Batch(ids, tables, exchange.send(grads[own].to(wide(self.weight.dtype))), None)
 
     def _arrived(self, lookup: Lookup) -> Lookup:
-        self._make_room(self.total(len(lookup.ids)))
-        return self._sent_home(lookup)[1]
+        """Each id travels once, with its count and its last score, in the order of last uses."""
+        ids, tables, scores = lookup
+        self._make_room(self.total(len(ids)))
+        tables = torch.zeros_like(ids) if tables is None else tables
+        lasts, places = distinct(ids, tables, len(self.buckets))
+        columns = (x[lasts] for x in (ids, tables, scores) if x is not None)
+        *columns, uses = self._sent_home(*columns, places[places >= 0].bincount())[1]  # type: ignore[assignment]
+        ids, tables, *rest = torch.stack(list(columns)).repeat_interleave(uses, 1)
+        return Lookup(ids, tables, rest[0] if rest else None)
+
+    def _at_counters(self, work: Counting, ids: Tensor, tables: Tensor) -> Tensor:
+        lasts, places = distinct(ids, tables, len(self.buckets))
+        keys, counters = (
+            layout.seeds_of(ids, tables, self.seed)[lasts],
+            [self.settings.counting_buckets],
+        )
+        exchange = Exchange(admission.buckets_of(self, keys) // self._share(counters), self._group)
+        keys, uses = exchange.send(torch.stack([keys, places[places >= 0].bincount()], 1)).unbind(1)
+        keys = keys.repeat_interleave(uses)
+        said = work(self, keys, admission.buckets_of(self, keys) - self._span(counters).start)
+        answers, order = exchange.answer(said[uses.cumsum(0) - 1].byte())
+        return take(answers[order], places, places >= 0).bool()
 
     def _own_capacities(self, ids: Tensor, tables: Tensor | None) -> Tensor:
         """As in one process, the least missing ids of all ranks get a table's last rows."""
         assert tables is not None
         room = self.capacities - self.summed_over_ranks(self.sizes)
-        is_missing = (self._find(ids, tables) < 0) & (tables >= 0)
+        is_missing = (self.find(ids, tables) < 0) & (tables >= 0)
         wanted = tables[is_missing].bincount(minlength=len(room)) * (room > 0)
         for table in (self.summed_over_ranks(wanted) > room).nonzero()[:, 0].tolist():
             missing = ids[is_missing & (tables == table)].unique()
@@ -161,19 +257,30 @@ class ShardedStore(Store):
         if not isinstance(x, DTensor):
             return super()._fetched(x, rows)
         share = self._share([len(x)])
-        exchange = Exchange(rows // share, self._group)
-        answers, places = exchange.answer(x.to_local()[exchange.send(rows % share)])
-        return answers[places]
+        own, parts = x.to_local(), []
+        for part in self._parts(len(rows), own):
+            exchange = Exchange(rows[part] // share, self._group)
+            answers, places = exchange.answer(own[exchange.send(rows[part] % share)])
+            parts.append(answers[places].to(self.roomy_device if own.ndim > 1 else own.device))
+        return torch.cat(parts)
 
     def _hold(self, name: str, x: Tensor | None) -> None:
         setattr(self, name, x)
 
-    def _as_saved(self, name: str) -> Tensor:
-        x, pool = super()._as_saved(name), len(self.weight)
+    def _as_saved(self) -> dict[str, Tensor]:
+        self.write_back()
+        return {name: self._saved_part(name, x.detach()) for name, x in self._entries().items()}
+
+    def _saved_part(self, name: str, x: Tensor) -> Tensor:
+        pool = len(self.weight)
         if name in saved.BY_ROW:
             return self.sharded(x, pool * self.ranks)
-        if name not in saved.BY_BUCKET:
+        if name not in saved.SHARDED:
             return x
-        x = x.int() if name == "tags" else x  # No backend sends int16.
+        x = x.int() if x.dtype == torch.int16 else x  # No backend sends that.
         x = x + self.rank * pool * (self.tags != 0).int() if name == "rows" else x
-        return self.sharded(x[: len(self._span(self.buckets))], sum(self.buckets))
+        count = self.settings.counting_buckets if name in saved.BY_COUNTER else sum(self.buckets)
+        return self.sharded(x[: len(self.own_range(count))], count)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prefetched": deque(maxlen=_MOST_PREFETCHED)}

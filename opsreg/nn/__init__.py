@@ -1,8 +1,9 @@
 """Modules and models made of ops."""
 
 from opsreg.nn.config import HSTUConfig
+from opsreg.nn.embedding.collection import DynamicEmbeddingCollection
 from opsreg.nn.embedding.optimizers import with_table_parameters
-from opsreg.nn.embedding.tables import DynamicEmbedding, DynamicEmbeddingCollection
+from opsreg.nn.embedding.tables import DynamicEmbedding
 from opsreg.nn.equivariant.contraction import SymmetricContraction
 from opsreg.nn.equivariant.geometry import Rotation, SphericalHarmonics
 from opsreg.nn.equivariant.irreps import TransposeIrrepsLayout

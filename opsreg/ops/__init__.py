@@ -5,6 +5,7 @@ offsets[b] to offsets[b + 1] - 1. Rows that no sequence owns are never read, and
 from opsreg.ops.embedding.insert import hash_insert
 from opsreg.ops.embedding.rows import embedding_gather, embedding_reset
 from opsreg.ops.embedding.table import hash_buckets, hash_erase, hash_find
+from opsreg.ops.embedding.tiers import embedding_gather_cached, embedding_promote, embedding_serve
 from opsreg.ops.embedding.update import embedding_update
 from opsreg.ops.equivariant.polynomial import segmented_polynomial
 from opsreg.ops.hstu.attention import hstu_attention, hstu_delta_attention
@@ -31,7 +32,10 @@ from opsreg.ops.pair.triangle_attention import triangle_attention, triangle_atte
 
 __all__ = [
     "embedding_gather",
+    "embedding_gather_cached",
+    "embedding_promote",
     "embedding_reset",
+    "embedding_serve",
     "embedding_update",
     "grouped_mm",
     "hash_buckets",

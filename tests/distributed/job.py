@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 from opsreg import ArgumentError, distributed
 from opsreg.compat import nvidia
+from opsreg.export import DeltaWriter
 from opsreg.nn import DynamicEmbedding, DynamicEmbeddingCollection, HSTUConfig, HSTURanker
 
 CONFIG = HSTUConfig.nvidia(width=8, heads=2, qk_width=4, v_width=4, divisor=30)
@@ -122,6 +124,56 @@ def refuses_an_unsharded_table(folder):
             call()
 
 
+def following(steps, device="cpu", folder=None, load=None):
+    """Tiered tables that admit and expire, with prefetching and deltas. Gives all that was read."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    torch.manual_seed(0)
+    tables = DynamicEmbeddingCollection(
+        {"a": 2, "b": 3}, {"a": 200, "b": 900}, pooling="sum", eviction="frequency", lr=0.1,
+        initial_capacity=1, gpu_budget=900 if folder else None, admit_after=2, max_age=3,
+        admission_capacity=300, device=device, dtype=torch.float64,
+    )  # fmt: skip
+    distributed.shard(tables)
+    if load is not None:
+        distributed.load(load, tables)
+
+    def request(step):
+        items, lengths, candidates, counts = (x.to(device) for x in batch(step, rank, ranks))
+        return torch.cat([items // 3, candidates // 300]), torch.cat([lengths, counts])
+
+    writer, totals = DeltaWriter(tables), []
+    for step in steps:
+        total = tables(*request(step)).sin().sum()
+        if folder:  # In one step a rank prefetches the wrong ids, and in another nobody does.
+            ids, lengths = request(step + 1)
+            tables.prefetch(ids + (step == 4 and rank == 1), lengths) if step != 5 else None
+        (ranks * total).backward()
+        tables.step()
+        totals.append(total.detach())
+        if folder:
+            writer.write(folder / f"{ranks} {step}.delta", whole=step == 5)
+    if folder:
+        distributed.save(folder / f"{ranks} following", tables)
+        dist.all_reduce(totals := torch.stack(totals))
+    return tables, torch.stack(list(totals)).cpu()
+
+
+def sends_each_id_once_and_prefetches_its_row(device):
+    table = distributed.shard(DynamicEmbedding(7, 999, device=device))
+    ids, swap = torch.arange(300, device=device) % 30, dist.all_to_all_single
+    with mock.patch.object(dist, "all_to_all_single", side_effect=swap) as spy:
+        table(ids).sum().backward()
+        table.prefetch(ids + 20)
+        table.step()
+        assert {len(call.args[1]) for call in spy.call_args_list if call.args[1].shape[1] < 7} == {
+            30
+        }
+        spy.reset_mock()
+        table(ids + 20)
+        sent = [call.args[0] for call in spy.call_args_list]
+    assert [len(x) for x in sent if x.ndim > 1] == [10]  # The rows that the step has changed.
+
+
 if __name__ == "__main__":
     folder, device = Path(sys.argv[1]), sys.argv[2]
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -143,6 +195,10 @@ if __name__ == "__main__":
     rows = table(torch.arange(99, device=device)).detach().cpu()
     torch.manual_seed(0)
     torch.testing.assert_close(rows, DynamicEmbedding(2, 999)(torch.arange(99)).detach())
+    _, totals = following(range(STEPS), device, folder)
+    if os.environ["RANK"] == "0":
+        save_file({"totals": totals}, folder / f"{ranks} totals")
+    sends_each_id_once_and_prefetches_its_row(device)
     if ranks > 1:
         refuses_an_unsharded_table(folder / "unsharded")
     dist.destroy_process_group()

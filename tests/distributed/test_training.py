@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from opsreg.compat import nvidia
+from opsreg.export.runtime import deltas
+from opsreg.nn.embedding import layout
 
 pytestmark = pytest.mark.xdist_group("processes")
 
@@ -108,6 +110,39 @@ def test_a_dump_of_sharded_tables_loads_sharded_or_not(folder, job, tmp_path):
     assert_same([theirs.items(name) for name in "ab"], [ours.items(name) for name in "ab"])
 
 
+def assert_follows(folder, job, ranks):
+    alone, totals = job.following(range(job.STEPS))
+    assert_same(load_file(folder / f"{ranks} totals")["totals"], totals)
+    published = {}
+    for step in range(job.STEPS):
+        delta = deltas.read(folder / f"{ranks} {step}.delta")
+        for prefix, (ids, _, rows) in delta.listings.items():
+            own = published.setdefault(prefix, {})
+            if delta.changes[prefix].since is None:
+                own.clear()
+            for key in ids.tolist():
+                own.pop(key, None)
+            own |= zip(ids.tolist(), rows, strict=False)
+            held = (
+                torch.tensor([*own], dtype=torch.int64),
+                torch.stack([*own.values(), rows.new_zeros(rows.shape[1])])[:-1],
+            )
+            assert (
+                layout.prints_of(held[0], 0 * held[0], held[1]).sum()
+                == delta.changes[prefix].digest
+            )
+    for name, own in zip("ab", published.values(), strict=True):
+        assert own
+        assert_same(own, {int(key): row for key, row in zip(*alone.items(name), strict=True)})
+    resumed = job.following(range(job.STEPS, job.STEPS + 4), load=folder / f"{ranks} following")
+    assert_same(resumed[1], job.following(range(job.STEPS + 4))[1][job.STEPS :])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_tiers_admission_prefetching_and_deltas_are_those_of_one_process(folder, job, ranks):
+    assert_follows(folder, job, ranks)
+
+
 @pytest.mark.gpu
 def test_nccl_on_one_gpu_gives_the_same(torchrun, alone, job, tmp_path):
     torchrun(1, tmp_path, "cuda")
@@ -115,3 +150,4 @@ def test_nccl_on_one_gpu_gives_the_same(torchrun, alone, job, tmp_path):
         assert_same(comparable(load_file(tmp_path / f"1 {way}")), comparable(alone))
     resumed = job.train("", range(job.PAUSE, job.STEPS), "cuda", load=tmp_path / "pause/fsdp")
     assert_same(comparable({k: x.cpu() for k, x in resumed.items()}), comparable(alone, job.PAUSE))
+    assert_follows(tmp_path, job, 1)

@@ -95,6 +95,27 @@ def test_the_served_ranker_learns_what_item_means_cannot(python, root, tmp_path)
 
 
 @pytest.mark.full
+def test_the_following_ranker_serves_items_that_came_after_its_package(python, root, tmp_path):
+    def item(user, time):
+        return time // 4 * 6 + (user + time) % 6
+
+    rows = [
+        f"{u},{item(u, t)},{1 + item(u, t) * 7919 % 11 % 2 * 4},{10**9 + t}"
+        for u in range(200)
+        for t in range(24)
+    ]
+    (tmp_path / "ratings.csv").write_text("\n".join(rows))
+    command = [root / "examples/follow_ranker.py", "ratings.csv", "--periods=12", "--epochs=4"]
+    printed = python(command, cwd=tmp_path).stdout
+    fresh, stale = map(
+        float, re.search(r"AUC (\S+) with the deltas, (\S+) without", printed).groups()
+    )
+    assert fresh > stale + 0.1
+    assert sum(map(int, re.findall(r"(\d+) new items", printed))) == 30
+    assert max(map(float, re.findall(r"is (\S+) from the trainer", printed))) < 1e-4
+
+
+@pytest.mark.full
 def test_the_trained_ranker_is_the_same_in_any_number_of_processes(python, root, tmp_path):
     def losses(processes, *options):
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]

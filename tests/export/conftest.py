@@ -1,15 +1,19 @@
 """Building a package takes about a minute, so the quick tests share the ranker's."""
 
 import json
+import subprocess
 import zipfile
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.export import Dim
 
 import opsreg
 from opsreg.export import package
 from opsreg.nn import HSTUConfig, HSTURanker
+
+NAMES = "item_ids", "action_ids", "lengths", "candidate_ids", "num_candidates"
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +98,7 @@ def unloadable(built, rewritten, tmp_path):
     """Yields files, each with the words that must refuse it."""
 
     def files():
-        yield rewritten({"format": 99}), "has format 99, but this opsreg reads up to 2; upgrade"
+        yield rewritten({"format": 99}), "has format 99, but this opsreg reads up to 3; upgrade"
         yield rewritten({"torch_version": "2.1.0"}), "was built for torch 2.1.0, but this is torch"
         yield rewritten({"gpu": "sm12"}), "was built for an sm12 GPU"
         yield rewritten({"processor": "sparc"}), "was built for sparc"
@@ -118,3 +122,26 @@ def unloadable(built, rewritten, tmp_path):
         yield tmp_path, "cannot be read: Is a directory"
 
     return files()
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory, python):
+    folder = tmp_path_factory.mktemp("a runner")
+    python(["-m", "opsreg", "runner", folder])
+    return folder / "opsreg_run"
+
+
+@pytest.fixture
+def run(program, tmp_path):
+    def call(path, inputs, *options, status=0, outputs="out.safetensors"):
+        if isinstance(inputs, bytes):
+            (tmp_path / "in.safetensors").write_bytes(inputs)
+        else:
+            named = inputs if isinstance(inputs, dict) else dict(zip(NAMES, inputs, strict=True))
+            save_file({k: x.cpu().clone() for k, x in named.items()}, tmp_path / "in.safetensors")
+        command = [program, path, "in.safetensors", outputs, *(options or ("--repeat", "0"))]
+        done = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done.stderr.removeprefix("error: ").strip() if status else done.stdout
+
+    return call

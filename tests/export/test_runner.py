@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from torch.export import Dim
 
@@ -15,31 +15,6 @@ import opsreg
 from opsreg.export import load, package
 
 pytestmark = pytest.mark.xdist_group("packages")
-
-NAMES = "item_ids", "action_ids", "lengths", "candidate_ids", "num_candidates"
-
-
-@pytest.fixture(scope="module")
-def program(tmp_path_factory, python):
-    folder = tmp_path_factory.mktemp("a runner")
-    python(["-m", "opsreg", "runner", folder])
-    return folder / "opsreg_run"
-
-
-@pytest.fixture
-def run(program, tmp_path):
-    def call(path, inputs, *options, status=0, outputs="out.safetensors"):
-        if isinstance(inputs, bytes):
-            (tmp_path / "in.safetensors").write_bytes(inputs)
-        else:
-            named = inputs if isinstance(inputs, dict) else dict(zip(NAMES, inputs, strict=True))
-            save_file({k: x.cpu().clone() for k, x in named.items()}, tmp_path / "in.safetensors")
-        command = [program, path, "in.safetensors", outputs, *(options or ("--repeat", "0"))]
-        done = subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True)
-        assert done.returncode == status, done.stderr
-        return done.stderr.removeprefix("error: ").strip() if status else done.stdout
-
-    return call
 
 
 @pytest.mark.parametrize("users", [1, 2, 37, 512])
@@ -91,7 +66,9 @@ def test_a_bad_file_of_inputs_is_named(run, built, ranking):
             {"x": {"dtype": "I64", "shape": [1], "data_offsets": [0, 8]} | changes}, bytes(8)
         )
 
-    good = dict(zip(NAMES, ranking([2]), strict=True))
+    good = {
+        x["name"]: y for x, y in zip(load(built[1]).manifest["inputs"], ranking([2]), strict=True)
+    }
     for inputs, message in [
         (b"", "does not begin with a header's size"),
         (b"item_ids,lengths\n1,2\n", "does not begin with a header's size"),

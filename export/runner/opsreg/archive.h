@@ -30,6 +30,12 @@ inline uint32_t crc32(uint32_t crc, std::string_view bytes) {
   return ~crc;
 }
 
+inline std::string checksum_text(uint32_t crc) {
+  char text[16];
+  std::snprintf(text, sizeof text, "crc32:%08x", crc);
+  return text;
+}
+
 class Archive {
  public:
   explicit Archive(std::string path) : path_(std::move(path)) {
@@ -57,14 +63,28 @@ class Archive {
   void check(const std::string& checksum) const {
     std::string blank = manifest_;
     if (size_t at = blank.find("crc32:"); at != blank.npos) blank.replace(at + 6, 8, 8, '0');
-    char found[16];
+    std::string found;
     try {
-      std::snprintf(found, sizeof found, "crc32:%08x", crc32(crc_of_entries(), blank));
+      found = checksum_text(crc32(crc_of_entries(), blank));
     } catch (const c10::Error& error) {
       throw damaged(error.what_without_backtrace());
     }
     if (found != checksum) {
       throw PackageError(path_, " was altered: its checksum is ", found, ", but was ", checksum);
+    }
+  }
+
+  void read_into(char* room, size_t size, const std::string& name, size_t offset) const {
+    if (!zip_->hasRecord(name) || offset + size > zip_->getRecordSize(name)) {
+      throw damaged("it lacks a table");
+    }
+    if (!size) return;
+    std::string block(kBlock, 0);
+    auto blocks = zip_->createChunkReaderIter(name, zip_->getRecordSize(name), kBlock);
+    for (size_t start = 0, read = 1; read && start < offset + size; start += read) {
+      read = blocks.next(block.data());
+      const size_t from = std::max(start, offset), to = std::min(start + read, offset + size);
+      if (from < to) std::memcpy(room + from - offset, block.data() + from - start, to - from);
     }
   }
 

@@ -1,4 +1,4 @@
-// The two errors that opsreg throws, named as in Python.
+// The errors that opsreg throws, named as in Python.
 #pragma once
 
 #include <c10/util/StringUtil.h>
@@ -24,6 +24,11 @@ struct ArgumentError : Error {
 // The file cannot be loaded here.
 struct PackageError : Error {
   using Error::Error;
+};
+
+// A delta is damaged, or does not follow from what the package holds. Nothing has changed.
+struct DeltaError : PackageError {
+  using PackageError::PackageError;
 };
 
 }  // namespace opsreg

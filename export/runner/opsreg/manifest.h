@@ -1,6 +1,7 @@
-// The part of a package's manifest that the checks need. It mirrors manifest.py.
+// The part of a package's manifest that serving needs. It mirrors manifest/__init__.py.
 #pragma once
 
+#include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -12,7 +13,7 @@
 
 namespace opsreg {
 
-inline constexpr int kFormat = 2;
+inline constexpr int kFormat = 3;
 
 // Each dynamic size of a request, by name.
 using Sizes = std::map<std::string, int64_t>;
@@ -32,11 +33,32 @@ struct Size {
   }
 };
 
+using Shape = std::vector<std::optional<Size>>;
+
 struct Input {
   std::string name, device;
   c10::ScalarType dtype;
-  std::vector<std::optional<Size>> shape;
+  Shape shape;
   bool written;
+  std::string role;
+};
+
+struct Weight {
+  std::string name, dtype, tied_to;
+  std::vector<int64_t> shape, strides;
+  bool used;
+};
+
+// The archive's entry, and an offset in it.
+using Place = std::pair<std::string, size_t>;
+
+struct Table {
+  std::vector<std::string> prefixes;
+  std::vector<int64_t> names;
+  int64_t seed, version, digest, dim, size;
+  c10::ScalarType dtype;
+  Place ids, rows;
+  bool is_embedded;
 };
 
 // An input, sliced as Python would. Its kind is "each", "running" or "sum".
@@ -70,6 +92,13 @@ struct Manifest {
   std::map<std::string, std::pair<int64_t, std::optional<int64_t>>> ranges;
   std::vector<Condition> conditions;
   std::vector<Rule> rules;
+  std::vector<Shape> output_shapes;
+  std::vector<Weight> weights;
+  std::vector<Table> tables;
+  std::vector<std::string> paddable;
+  int format;
+  bool capturable, repeatable;
+  double epsilon;
 };
 
 namespace detail {
@@ -90,15 +119,57 @@ inline Size read_size(const Json& fields) {
   return size;
 }
 
-inline Input read_input(const Json& fields) {
-  const std::string dtype = fields.at("dtype");
-  const Dtype* known = find_dtype(&Dtype::name, dtype);
-  if (!known) throw PackageError("an input is ", dtype, ", which only the Python loader takes");
-  Input input{fields.at("name"), fields.at("device"), known->type, {}, fields.at("written")};
-  for (const Json& size : fields.at("shape")) {
-    input.shape.push_back(size.is_null() ? std::nullopt : std::optional(read_size(size)));
+inline Shape read_shape(const Json& sizes) {
+  Shape shape;
+  for (const Json& size : sizes) {
+    shape.push_back(size.is_null() ? std::nullopt : std::optional(read_size(size)));
   }
-  return input;
+  return shape;
+}
+
+inline c10::ScalarType read_dtype(const std::string& name, const char* whose) {
+  const Dtype* known = find_dtype(&Dtype::name, name);
+  if (!known) throw PackageError(whose, " is ", name, ", which only the Python loader takes");
+  return known->type;
+}
+
+inline Input read_input(const Json& fields) {
+  return {fields.at("name"),
+          fields.at("device"),
+          read_dtype(fields.at("dtype"), "an input"),
+          read_shape(fields.at("shape")),
+          fields.at("written"),
+          nullable<std::string>(fields.at("role")).value_or("")};
+}
+
+inline Weight read_weight(const Json& fields) {
+  return {fields.at("name"),  fields.at("dtype"),
+          nullable<std::string>(fields.at("tied_to")).value_or(""),
+          fields.at("shape"), fields.at("strides"),
+          fields.at("used")};
+}
+
+inline Table read_table(const Json& fields) {
+  return {fields.at("prefixes"), fields.at("names"),
+          fields.at("seed"),     fields.at("version"),
+          fields.at("digest"),   fields.at("dim"),
+          fields.at("size"),     read_dtype(fields.at("dtype"), "a table"),
+          fields.at("ids"),      fields.at("rows"),
+          fields.at("is_embedded")};
+}
+
+// For a manifest that lacks it: the largest among the dtypes that it names.
+inline double epsilon_of(const Json& fields) {
+  const std::map<std::string, int> bits = {
+      {"float64", 52}, {"float32", 23}, {"float16", 10}, {"bfloat16", 7}};
+  double epsilon = 0;
+  for (const char* part : {"inputs", "outputs", "weights"}) {
+    for (const Json& x : fields.value(part, Json::array())) {
+      const auto found = bits.find(nullable<std::string>(x.at("dtype")).value_or(""));
+      if (found != bits.end()) epsilon = std::max(epsilon, std::ldexp(1.0, -found->second));
+    }
+  }
+  return epsilon;
 }
 
 inline Rule read_rule(const Json& fields, const std::map<std::string, size_t>& inputs) {
@@ -127,7 +198,19 @@ inline Manifest read_fields(const Json& fields) {
     manifest.ranges[range.key()] = {range.value().at(0), nullable<int64_t>(range.value().at(1))};
   }
   manifest.checksum = fields.at("checksum").get<std::string>();
-  for (const Json& output : fields.at("outputs")) manifest.outputs.push_back(output.at("name"));
+  for (const Json& output : fields.at("outputs")) {
+    manifest.outputs.push_back(output.at("name"));
+    manifest.output_shapes.push_back(read_shape(output.at("shape")));
+  }
+  for (const Json& weight : fields.at("weights")) manifest.weights.push_back(read_weight(weight));
+  for (const Json& table : fields.value("tables", Json::array())) {
+    manifest.tables.push_back(read_table(table));
+  }
+  manifest.format = fields.at("format");
+  manifest.paddable = fields.value("paddable", manifest.paddable);
+  manifest.capturable = fields.value("capturable", false);
+  manifest.repeatable = fields.value("repeatable", false);
+  manifest.epsilon = nullable<double>(fields.value("epsilon", Json())).value_or(epsilon_of(fields));
   for (const Json& condition : fields.value("conditions", Json::array())) {
     manifest.conditions.push_back({condition.at("text"), condition.at("tree")});
   }

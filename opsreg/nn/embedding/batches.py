@@ -1,7 +1,7 @@
 """What tables keep of a training step: its lookups, and the gradients of their rows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -28,6 +28,38 @@ class Batch(NamedTuple):
 
 
 Kept = TypeVar("Kept", Lookup, Batch)
+_PART_BYTES = 1 << 26
+
+
+def rows_in_a_part(like: Tensor) -> int:
+    return max(_PART_BYTES // max(like.shape[1:].numel() * like.itemsize, 1), 1)
+
+
+def parts_of(x: Tensor, like: Tensor) -> Sequence[Tensor]:
+    """Short enough that as many rows of `like` take little memory."""
+    return x.split(rows_in_a_part(like))
+
+
+def in_parts(
+    read: Callable[[Tensor], Tensor], rows: Tensor, like: Tensor, device: torch.device | str
+) -> Tensor:
+    """`read(rows)` on `device`, as rows like those of `like`, with no other whole copy."""
+    whole = like.new_empty(len(rows), *like.shape[1:], device=device)
+    for room, part in zip(parts_of(whole, like), parts_of(rows, like), strict=True):
+        room.copy_(read(part))
+    return whole
+
+
+def distinct(ids: Tensor, tables: Tensor, table_count: int) -> tuple[Tensor, Tensor]:
+    """The last entry of each id, in order, and each entry's place among those. It reads sizes.
+
+    Entries of no table have none, and get their table as their place.
+    """
+    runs = id_runs(ids, tables, table_count)
+    lasts, by_entry = runs.order[runs.is_last & (runs.buckets < table_count)].sort()
+    places = torch.cat([by_entry.argsort(), by_entry.new_zeros(1)])
+    places = places[(runs.is_last.cumsum(0) - runs.is_last.long()).clamp(max=len(lasts))]
+    return lasts, torch.where(tables < 0, tables, places.scatter(0, runs.order, places))
 
 
 def moved(kept: Kept, device: torch.device) -> Kept:

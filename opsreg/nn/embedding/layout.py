@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opsreg.kernels.embedding.hashing import mixed
 from opsreg.ops import hash_buckets
 
 BUCKET = 128
@@ -56,3 +57,17 @@ def buckets_of(
 ) -> Tensor:
     buckets = hash_buckets(seeds, offsets, tables)
     return buckets if places is None else places[buckets]
+
+
+def ranks_among_equals(buckets: Tensor) -> Tensor:
+    """How many earlier entries have each one's bucket."""
+    in_order, order = buckets.sort(stable=True)
+    ranks = torch.arange(len(order), device=order.device) - torch.searchsorted(in_order, in_order)
+    return ranks.scatter(0, order, ranks)
+
+
+def prints_of(ids: Tensor, tables: Tensor, rows: Tensor) -> Tensor:
+    """A hash of each id with its row. Their sum is a table's digest, which deltas carry."""
+    words = rows.contiguous().view(torch.int16 if rows.itemsize == 2 else torch.int32)
+    factors = mixed(torch.arange(words.shape[1], device=words.device) + 1) | 1
+    return mixed(mixed(ids + tables * _TABLE_SEED) + (words * factors).sum(1))

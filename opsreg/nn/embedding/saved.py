@@ -1,7 +1,7 @@
 """The entries of a store's `state_dict`, and the check of stored ones."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,14 @@ FORMAT = 2
 """Of these entries, the hash and the layout."""
 
 BY_BUCKET = ("ids", "tags", "scores", "rows", "losses")
-BY_ROW = ("weight", "state")
+BY_ROW = ("weight", "state", "last_steps")
+BY_COUNTER = ("waiting_ids", "waiting_tags", "waiting_scores")
 CLOCKS = ("seed", "lookups", "steps")
-NAMES = ("format", "names", "eviction", "rates", *CLOCKS, "offsets", *BY_BUCKET, *BY_ROW)
+OPTIONS = ("admit_after", "max_age")
+"""Each is stored only where it is in use, and with it its tensors."""
+SHARDED = (*BY_BUCKET, *BY_ROW, *BY_COUNTER)
+NAMES = ("format", "names", "eviction", "rates", *OPTIONS, *CLOCKS, "offsets", *SHARDED)
+_OF_OPTIONS = (*OPTIONS, "last_steps", *BY_COUNTER)
 _SINCE_FORMAT_2 = ("eviction", "rates", "rows")
 
 
@@ -28,6 +33,8 @@ def describing(settings: Settings, lr: float, device: torch.device) -> dict[str,
     s = settings
     names = [zlib.crc32(str(name).encode()) for name in s.max_capacities]
     integers = {"format": FORMAT, "names": names, "eviction": EVICTIONS.index(s.eviction)}
+    integers |= {"admit_after": s.admit_after} if s.admit_after > 1 else {}
+    integers |= {"max_age": s.max_age} if s.max_age else {}
     rates = torch.tensor([lr, s.eps, *s.betas, s.bound], dtype=torch.float64, device=device)
     return {name: torch.tensor(x, device=device) for name, x in integers.items()} | {"rates": rates}
 
@@ -41,6 +48,10 @@ def options_in(
     lr, eps, *betas, bound = given["rates"].tolist()
     at_least("the stored lr", lr, 0)
     eviction: Any = dict(enumerate(EVICTIONS)).get(number := int(given["eviction"]), number)
+    options: dict[str, Any] = {name: int(given[name]) for name in OPTIONS if name in given}
+    if "admit_after" in given:
+        options["admission_capacity"] = layout.capacity_of(len(given["waiting_ids"]))
+    settings = replace(settings, **options)
     return replace(settings, eviction=eviction, eps=eps, betas=tuple(betas), init_bound=bound), lr  # type: ignore[arg-type]
 
 
@@ -49,18 +60,15 @@ def checked_buckets(
 ) -> tuple[int, ...]:
     """The buckets of each stored table, if all entries suit a store that holds `own`."""
     version = given["format"].tolist() if isinstance(given.get("format"), Tensor) else FORMAT
-    if version not in (1, FORMAT):
-        raise ArgumentError(
-            f"{prefix}format is {version}, but this opsreg reads up to {FORMAT}; upgrade it"
-        )
+    _require_known_format(version, prefix)
     if ("state" in given) != ("state" in own):
         has = "has" if "state" in given else "lacks"
         raise ArgumentError(
             f"state_dict {has} {prefix}state, so was not made with {settings.optimizer}"
         )
 
-    def expect(name: str, shape: list[int], why: str) -> None:
-        x, like = given.get(name), own[name]
+    def expect(name: str, shape: list[int], why: str, like: Tensor | None = None) -> None:
+        x, like = given.get(name), own[name] if like is None else like
         if not isinstance(x, Tensor):
             raise ArgumentError(f"state_dict lacks the tensor {prefix}{name}")
         if list(x.shape) != shape:
@@ -73,6 +81,7 @@ def checked_buckets(
             raise ArgumentError(f"{prefix}{name} is {x.dtype}, but must be {like.dtype}")
 
     names = [name for name in own if version > 1 or name not in _SINCE_FORMAT_2]
+    names = [name for name in names if name not in _OF_OPTIONS]
     tables = f"a store of {', '.join(map(str, settings.max_capacities))}"
     for name in (name for name in names if name not in BY_BUCKET + BY_ROW):
         expect(name, list(own[name].shape), tables)
@@ -87,4 +96,43 @@ def checked_buckets(
     why = f"dim {settings.dim} with {settings.optimizer}"
     for name in (name for name in names if name in BY_BUCKET + BY_ROW):
         expect(name, [*(rows if name in BY_ROW else [sum(buckets)]), *own[name].shape[1:]], why)
+    if given.keys() & {"max_age", "last_steps"}:
+        expect("max_age", [], "an age", own["steps"])
+        expect("last_steps", rows, "an age for each row", own["rows"])
+    if given.keys() & {"admit_after", *BY_COUNTER}:
+        expect("admit_after", [], "a count", own["steps"])
+        count = sum(getattr(given.get("waiting_ids"), "shape", ())[:1])
+        shape = [layout.buckets_for(layout.capacity_of(count)), layout.BUCKET]
+        for name in BY_COUNTER:
+            expect(name, shape, "admission", own[name.removeprefix("waiting_")])
     return buckets
+
+
+def contents(
+    given: Mapping[str, Any], prefix: str, names: Sequence[int], dim: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Of each id in stored tables: its table, the id, its score and its row of `weight`."""
+
+    def whole(name: str) -> Tensor:
+        if type(given.get(name)) is not Tensor or given[name].is_meta:
+            raise ArgumentError(f"state_dict lacks the whole tensor {prefix}{name}")
+        return given[name]
+
+    _require_known_format(version := int(whole("format")), prefix)
+    for name in CLOCKS:
+        whole(name)
+    if (whole("names").tolist(), whole("weight").shape[-1]) != (list(names), dim):
+        raise ArgumentError(f"{prefix}names or the width of {prefix}weight is another table's")
+    place = whole("tags").nonzero(as_tuple=True)
+    tables = layout.tables_of_buckets(whole("offsets").diff().tolist(), place[0].device)
+    rows = whole("rows")[place].long() if version > 1 else place[0] * layout.BUCKET + place[1]
+    if ((rows < 0) | (rows >= given["weight"].shape[:-1].numel())).any():
+        raise ArgumentError(f"{prefix}rows is damaged: it repeats a row or names none")
+    return tables[place[0]], whole("ids")[place], whole("scores")[place], rows
+
+
+def _require_known_format(version: Any, prefix: str) -> None:
+    if version not in (1, FORMAT):
+        raise ArgumentError(
+            f"{prefix}format is {version}, but this opsreg reads up to {FORMAT}; upgrade it"
+        )

@@ -1,9 +1,10 @@
-"""The tensors of fused tables: allocating, growing, saving and loading them.
+"""The tensors of fused tables: allocating, growing and moving them.
 
 An index of buckets leads from an id to its row. All tables' rows lie in one matrix, in the order of
 their arrival and without gaps, so a table is full only when it holds its capacity.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,8 +15,10 @@ from opsreg import _torch
 from opsreg.errors import ArgumentError
 from opsreg.kernels.embedding.hashing import tags_of
 from opsreg.nn.embedding import layout, saved
+from opsreg.nn.embedding.batches import rows_in_a_part
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.settings import Settings
+from opsreg.nn.embedding.tiers import Tiers
 from opsreg.ops.embedding.rows import wide
 from opsreg.ops.embedding.update import state_width
 
@@ -30,6 +33,7 @@ class Rows(NamedTuple):
     scores: Tensor
     weight: Tensor
     state: Tensor | None
+    last_steps: Tensor | None = None
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Rows":
         return Rows(*(None if x is None else change(x) for x in self))  # type: ignore[arg-type]
@@ -49,7 +53,13 @@ class Storage(nn.Module):
     rows: Tensor
     losses: Tensor
     weight: Tensor
+    """With `tiers`, this and `state` are the device's view of host memory."""
     state: Tensor | None
+    last_steps: Tensor | None
+    """With `max_age`, the steps before each row's last lookup, or -1 if that is unknown."""
+    waiting_ids: Tensor
+    waiting_tags: Tensor
+    waiting_scores: Tensor
     places: Tensor | None
     tables: Tensor
     """Of each bucket."""
@@ -64,6 +74,8 @@ class Storage(nn.Module):
     def __init__(self, settings: Settings, lr: float, like: Tensor) -> None:
         super().__init__()
         self.settings, self.lr, self._resizable = settings, lr, _torch.ResizableBuffers(self)
+        self.tiers: Tiers | None = None
+        self.journals: weakref.WeakSet[Any] = weakref.WeakSet()
         self.first_seed = int(torch.randint(2**62, (), device="cpu"))
         self._begin(like)
 
@@ -81,17 +93,32 @@ class Storage(nn.Module):
 
     def grow(self, buckets: Sequence[int]) -> None:
         if tuple(buckets) != self.buckets:
-            self.refill(buckets, self.held(), [losses for _, *losses in self.counts()])
+            self._refill(buckets, self.held(), [losses for _, *losses in self.counts()])
 
     def held(self) -> Rows:
         """This process's ids. Their weights and states are views."""
+        self.write_back()
         place = self.tags.nonzero(as_tuple=True)
         order, size = self.rows[place].argsort(), len(place[0])
         index = (x[order] for x in (self.tables[place[0]], self.ids[place], self.scores[place]))
-        state = None if self.state is None else self.state[:size]
-        return Rows(*index, self.weight[:size], state)  # type: ignore[call-arg]
+        return Rows(*index, *(x if x is None else x[:size] for x in self._by_row()))  # type: ignore[arg-type]
 
-    def refill(
+    def write_back(self, rows: Tensor | None = None) -> None:
+        """Brings `weight` and `state` up to date. Those of `rows` may then be written too."""
+        if self.tiers:
+            self.tiers.write_back(rows)
+
+    @property
+    def roomy_device(self) -> torch.device:
+        """Where a copy of all rows fits."""
+        return self.weight.device if self.settings.gpu_budget is None else torch.device("cpu")
+
+    def refill(self, *args: Any, **kwargs: Any) -> None:
+        """`_refill` with other rows than it had."""
+        self._refill(*args, **kwargs)
+        self._note_replacement()
+
+    def _refill(
         self, buckets: Sequence[int], rows: Rows, losses: Sequence[Sequence[int]],
         whose: str = "the table", seed: Tensor | None = None,
     ) -> None:  # fmt: skip
@@ -104,12 +131,11 @@ class Storage(nn.Module):
             seeds = layout.seeds_of(rows.ids, rows.tables, seed)
             return layout.buckets_of(seeds, rows.tables, *geometry)
 
-        rows, span = self.sent(rows, homes_of(rows) // self._share(buckets)), self._span(buckets)
+        rows = self.sent(rows, homes_of(rows) // self._share(buckets), self.roomy_device)
+        span = self._span(buckets)
         homes = homes_of(rows) - span.start
-        in_order, order = homes.sort(stable=True)
-        rank = torch.arange(len(homes), device=device) - torch.searchsorted(in_order, in_order)
-        self._require_room(buckets, rows, rank, whose)
-        place = homes, rank.scatter(0, order, rank)
+        place = homes, layout.ranks_among_equals(homes)
+        self._require_room(buckets, rows, place[1], whose)
 
         self._allocate(buckets, self.weight)
         self.seed.copy_(seed)
@@ -120,22 +146,26 @@ class Storage(nn.Module):
         is_own = (firsts >= span.start) & (firsts < span.stop)
         self.losses[firsts[is_own] - span.start] = firsts.new_tensor(losses)[is_own]
 
-    def sent(self, rows: Rows, owners: Tensor) -> Rows:
-        """What the processes send to this one."""
+    def sent(self, rows: Rows, owners: Tensor, device: torch.device) -> Rows:
+        """What the processes send to this one. Weights and states that travel end on `device`."""
         return rows
 
-    def check(self, given: dict[str, Any], prefix: str) -> tuple[int, ...]:
-        """The buckets of each stored table, if the entries suit this store."""
-        return saved.checked_buckets(given, self._entries(), prefix, self.settings)
+    def buckets_to_hold(self, sizes: Sequence[int], whose: str) -> list[int]:
+        """For tables of these sizes, and no fewer than now."""
+        self._require_capacity(most := self.settings.most_buckets, sizes, whose)
+        return list(map(min, map(max, self.buckets, map(layout.buckets_for, sizes)), most))
 
-    def _require_room(self, buckets: Sequence[int], rows: Rows, lanes: Tensor, whose: str) -> None:
-        sizes = self.summed_over_ranks(rows.tables.bincount(minlength=len(buckets))).tolist()
+    def _require_capacity(self, buckets: Sequence[int], sizes: Sequence[int], whose: str) -> None:
         for name, size, count in zip(self.settings.max_capacities, sizes, buckets, strict=True):
             if (excess := size - layout.capacity_of(count)) > 0:
                 raise ArgumentError(
                     f"{excess:,} rows of {whose} do not fit in the table {name!r}; "
                     "raise its max_capacity"
                 )
+
+    def _require_room(self, buckets: Sequence[int], rows: Rows, lanes: Tensor, whose: str) -> None:
+        sizes = self.summed_over_ranks(rows.tables.bincount(minlength=len(buckets))).tolist()
+        self._require_capacity(buckets, sizes, whose)
         if self.total(int((lanes >= BUCKET).sum()) + (len(lanes) > self._pool(buckets))):
             raise ArgumentError(f"the ids of {whose} crowd one bucket; it may repeat some")
 
@@ -143,11 +173,42 @@ class Storage(nn.Module):
         """Into tables whose index has these ids at `place`, and no others."""
         size = len(rows.ids)
         self.rows[place] = torch.arange(size, dtype=torch.int32, device=self.rows.device)
+        if self.tiers:
+            self.tiers.drop_cache()
         for own, given in (self.weight, rows.weight), (self.state, rows.state):
             if own is not None and given is not None:
                 own[:size], own[size:] = given, 0
+        self._take_last_steps(rows.last_steps)
+        for journal in self.journals:
+            journal.note_moves()
         self.sizes.copy_(rows.tables.bincount(minlength=len(self.buckets)))
         self.most_rows = self.summed_over_ranks(self.sizes).tolist()
+
+    def _take_last_steps(self, given: Tensor | None) -> None:
+        own = None
+        if self.settings.max_age or given is not None:
+            with torch.inference_mode(False):
+                own = self.rows.new_zeros(len(self.weight))
+            if given is None:
+                own.fill_(-1)
+            else:
+                own[: len(given)] = given
+        self._hold("last_steps", own)
+        self._steps_to_expiry = 0
+
+    def _note_replacement(self) -> None:
+        for journal in self.journals:
+            journal.note_replacement()
+
+    def _by_row(self) -> list[Tensor | None]:
+        return [getattr(self, name) for name in saved.BY_ROW]
+
+    def _readable(self) -> dict[str, Any]:
+        """`weight` and `state`, up to date, as tensors that say truly where they are."""
+        self.write_back()
+        if not (tiers := self.tiers):
+            return {"weight": self.weight, "state": self.state}
+        return {"weight": tiers.weight.on_host, "state": tiers.state and tiers.state.on_host}
 
     def _share(self, buckets: Sequence[int]) -> int:
         """The most buckets that a process holds."""
@@ -163,16 +224,6 @@ class Storage(nn.Module):
         mean = BUCKET // 2 * (self._share(buckets) + len(buckets))
         return min(sum(map(layout.capacity_of, buckets)), mean + int(8 * mean**0.5))
 
-    def _own_part(self, x: Tensor, span: range) -> Tensor:
-        """Of a stored tensor with an entry for each bucket."""
-        return x.full_tensor() if hasattr(x, "full_tensor") else x
-
-    def _fetched(self, x: Tensor, rows: Tensor) -> Tensor:
-        """Of a stored tensor with an entry for each row. They are in order."""
-        x = x.full_tensor() if hasattr(x, "full_tensor") else x
-        has_gaps = len(rows) and int(rows[-1]) >= len(rows)
-        return x[rows.to(x.device)] if has_gaps else x[: len(rows)]
-
     def _hold(self, name: str, x: Tensor | None) -> None:
         self.register_buffer(name, x, persistent=name in saved.NAMES)
 
@@ -186,26 +237,57 @@ class Storage(nn.Module):
         self._described_lr = float(self.lr)
 
     def _begin(self, like: Tensor) -> None:
+        for name in saved.OPTIONS:
+            self._hold(name, None)
         self._describe(like.device)
+        self._allocate_counters(like)
         with torch.inference_mode(False):
             for name, value in zip(saved.CLOCKS, (self.first_seed, 0, 0), strict=True):
                 self._hold(name, torch.tensor(value, device=like.device))
         self._allocate(self.settings.first_buckets, like)
+        self._take_last_steps(like.new_empty(0) if self.settings.max_age else None)
+
+    def _allocate_counters(self, like: Tensor) -> None:
+        shape = max(len(self._span([self.settings.counting_buckets])), 1), BUCKET
+        dtypes, is_used = (torch.int64, torch.int16, torch.int64), self.settings.admit_after > 1
+        with torch.inference_mode(False):
+            for name, dtype in zip(saved.BY_COUNTER, dtypes, strict=True):
+                self._hold(name, like.new_zeros(shape, dtype=dtype) if is_used else None)
+
+    def _new_rows(self, count: int, like: Tensor) -> tuple[dict[str, Any], Tiers | None]:
+        """Zeros for `weight` and `state`."""
+        s, dtype = self.settings, wide(like.dtype)
+        width = state_width(s.optimizer, s.dim)
+        size = s.dim * like.itemsize + width * dtype.itemsize
+        if s.gpu_budget is None or count * size <= s.gpu_budget or like.is_meta:
+            state = like.new_zeros(count, width, dtype=dtype) if width else None
+            return {"weight": like.new_zeros(count, s.dim), "state": state}, None
+        tiers = Tiers(count, s.dim, width, int(s.gpu_budget // size), like)
+        state = tiers.state.on_device if tiers.state else None
+        return {"weight": tiers.weight.on_device, "state": state}, tiers
+
+    def _move_rows(self, like: Tensor) -> None:
+        old = self._readable()
+        with torch.inference_mode(False):
+            new, tiers = self._new_rows(len(self.weight), like)
+        for name, x in new.items():
+            for start in range(0, len(x), step := rows_in_a_part(x)) if x is not None else ():
+                x[start : start + step] = old[name][start : start + step]
+            self._hold(name, x)
+        self.tiers = tiers
 
     def _allocate(self, buckets: Sequence[int], like: Tensor) -> None:
         """Empty tables. If memory runs out, the old ones stay."""
-        s, device, pool = self.settings, like.device, self._pool(buckets)
-        width, shape = state_width(s.optimizer, s.dim), (max(len(self._span(buckets)), 1), BUCKET)
+        device, shape = like.device, (max(len(self._span(buckets)), 1), BUCKET)
         with torch.inference_mode(False):
-            made = {
+            made, tiers = self._new_rows(self._pool(buckets), like)
+            made |= {
                 "offsets": layout.offsets(buckets, device),
                 "ids": like.new_zeros(shape, dtype=torch.int64),
                 "tags": like.new_zeros(shape, dtype=torch.int16),
                 "scores": like.new_zeros(shape, dtype=torch.int64),
                 "rows": like.new_zeros(shape, dtype=torch.int32),
                 "losses": like.new_zeros(shape[0], 2, dtype=torch.int64),
-                "weight": like.new_zeros(pool, s.dim),
-                "state": like.new_zeros(pool, width, dtype=wide(like.dtype)) if width else None,
                 "places": layout.places(buckets, device),
                 "tables": self._tables_in(buckets, device),
                 "sizes": like.new_zeros(len(buckets), dtype=torch.int64),
@@ -213,7 +295,7 @@ class Storage(nn.Module):
             }
         for name, x in made.items():
             self._hold(name, x)
-        self.buckets = tuple(buckets)
+        self.buckets, self.tiers = tuple(buckets), tiers
         self.most_rows = [0] * len(buckets)
 
     def _tables_in(self, buckets: Sequence[int], device: torch.device) -> Tensor:
@@ -228,75 +310,30 @@ class Storage(nn.Module):
         if self.weight.is_meta:
             self._begin(like)
             return self
-        for name in (*saved.NAMES, *_DERIVED):
+        names = [*saved.NAMES, *_DERIVED]
+        if like.dtype != self.weight.dtype:
+            self._note_replacement()
+        if self.settings.gpu_budget is not None:
+            names = [name for name in names if name not in ("weight", "state")]
+            if (like.device, like.dtype) != (self.weight.device, self.weight.dtype):
+                self._move_rows(like)
+        for name in names:
             if (x := getattr(self, name)) is not None:
                 dtype = {"weight": like.dtype, "state": wide(like.dtype)}.get(name, x.dtype)
                 moved = fn(x)
                 self._hold(name, moved if moved.dtype == dtype else x.to(like.device, dtype))
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if float(self.lr) != self._described_lr:
-            self._describe(self.weight.device)
-        destination.update({prefix + name: self._as_saved(name) for name in self._entries()})
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no journals, and gets its rows in host memory as such."""
+        state = super().__getstate__() | {"journals": None, "tiers": None, "_resizable": None}
+        state["_buffers"] = dict(self._buffers)
+        holder = state["_buffers"] if "weight" in self._buffers else state
+        holder.update(self._readable() if self.tiers else {})
+        return state
 
-    def _as_saved(self, name: str) -> Tensor:
-        return getattr(self, name).detach()
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
-        given = {k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)}
-        unexpected_keys += [prefix + name for name in given if name not in saved.NAMES]
-        if not given:
-            missing_keys += [prefix + name for name in self._entries()]
-        elif self.weight.is_meta:
-            raise ArgumentError(f"{prefix}weight is on meta; call to_empty(device=...) first")
-        else:
-            with torch.no_grad():
-                self._load(given, prefix)
-
-    def _load(self, given: dict[str, Any], prefix: str) -> None:
-        """Takes on the stored tables' size, or where that is past the maximum moves their rows."""
-        buckets, options = (
-            self.check(given, prefix),
-            saved.options_in(given, self.settings, self.lr),
-        )
-        span, device = self._span(buckets), self.weight.device
-        index = {
-            n: self._own_part(given[n], span).to(device) for n in saved.BY_BUCKET if n in given
-        }
-        tables, place = self._tables_in(buckets, device), index["tags"].nonzero(as_tuple=True)
-        stored = [given.get(name) for name in saved.BY_ROW]
-        if is_current := int(given["format"]) == saved.FORMAT:
-            numbers, order = index["rows"][place].long().sort()
-            ends = numbers.new_tensor([[-1], [len(given["weight"])]])
-            if self.total(int((numbers.diff(prepend=ends[0], append=ends[1]) < 1).sum())):
-                raise ArgumentError(f"{prefix}rows is damaged: it repeats a row or names none")
-            place, wanted = tuple(x[order] for x in place), buckets
-            values = [x if x is None else self._fetched(x, numbers) for x in stored]
-        else:
-            wanted = tuple(layout.buckets_for(n * BUCKET) for n in buckets)
-            parts = (x if x is None else self._own_part(x, span) for x in stored)
-            values = [x if x is None else x[(index["tags"] != 0).to(x.device)] for x in parts]
-        rows = Rows(tables[place[0]], index["ids"][place], index["scores"][place], *values)  # type: ignore[arg-type]
-
-        fitting = tuple(map(min, wanted, self.settings.most_buckets))
-        if is_current and fitting == buckets:
-            self._require_room(buckets, rows, place[1], "state_dict")
-            if buckets != self.buckets:
-                self._allocate(buckets, self.weight)
-            for name, x in index.items():
-                getattr(self, name)[: len(span)] = x
-            self._take_rows(place, rows)
-        else:
-            losses = tables.new_zeros(len(buckets), 2)
-            losses = self.summed_over_ranks(
-                losses.index_add_(0, tables[: len(span)], index["losses"])
-            )
-            self.refill(fitting, rows, losses.tolist(), "state_dict", given["seed"])
-        for name in saved.CLOCKS:
-            getattr(self, name).copy_(given[name])
-        self.settings, self.lr = options
-        self._describe(device)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.journals, self._resizable = weakref.WeakSet(), _torch.ResizableBuffers(self)
+        if self.settings.gpu_budget is not None and not self.weight.is_meta:
+            self._move_rows(self.ids.new_empty(0, dtype=self.weight.dtype))

@@ -1,5 +1,7 @@
 """The ops on fused tables. `opsreg.distributed` has a subclass."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,23 +10,52 @@ from torch import Tensor
 
 from opsreg import _torch, ops
 from opsreg.errors import ArgumentError
-from opsreg.nn.embedding import layout
-from opsreg.nn.embedding.batches import Batch, Lookup, summed_by_id
+from opsreg.nn.embedding import admission, layout
+from opsreg.nn.embedding.batches import Batch, Lookup, parts_of, summed_by_id
 from opsreg.nn.embedding.layout import BUCKET
+from opsreg.nn.embedding.persistence import PersistentStorage
 from opsreg.nn.embedding.storage import Storage
+from opsreg.ops.paged.rows import put
 
 UNKNOWN = -2
 """The table of ids whose lengths are bad. They read as NaN."""
+_EXPIRIES_IN_AN_AGE = 8
+
+Counting = Callable[[Storage, Tensor, Tensor], Tensor]
 
 
-class Store(Storage):
+class Store(PersistentStorage):
+    @property
+    def is_read_in_python(self) -> bool:
+        """Whether compiled code must call `gather` as it is, and cannot trace `locate`."""
+        return self.tiers is not None
+
+    def gather(
+        self, ids: Tensor, tables: Tensor | None, offsets: Tensor | None, *, with_first_rows: bool
+    ) -> Tensor:
+        """The ids' rows, or their sums by bag. It changes no row."""
+        _, rows, seeds = Store.locate(self, ids, tables, with_first_rows=with_first_rows)
+        if self.tiers:
+            return self.tiers.gather(rows, offsets, seeds, self.settings.bound)
+        return ops.embedding_gather(
+            self.weight, rows, offsets, seeds=seeds, bound=self.settings.bound
+        )
+
+    def read(self, rows: Tensor) -> Tensor:
+        """By their numbers, wherever they lie."""
+        return self.tiers.read(rows) if self.tiers else self.weight[rows]
+
+    def prefetch(self, ids: Tensor, tables: Tensor | None) -> None:
+        if self.tiers:
+            self.tiers.prefetch(self.find(ids, tables))
+
     def locate(
         self, ids: Tensor, tables: Tensor | None, *, with_first_rows: bool
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """What `embedding_gather` takes as `weight`, `slots` and `seeds`. It changes nothing."""
         weight = self._own.weight  # Dynamo must meet the buffers this way first.
         seeds = layout.seeds_of(ids, tables, self.seed)
-        rows = self._find(ids, tables, seeds)
+        rows = self.find(ids, tables, seeds)
         rows = rows if tables is None else rows.masked_fill(tables == UNKNOWN, UNKNOWN)
         return weight, rows, seeds if with_first_rows else None
 
@@ -36,12 +67,19 @@ class Store(Storage):
             scores = (self.lookups << 32) + torch.arange(len(ids), device=ids.device)
         elif self.settings.eviction == "step":
             scores = self.lookups.expand(ids.shape)
+        if self.settings.admit_after > 1:
+            is_held = self.find(ids, tables) >= 0
+            tables = torch.zeros_like(ids) if tables is None else tables
+            has_earned = self._at_counters(admission.count, ids, tables.masked_fill(is_held, -1))
+            tables = tables.where(is_held | has_earned, -1)
         return self._insert(Lookup(ids, tables, scores), self.losses, None)
 
     def preview(self, lookup: Lookup) -> None:
         """Adds the new ids that there is room for, and leaves all else to their `insert`."""
+        if self.settings.admit_after > 1:
+            return
         ids, tables, _ = self._arrived(lookup)
-        is_new = self._find(ids, tables) < 0
+        is_new = self.find(ids, tables) < 0
         ids, tables = ids[is_new], None if tables is None else tables[is_new]
         never = torch.zeros_like(self.tables, dtype=torch.bool)
         self._insert(Lookup(ids, tables, torch.zeros_like(ids)), self.losses.clone(), never)
@@ -57,39 +95,39 @@ class Store(Storage):
 
     def update(self, batch: Batch, rows: Tensor | None, is_skipped: Tensor | None) -> None:
         """The optimizer's step. `rows` are those of the batch's ids, if they are known."""
-        s, rows = self.settings, self._find(batch.ids, batch.tables) if rows is None else rows
+        s, (beta1, beta2) = self.settings, self.settings.betas
+        if rows is None:
+            rows = self.find(batch.ids, batch.tables)
+            for journal in self.journals:
+                journal.note(batch.ids, batch.tables, rows >= 0)
         self.steps.add_(1 if is_skipped is None else ~is_skipped)
-        ops.embedding_update(
-            self.weight[None], rows if is_skipped is None else rows.masked_fill(is_skipped, -1),
-            batch.grads, lr=float(self.lr), sources=batch.sources, optimizer=s.optimizer,
-            state=None if self.state is None else self.state[None],
-            step=self.steps.clamp(min=1) if s.optimizer == "adam" else None,
-            eps=s.eps, beta1=s.betas[0], beta2=s.betas[1], rounding_seed=self.steps,
-        )  # fmt: skip
+        rows = rows if is_skipped is None else rows.masked_fill(is_skipped, -1)
+        with self._writing() as where:
+            ops.embedding_update(
+                slots=rows, grads=batch.grads, sources=batch.sources, rounding_seed=self.steps,
+                step=self.steps.clamp(min=1) if s.optimizer == "adam" else None, **where,
+                optimizer=s.optimizer, lr=float(self.lr), eps=s.eps, beta1=beta1, beta2=beta2,
+            )  # fmt: skip
+        if s.max_age:
+            self._expire(s.max_age)
 
     def erase(self, ids: Tensor, tables: Tensor) -> None:
-        """The last rows move into the gaps. Nothing stays behind for a checkpoint to hold."""
-        buckets = self._own_buckets(layout.seeds_of(ids, tables, self.seed), tables)
-        slots = ops.hash_erase(self.ids, self.tags, ids, buckets)
-        slots, rows, before = slots[slots >= 0].unique(), self.rows.view(-1), int(self.sizes.sum())
-        gaps, size = rows[slots].sort().values, before - len(slots)
-        rows[slots] = self.scores.view(-1)[slots] = 0
-        moving = ((rows >= size) & (self.tags.view(-1) != 0)).nonzero()[:, 0]
-        gaps = gaps[: len(moving)]
-        for x in (x for x in (self.weight, self.state) if x is not None):
-            x[gaps] = x[rows[moving]]
-            x[size:before] = 0
-        rows[moving] = gaps
-        self.sizes -= self.tables[slots // BUCKET].bincount(minlength=len(self.buckets))
+        if self.settings.admit_after > 1:
+            self._at_counters(admission.forget, ids, tables)
+        self._erase_own(*self.at_home(ids, tables))
+
+    def at_home(self, ids: Tensor, tables: Tensor) -> tuple[Tensor, Tensor]:
+        """Of all processes' ids, those that belong to this one."""
+        return ids, tables
 
     def take_ids_of(self, other: "Store") -> None:
         """Becomes like `other`, but with its own rows, or first rows, for the same ids."""
         held = other.held()
         ids, tables = held.ids.to(self.ids.device), held.tables.to(self.ids.device)
-        weight, rows, seeds = self.locate(ids, tables, with_first_rows=True)
-        own = ops.embedding_gather(weight, rows, seeds=seeds, bound=self.settings.bound)
+        pairs = zip(parts_of(ids, self.weight), parts_of(tables, self.weight), strict=True)
+        own = [self.gather(*x, None, with_first_rows=True).to(self.roomy_device) for x in pairs]
         self.load_state_dict(other.state_dict())
-        self.weight[: len(own)] = own
+        self.weight[: len(ids)] = torch.cat(own)
 
     def require_one_owner(self) -> None:
         if dist.is_initialized() and (ranks := dist.get_world_size()) > 1:
@@ -102,10 +140,54 @@ class Store(Storage):
         """Above every id's score for recency, and below those of the next lookup."""
         return ((self.lookups + 1) << 32) - 1
 
-    def _find(self, ids: Tensor, tables: Tensor | None, seeds: Tensor | None = None) -> Tensor:
+    def find(self, ids: Tensor, tables: Tensor | None, seeds: Tensor | None = None) -> Tensor:
         """The rows of ids that belong to this process."""
         own, seeds = self._own, layout.seeds_of(ids, tables, self.seed) if seeds is None else seeds
         return ops.hash_find(own.ids, own.tags, ids, self._own_buckets(seeds, tables), own.rows)
+
+    def _erase_own(self, ids: Tensor, tables: Tensor) -> None:
+        """The last rows move into the gaps. Nothing stays behind for a checkpoint to hold."""
+        buckets = self._own_buckets(layout.seeds_of(ids, tables, self.seed), tables)
+        slots = ops.hash_erase(self.ids, self.tags, ids, buckets)
+        for journal in self.journals:
+            journal.note(ids, tables, slots >= 0)
+        slots, rows, before = slots[slots >= 0].unique(), self.rows.view(-1), int(self.sizes.sum())
+        gaps, size = rows[slots].sort().values, before - len(slots)
+        rows[slots] = self.scores.view(-1)[slots] = 0
+        moving = ((rows >= size) & (self.tags.view(-1) != 0)).nonzero()[:, 0]
+        self.write_back(torch.cat([gaps, rows[moving]]))
+        columns = [*self._by_row(), *(journal.note_erased(gaps) for journal in self.journals)]
+        gaps = gaps[: len(moving)]
+        for x in (x for x in columns if x is not None):
+            for to, moved in zip(parts_of(gaps, x), parts_of(rows[moving], x), strict=True):
+                x[to] = x[moved]
+            x[size:before] = 0
+        rows[moving] = gaps
+        self.sizes -= self.tables[slots // BUCKET].bincount(minlength=len(self.buckets))
+
+    def _expire(self, max_age: int) -> None:
+        """Only some steps look at all rows, and wait for the device."""
+        self._steps_to_expiry -= 1
+        if self._steps_to_expiry > 0 or (last := self.last_steps) is None:
+            return
+        steps, period = int(self.steps), max(max_age // _EXPIRIES_IN_AN_AGE, 1)
+        self._steps_to_expiry = period - steps % period
+        if steps % period == 0:
+            last.masked_fill_(last < 0, steps)
+            place = ((last < steps - max_age)[self.rows] & (self.tags != 0)).nonzero(as_tuple=True)
+            self._erase_own(self.ids[place], self.tables[place[0]])
+
+    def _at_counters(self, work: Counting, ids: Tensor, tables: Tensor) -> Tensor:
+        """What `work` says of each id, in the process that counts it."""
+        keys = layout.seeds_of(ids, tables, self.seed)
+        return work(self, keys, admission.buckets_of(self, keys).where(tables >= 0, -1))
+
+    @contextmanager
+    def _writing(self) -> Iterator[dict[str, Any]]:
+        """The arguments by which an op finds the rows."""
+        state = None if self.state is None else self.state[None]
+        with self.tiers.turn() if self.tiers else nullcontext({}) as cached:
+            yield {"weight": self.weight[None], "state": state, **cached}
 
     def _arrived(self, lookup: Lookup) -> Lookup:
         """The ids that belong to this process, once the tables have grown to take them all."""
@@ -128,15 +210,20 @@ class Store(Storage):
     def _insert(self, lookup: Lookup, losses: Tensor, evicting: Tensor | None) -> Tensor:
         ids, tables, scores = lookup
         seeds = layout.seeds_of(ids, tables, self.seed)
+        displaced = torch.empty_like(ids) if self.journals else None
         rows, is_new = ops.hash_insert(
             self.ids, self.tags, self.scores, losses, ids, self._own_buckets(seeds, tables), scores,
             evicting, self.rows, self.sizes, self._own_capacities(ids, tables),
-            self.tables if len(self.buckets) > 1 else None,
+            self.tables if len(self.buckets) > 1 else None, displaced,
         )  # fmt: skip
-        ops.embedding_reset(
-            self.weight[None], torch.where(is_new, rows, -1), seeds, bound=self.settings.bound,
-            state=None if self.state is None else self.state[None],
-        )  # fmt: skip
+        for journal in self.journals:
+            journal.note(ids, tables, None)
+            journal.note(displaced, tables, displaced != ids)
+        with self._writing() as where:
+            new = torch.where(is_new, rows, -1)
+            ops.embedding_reset(slots=new, seeds=seeds, bound=self.settings.bound, **where)
+        if self.last_steps is not None:
+            put(self.last_steps[None], rows, self.steps.int().expand(ids.shape))
         return rows
 
     @property

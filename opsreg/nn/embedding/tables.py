@@ -1,6 +1,6 @@
-"""`DynamicEmbedding`, and a collection of such tables in one lookup."""
+"""`DynamicEmbedding`, and what it shares with a collection of such tables."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,15 +9,13 @@ from torch import Tensor, nn
 from opsreg import _torch
 from opsreg.errors import ArgumentError
 from opsreg.nn.embedding.averaging import follow_averaged_models
-from opsreg.nn.embedding.batches import Lookup
+from opsreg.nn.embedding.batches import Lookup, in_parts
 from opsreg.nn.embedding.layout import buckets_for, capacity_of
 from opsreg.nn.embedding.optimizers import follow_optimizers
 from opsreg.nn.embedding.settings import Settings
-from opsreg.nn.embedding.store import UNKNOWN, Store
+from opsreg.nn.embedding.store import Store
 from opsreg.nn.embedding.training import Trainer
-from opsreg.nn.inputs import check_lengths
-from opsreg.ops import embedding_gather, jagged_offsets
-from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, fails, one_of
+from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, one_of
 
 
 class Counts(NamedTuple):
@@ -43,6 +41,10 @@ class Tables(nn.Module):
         eps: float = 1e-8,
         betas: tuple[float, float] = (0.9, 0.999),
         init_bound: float | None = None,
+        gpu_budget: float | None = None,
+        admit_after: int = 1,
+        admission_capacity: int | None = None,
+        max_age: int | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -50,6 +52,8 @@ class Tables(nn.Module):
         settings = Settings(
             dim=dim, max_capacities=dict(max_capacities), initial_capacity=initial_capacity,
             eviction=eviction, optimizer=optimizer, eps=eps, betas=betas, init_bound=init_bound,
+            gpu_budget=gpu_budget, admit_after=admit_after, admission_capacity=admission_capacity,
+            max_age=max_age,
         )  # fmt: skip
         like = torch.empty(0, device=device, dtype=dtype)
         one_of("dtype", like.dtype, FLOATS)
@@ -65,11 +69,17 @@ class Tables(nn.Module):
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        self.store.lr = lr
+        for part in self.parts():
+            part.store.lr = lr
+
+    def parts(self) -> list["Tables"]:
+        """Each has a store, whose rows have one width."""
+        return [self]
 
     def step(self) -> None:
         """Applies and clears the gradients, unless an optimizer's step has done so."""
-        self.trainer.step_alone()
+        for part in self.parts():
+            part.trainer.step_alone()
 
     def train(self, mode: bool = True) -> Self:
         if not mode:
@@ -118,8 +128,9 @@ class Tables(nn.Module):
         """As in evaluation, whatever the mode."""
         if not torch.compiler.is_compiling() and type(ids) in _torch.PLAIN_TENSORS:
             self.trainer.settle()
-        weight, rows, _ = self.store.locate(ids.long(), tables, with_first_rows=False)
-        return embedding_gather(weight, rows, offsets)
+        if isinstance(self.store, Store):
+            return self.trainer.rows(ids.long(), tables, offsets, with_first_rows=False)
+        return self.store(ids.long(), tables, offsets)  # Packaging has put its own in place.
 
     def _counts(self, table: int) -> Counts:
         size, evicted, unplaced = self.settled().counts()[table]
@@ -129,10 +140,11 @@ class Tables(nn.Module):
         rows = self.settled().held()
         own = (rows.tables == table).nonzero()[:, 0]
         ids, order = rows.ids[own].sort()
-        return ids, rows.weight[own[order]]
+        device = self.store.roomy_device
+        return ids.to(device), in_parts(rows.weight.__getitem__, own[order], rows.weight, device)
 
     def _erase(self, table: int, ids: Tensor) -> None:
-        _expect_ids(Shapes(), "ids", ids, "...")
+        expect_ids(Shapes(), "ids", ids, "...")
         ids = ids.flatten().long()
         self.trainer.insert()
         self.store.erase(ids, torch.full_like(ids, table))
@@ -163,6 +175,11 @@ class DynamicEmbedding(Tables):
         optimizer: `"rowwise_adagrad"`, `"sgd"` or `"adam"`, with `lr`, `eps` and `betas`. The
             attribute `lr` may be changed between steps.
         init_bound: a new row is uniform in ± this, by default 1 / sqrt(max_capacity).
+        gpu_budget: the most bytes of rows and optimizer's state on the GPU. A larger table lives in
+            pinned host memory, and the GPU holds the recently used rows.
+        admit_after: how often training must see an id before it gets a row.
+        admission_capacity: how many ids can wait for that without losing their counts.
+        max_age: a row is erased once this many steps have passed without a training lookup of it.
         device, dtype: of the rows.
     """
 
@@ -172,11 +189,18 @@ class DynamicEmbedding(Tables):
     def forward(self, ids: Tensor, scores: Tensor | None = None) -> Tensor:
         """[...] to [..., dim]. `scores` holds an integer for each id."""
         shapes = Shapes()
-        _expect_ids(shapes, "ids", ids, "...")
+        expect_ids(shapes, "ids", ids, "...")
         shapes.expect("scores", scores, "...", INTEGERS)
         flat = None if scores is None else scores.reshape(-1)
         rows = self._read(ids.reshape(-1), None, flat, None)
         return rows if ids.ndim == 1 else rows.view(*ids.shape, self.dim)
+
+    @torch.compiler.disable(reason="it starts work on another stream")
+    def prefetch(self, ids: Tensor) -> None:
+        """Starts to fetch the rows of a coming lookup, from host memory or from other processes."""
+        expect_ids(Shapes(), "ids", ids, "...")
+        ids = ids.to(self.store.ids.device, non_blocking=ids.is_cpu)
+        self.store.prefetch(ids.reshape(-1).long(), None)
 
     def counts(self) -> Counts:
         """`size`, `capacity`, `evicted` and `unplaced`. It waits for the device."""
@@ -194,97 +218,7 @@ class DynamicEmbedding(Tables):
         self._reserve(0, capacity)
 
 
-class DynamicEmbeddingCollection(Tables):
-    """Tables of one width in one lookup. The other options are those of `DynamicEmbedding`.
-
-    Args:
-        max_capacities: each table's, by name.
-        features: each feature's table, in the input's order. By default each table has one feature.
-        pooling: `"sum"` or `"mean"` over each user's ids of a feature, or None.
-    """
-
-    feature_tables: Tensor
-
-    def __init__(
-        self,
-        dim: int,
-        max_capacities: Mapping[str, int],
-        *,
-        features: Mapping[str, str] | None = None,
-        pooling: str | None = None,
-        **options: Any,
-    ) -> None:
-        if not isinstance(max_capacities, Mapping):
-            raise ArgumentError(
-                f"max_capacities is {max_capacities!r}, but must be like {{'items': 1000}}"
-            )
-        one_of("pooling", pooling, (None, "sum", "mean"))
-        super().__init__(dim, max_capacities, **options)
-        self.features = {n: n for n in max_capacities} if features is None else dict(features)
-        self.pooling = pooling
-        at_least("the number of features", len(self.features), 1)
-        self._list_features()
-
-    def forward(self, values: Tensor, lengths: Tensor, scores: Tensor | None = None) -> Tensor:
-        """[N, dim] in the order of `values`, or pooled [B, features · dim].
-
-        As in TorchRec's `KeyedJaggedTensor`, `lengths` [features · B] divides `values` [N] by
-        feature and then by user.
-        """
-        shapes, features = Shapes(), len(self.features)
-        _expect_ids(shapes, "values", values, "ids")
-        _expect_ids(shapes, "lengths", lengths, "bags")
-        shapes.expect("scores", scores, "ids", INTEGERS)
-        if fails(shapes["bags"] % features == 0):
-            raise ArgumentError(
-                f"lengths has {shapes['bags']} entries, but needs one for each user in each of "
-                f"{features} features"
-            )
-        check_lengths("lengths", lengths, "values", values)
-        users = shapes["bags"] // features
-        offsets = jagged_offsets(lengths.long(), total=values.shape[0])
-        ends = offsets[torch.arange(1, features + 1, device=offsets.device) * users]
-        at = torch.arange(values.shape[0], device=values.device)
-        tables = self.feature_tables[torch.searchsorted(ends, at, right=True)]
-        tables = tables.masked_fill(offsets[0] < 0, UNKNOWN)
-        # The sum of a mean may be past float16's range.
-        is_narrow = self.pooling == "mean" and self.trainer.stand_in.dtype == torch.float16
-        bags = offsets if self.pooling and not is_narrow else None
-        rows = self._read(values, tables, scores, bags)
-        if self.pooling is None:
-            return rows
-        if self.pooling == "mean":
-            sums = embedding_gather(rows.float(), at, offsets) if is_narrow else rows
-            rows = (sums / lengths.clamp(min=1)[:, None]).to(rows.dtype)
-        return torch.cat(rows.view(features, users, self.dim).unbind(), 1)
-
-    def counts(self, table: str) -> Counts:
-        return self._counts(self._number(table))
-
-    def items(self, table: str) -> tuple[Tensor, Tensor]:
-        return self._items(self._number(table))
-
-    def erase(self, table: str, ids: Tensor) -> None:
-        self._erase(self._number(table), ids)
-
-    def reserve(self, table: str, capacity: int) -> None:
-        self._reserve(self._number(table), capacity)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)._list_features()  # `to_empty` leaves a buffer undefined.
-        return self
-
-    def _list_features(self) -> None:
-        numbers = [*map(self._number, self.features.values()), -1]
-        self.register_buffer("feature_tables", self.store.ids.new_tensor(numbers), persistent=False)
-
-    def _number(self, table: str) -> int:
-        names = list(self.store.settings.max_capacities)
-        one_of("the table", table, names)
-        return names.index(table)
-
-
-def _expect_ids(shapes: Shapes, name: str, x: Tensor, layout: str) -> None:
+def expect_ids(shapes: Shapes, name: str, x: Tensor, layout: str) -> None:
     if not isinstance(x, Tensor):
         raise ArgumentError(f"{name} is of type {type(x).__name__}, but must be a Tensor")
     shapes.expect(name, x, layout, INTEGERS)

@@ -64,11 +64,25 @@ class Trainer(nn.Module):
             if len(self._lookups) - self._previewed >= _MOST_LOOKUPS:
                 self.settle()
             self._lookups.append(lookup := _copied(lookup))
-        found = self.store.locate(lookup.ids, lookup.tables, with_first_rows=True)
-        bound = self.store.settings.bound
         if not learns:
-            return embedding_gather(*found[:2], offsets, seeds=found[2], bound=bound)
-        return _Gather.apply(self.stand_in, *found, bound, offsets, *lookup, self.name, is_counted)
+            return self.rows(lookup.ids, lookup.tables, offsets, with_first_rows=True)
+        found: tuple[Any, ...] = None, None, None
+        if not self.store.is_read_in_python:
+            found = self.store.locate(lookup.ids, lookup.tables, with_first_rows=True)
+        facts = self.store.settings.bound, self.store.settings.dim, self.name, is_counted
+        return _Gather.apply(self.stand_in, *found, offsets, *lookup, *facts)
+
+    def rows(
+        self, ids: Tensor, tables: Tensor | None, offsets: Tensor | None, *, with_first_rows: bool
+    ) -> Tensor:
+        """A lookup that teaches nothing."""
+        store, s = self.store, self.store.settings
+        if store.is_read_in_python:
+            like = self.stand_in.detach()
+            return _GATHER(like, ids, tables, offsets, self.name, s.dim, with_first_rows)
+        weight, rows, seeds = store.locate(ids, tables, with_first_rows=with_first_rows)
+        bound = s.bound if with_first_rows else 0.0
+        return embedding_gather(weight, rows, offsets, seeds=seeds, bound=bound)
 
     def settle(self) -> None:
         """Inserts the ids that have come, but evicts none that a backward may look up again."""
@@ -202,18 +216,41 @@ _library.impl("keep", _keep, "CompositeExplicitAutograd")
 torch.library.register_fake("opsreg_private::keep", lambda *given: given[4].new_zeros(()))
 
 
+def _gather(
+    like: Tensor, ids: Tensor, tables: Any, offsets: Any, name: str, dim: int, with_first_rows: bool
+) -> Tensor:
+    """A lookup that takes turns with other streams, which compiled code could not do."""
+    return TRAINERS[name].store.gather(ids, tables, offsets, with_first_rows=with_first_rows)
+
+
+def _fake_gather(like: Tensor, ids: Tensor, tables: Any, offsets: Any, *facts: Any) -> Tensor:
+    return like.new_empty(ids.shape[0] if offsets is None else offsets.shape[0] - 1, facts[1])
+
+
+_library.define(
+    "gather(Tensor like, Tensor ids, Tensor? tables, Tensor? offsets, str name, int dim, "
+    "bool with_first_rows) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_library.impl("gather", _gather, "CompositeExplicitAutograd")
+torch.library.register_fake("opsreg_private::gather", _fake_gather)
+_GATHER = torch.ops.opsreg_private.gather.default
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stand_in: Tensor, weight: Tensor, slots: Tensor, seeds: Tensor | None,
-        bound: float, offsets: Tensor | None, ids: Tensor, tables: Tensor | None,
-        scores: Tensor | None, name: str, is_counted: bool,
+        ctx: Any, stand_in: Tensor, weight: Tensor | None, slots: Tensor, seeds: Tensor | None,
+        offsets: Tensor | None, ids: Tensor, tables: Tensor | None, scores: Tensor | None,
+        bound: float, dim: int, name: str, is_counted: bool,
     ) -> Tensor:  # fmt: skip
         ctx.save_for_backward(offsets, ids, tables, scores)
         ctx.facts = name, is_counted, torch.compiler.is_compiling(), loops.call_site_number()
+        if weight is None:
+            return _GATHER(stand_in.detach(), ids, tables, offsets, name, dim, True)
         return embedding_gather(weight, slots, offsets, seeds=seeds, bound=bound)
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> Any:
         kept = torch.ops.opsreg_private.keep(*ctx.saved_tensors, grads.detach(), *ctx.facts)
-        return kept, *[None] * 10
+        return kept, *[None] * 11

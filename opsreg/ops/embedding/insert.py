@@ -28,7 +28,10 @@ from opsreg.registry.requirements import contiguous
 _EMPTY, _EVICTABLE, _KEPT = range(3)
 
 
-@op("opsreg::hash_insert", mutates=("keys", "tags", "scores", "losses", "rows", "sizes"))
+@op(
+    "opsreg::hash_insert",
+    mutates=("keys", "tags", "scores", "losses", "rows", "sizes", "displaced"),
+)
 def hash_insert(
     keys: Tensor,
     tags: Tensor,
@@ -42,13 +45,15 @@ def hash_insert(
     sizes: Tensor | None = None,
     capacities: Tensor | None = None,
     bucket_tables: Tensor | None = None,
+    displaced: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`hash_find`, after adding the ids that are missing. Gives the slots, and which are new.
 
     In each bucket the least id goes first. It takes the first empty slot, or else that with the
     least of `scores` [buckets, size], and of those the least key. It never evicts an id of the same
     call, nor from a bucket where `evicting` [buckets] is false, and gets -1 if no slot is left.
-    `losses` [buckets, 2] counts the evicted and the unplaced.
+    `losses` [buckets, 2] counts the evicted and the unplaced. `displaced` [N] gets the key that
+    each id evicted, or else the id itself.
 
     An id's score becomes its `new_scores` [N], or without them grows by 1 each time that it occurs.
     Of equal ids the last gives the score, and only the last is marked as new.
@@ -81,6 +86,9 @@ def hash_insert(
         score = uses + torch.where(is_new, 0, scores[bucket, found % size])
     else:
         score = new_scores[order]
+    if displaced is not None:
+        old = torch.where(is_missing & (kind == _EVICTABLE), keys[bucket, place], ids)
+        displaced.copy_(old.scatter(0, order, old))
     for column, values in (keys, ids), (tags, tags_of(ids)), (scores, score):
         put(column, torch.where(is_last, slots, -1), values)
     lost = torch.stack([kind == _EVICTABLE, kind == _KEPT], 1) & (is_missing & is_last)[:, None]
@@ -148,12 +156,14 @@ def _(
     sizes: Tensor | None,
     capacities: Tensor | None,
     bucket_tables: Tensor | None,
+    displaced: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     shapes = expect_table(keys, tags, ids, buckets, rows)
     shapes.define("kinds", 2, "the op")
     shapes.expect("scores", scores, "buckets size", INT64)
     shapes.expect("losses", losses, "buckets kinds", INT64)
     shapes.expect("new_scores", new_scores, "ids", INT64)
+    shapes.expect("displaced", displaced, "ids", INT64)
     shapes.expect("evicting", evicting, "buckets", (torch.bool,))
     shapes.expect("sizes", sizes, "tables", INT64)
     shapes.expect("capacities", capacities, "tables", INT64)
@@ -172,7 +182,7 @@ def _(sizes: Tensor | None, bucket_tables: Tensor | None, **rest: Any) -> Iterat
         yield Bound("bucket_tables", bucket_tables, sizes.shape[0] - 1, "the last table")
 
 
-_WRITABLE = [*SEARCHABLE, contiguous("scores", "losses", "rows", "sizes")]
+_WRITABLE = [*SEARCHABLE, contiguous("scores", "losses", "rows", "sizes", "displaced")]
 hash_insert.kernel("triton", requires=_WRITABLE, replay=True)(insert.forward)
 
 
@@ -184,7 +194,7 @@ def _(make: Any) -> Iterator[Any]:
 
     given = {"new_scores": make.randint(-5, 2**40, (50,)), "evicting": make.integers(1, 0, 1) > 0}
     yield sample(3, 6, 50) | given
-    yield sample(4, 8, 90)
+    yield sample(4, 8, 90) | {"displaced": make.randint(0, 9, (90,))}
     for tables in (None, make.integers(1, 0, 2, 1, 0)):
         index = {"rows": make.randint(0, 99, (5, 8)).int(), "bucket_tables": tables}
         room = {"sizes": make.integers(7, 3, 20), "capacities": make.integers(10, 99, 20)}

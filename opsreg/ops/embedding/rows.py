@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from opsreg.declare import op
+from opsreg.errors import ArgumentError
 from opsreg.kernels.embedding import gather, update
 from opsreg.kernels.embedding.hashing import first_rows
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, fits_int32
-from opsreg.ops.jagged.rows import locate
+from opsreg.ops.jagged.rows import locate, take
 from opsreg.ops.paged.rows import put
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import at_most, contiguous, dtypes, gpu
 
 READABLE = [gpu(), dtypes(*KERNEL_FLOATS), at_most("weight", -1, update.WIDEST)]
-WRITABLE = [*READABLE, contiguous("weight", "state")]
+WRITABLE = [*READABLE, contiguous("weight", "state", "cache", "cache_state")]
+WRITTEN = ("weight", "state", "cache", "cache_state")
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -45,8 +47,15 @@ def embedding_gather(
     if weight.shape[0] == 0:
         weight = torch.cat([weight, weight.new_zeros(1, weight.shape[1])])
     rows = weight.index_select(0, slots.long().clamp(0, weight.shape[0] - 1))
-    missing = 0 if seeds is None else first_rows(seeds, weight.shape[1], bound, weight.dtype)
-    rows = torch.where((slots == -1)[:, None], missing, rows.masked_fill(is_outside, torch.nan))
+    return completed(rows.masked_fill(is_outside, torch.nan), slots, offsets, seeds, bound)
+
+
+def completed(
+    rows: Tensor, slots: Tensor, offsets: Tensor | None, seeds: Tensor | None, bound: float
+) -> Tensor:
+    """With the rows of slot -1 filled in, and each bag's summed."""
+    missing = 0 if seeds is None else first_rows(seeds, rows.shape[1], bound, rows.dtype)
+    rows = torch.where((slots == -1)[:, None], missing, rows)
     if offsets is None:
         return rows
     bags = offsets.shape[0] - 1
@@ -93,33 +102,88 @@ def _(make: Any) -> Iterator[Any]:
     yield make(0, 8), make.integers(-1, -1)
 
 
-@op("opsreg::embedding_reset", mutates=("weight", "state"), keep_dtype="state")
+def lines_of(slots: Tensor, cache: Tensor, lines: Tensor) -> Tensor:
+    """-1 for a slot that is no row, or whose row has no line."""
+    line = take(lines, slots, (slots >= 0) & (slots < lines.shape[0]), -1).long()
+    return torch.where((line >= 0) & (line < cache.shape[0]), line, -1)
+
+
+def read_rows(home: Tensor, cache: Tensor | None, lines: Tensor | None, slots: Tensor) -> Tensor:
+    """From `home` [buckets, size, D], or from the cache. A slot that is no row gives any."""
+    buckets, size = home.shape[:2]
+    inside = slots.long().clamp(0, buckets * size - 1)
+    rows = home[inside // size, inside % size]
+    if cache is None or lines is None:
+        return rows
+    line = lines_of(slots, cache, lines)
+    return torch.where(line[:, None] >= 0, cache[line], rows)
+
+
+def write_rows(
+    home: Tensor, cache: Tensor | None, lines: Tensor | None, slots: Tensor, rows: Tensor
+) -> None:
+    if cache is not None and lines is not None:
+        put(cache[None], line := lines_of(slots, cache, lines), rows)
+        slots = slots.masked_fill(line >= 0, -1)
+    put(home, slots, rows)
+
+
+@op("opsreg::embedding_reset", mutates=WRITTEN, keep_dtype=("state", "cache_state"))
 def embedding_reset(
-    weight: Tensor, slots: Tensor, seeds: Tensor, *, bound: float, state: Tensor | None = None
+    weight: Tensor,
+    slots: Tensor,
+    seeds: Tensor,
+    *,
+    bound: float,
+    state: Tensor | None = None,
+    cache: Tensor | None = None,
+    cache_state: Tensor | None = None,
+    lines: Tensor | None = None,
 ) -> None:
     """Makes the rows `slots` [N] of `weight` [buckets, size, D] uniform in ±`bound`.
 
     A row's values follow from its int64 of `seeds` [N] alone. The same rows of `state`
     [buckets, size, S] become zero. Slot -1 is skipped. A slot may repeat only with one seed.
+    A row that has a line in a cache, as `embedding_promote` describes, is written there alone.
     """
-    put(weight, slots, first_rows(seeds, weight.shape[2], bound, weight.dtype))
+    write_rows(weight, cache, lines, slots, first_rows(seeds, weight.shape[2], bound, weight.dtype))
     if state is not None:
-        put(state, slots, state.new_zeros(slots.shape[0], state.shape[2]))
+        zeros = state.new_zeros(slots.shape[0], state.shape[2])
+        write_rows(state, cache_state, lines, slots, zeros)
 
 
-def expect_rows(weight: Tensor, slots: Tensor, state: Tensor | None) -> Shapes:
+def expect_rows(
+    weight: Tensor, slots: Tensor, state: Tensor | None,
+    cache: Tensor | None, cache_state: Tensor | None, lines: Tensor | None, **_: Any,
+) -> Shapes:  # fmt: skip
     shapes = Shapes()
     shapes.expect("weight", weight, "buckets size dim", FLOATS)
     shapes.expect("state", state, "buckets size state_width", (wide(weight.dtype),))
     shapes.expect("slots", slots, "entries", INTEGERS)
     at_least("the size of weight", weight.numel(), 1)
     fits_int32("the number of rows", weight.shape[0] * weight.shape[1])
+    shapes.define("table_rows", weight.shape[0] * weight.shape[1], "weight")
+    shapes.expect("cache", cache, "cache_lines dim", (weight.dtype,))
+    shapes.expect("cache_state", cache_state, "cache_lines state_width", (wide(weight.dtype),))
+    shapes.expect("lines", lines, "table_rows", (torch.int32,))
+    has_cache, has_state = cache is not None, state is not None
+    if (lines is not None, cache_state is not None) != (has_cache, has_cache and has_state):
+        raise ArgumentError("cache and lines must be given together, and with state cache_state")
+    if cache is not None:
+        at_least("the lines of cache", cache.shape[0], 1)
     return shapes
 
 
 @embedding_reset.fake
-def _(weight: Tensor, slots: Tensor, seeds: Tensor, bound: float, state: Tensor | None) -> None:
-    expect_rows(weight, slots, state).expect("seeds", seeds, "entries", (torch.int64,))
+def _(seeds: Tensor, **rest: Any) -> None:
+    expect_rows(**rest).expect("seeds", seeds, "entries", (torch.int64,))
+
+
+def sample_cache(make: Any, weight: Tensor, state: Tensor | None) -> dict[str, Any]:
+    """For a table of 12 rows."""
+    lines = make.integers(2, -1, -1, 0, -1, 4, -1, -1, -1, -1, -1, 1).int()
+    cached = None if state is None else make(5, state.shape[-1]).abs().to(state.dtype)
+    return {"cache": make(5, weight.shape[-1]), "cache_state": cached, "lines": lines}
 
 
 embedding_reset.bounds(slot_bounds)
@@ -132,6 +196,8 @@ def _(make: Any) -> Iterator[Any]:
         return {"weight": weight, "slots": slots, "seeds": slots.long() * 2**61 - 3, "bound": 0.3}
 
     state = make(3, 4, 50).to(wide(make.dtype))
-    yield sample(make(3, 4, 25), make.integers(11, -1, 0, 7, -1)) | {"state": state}
+    first = sample(make(3, 4, 25), make.integers(11, -1, 0, 7, -1)) | {"state": state}
+    yield first
+    yield first | sample_cache(make, first["weight"], state)
     yield sample(make(2, 128, 520), make.randint(-200, 256, (70,)).clamp(min=-1).int())
     yield sample(make(1, 4, 8), make.integers())

@@ -26,6 +26,10 @@ def hash_buckets(ids: Tensor, bucket_offsets: Tensor, tables: Tensor | None = No
     `tables` [N] gives each id's table, by default 0. One that does not exist gives -1. A bucket
     holds a range of hashes, so doubling a table splits each in two.
     """
+    return buckets_of(ids, bucket_offsets, tables)
+
+
+def buckets_of(ids: Tensor, bucket_offsets: Tensor, tables: Tensor | None) -> Tensor:
     tables = torch.zeros_like(ids) if tables is None else tables.long()
     known = (tables >= 0) & (tables < bucket_offsets.shape[0] - 1)
     first, end = (take(bucket_offsets.long(), tables + n, known) for n in (0, 1))

@@ -11,10 +11,18 @@ from opsreg.errors import ArgumentError
 from opsreg.kernels.embedding import update
 from opsreg.kernels.embedding.hashing import random_bits
 from opsreg.kernels.embedding.runs import slot_runs
-from opsreg.ops.embedding.rows import WRITABLE, expect_rows, slot_bounds, wide
+from opsreg.ops.embedding.rows import (
+    WRITABLE,
+    WRITTEN,
+    expect_rows,
+    read_rows,
+    sample_cache,
+    slot_bounds,
+    wide,
+    write_rows,
+)
 from opsreg.ops.expect import FLOATS, INTEGERS, at_least, one_of
 from opsreg.ops.jagged.rows import take
-from opsreg.ops.paged.rows import put
 from opsreg.registry.entry import Bound
 
 _PRECISIONS = {torch.float16: (2.0**-10, 2.0**-24), torch.bfloat16: (2.0**-7, 2.0**-120)}
@@ -34,7 +42,7 @@ def check_settings(lr: float, eps: float, betas: tuple[float, float]) -> None:
         raise ArgumentError(f"the betas are {betas}, but must be two, from 0 to below 1")
 
 
-@op("opsreg::embedding_update", mutates=("weight", "state"), keep_dtype=("grads", "state"))
+@op("opsreg::embedding_update", mutates=WRITTEN, keep_dtype=("grads", "state", "cache_state"))
 def embedding_update(
     weight: Tensor,
     slots: Tensor,
@@ -49,6 +57,9 @@ def embedding_update(
     beta1: float = 0.9,
     beta2: float = 0.999,
     rounding_seed: Tensor | None = None,
+    cache: Tensor | None = None,
+    cache_state: Tensor | None = None,
+    lines: Tensor | None = None,
 ) -> None:
     """Steps the rows `slots` [N] of `weight` [buckets, size, D]. Slot -1 is skipped.
 
@@ -61,7 +72,8 @@ def embedding_update(
       integer `step` [] counts from 1. Rows that are not named keep their moments.
 
     With the integer `rounding_seed` [], which should differ at each step, 16-bit rows are rounded
-    stochastically, so that updates below their precision are not lost.
+    stochastically, so that updates below their precision are not lost. A row that has a line in a
+    cache, as `embedding_promote` describes, is read and written there alone.
     """
     size, dtype = weight.shape[1], wide(weight.dtype)
     slots, sources, ends = slot_runs(slots, weight.shape[0] * size, sources, grads.shape[0])
@@ -69,22 +81,22 @@ def embedding_update(
     g = grads.new_zeros(grads.shape).index_add(0, ends - 1, grads)
     is_last = ends - 1 == torch.arange(slots.shape[0], device=slots.device)
     slots = torch.where(is_last, slots.long(), -1)
-    place = slots.clamp(min=0) // size, slots % size
     if state is not None:
+        old = read_rows(state, cache_state, lines, slots)
         if step is None:
-            new = state[place] + g.square().mean(1, keepdim=True)
+            new = old + g.square().mean(1, keepdim=True)
             g = g / (new.sqrt() + eps)
         else:
-            m, v = state[place].chunk(2, dim=1)
+            m, v = old.chunk(2, dim=1)
             m, v = m.lerp(g, 1 - beta1), v.lerp(g.square(), 1 - beta2)
             first, second = ((1 - beta ** step.double()).to(dtype) for beta in (beta1, beta2))
             new, g = torch.cat([m, v], 1), m / first / ((v / second).sqrt() + eps)
-        put(state, slots, new)
-    rows = weight[place].to(dtype) - lr * g
+        write_rows(state, cache_state, lines, slots, new)
+    rows = read_rows(weight, cache, lines, slots).to(dtype) - lr * g
     if rounding_seed is not None and weight.dtype in _PRECISIONS:
         bits = random_bits((rounding_seed.long() << 32) + slots, weight.shape[2])
         rows = _rounded_at_random(rows, bits, *_PRECISIONS[weight.dtype])
-    put(weight, slots, rows.to(weight.dtype))
+    write_rows(weight, cache, lines, slots, rows.to(weight.dtype))
 
 
 def _rounded_at_random(x: Tensor, bits: Tensor, precision: float, least: float) -> Tensor:
@@ -104,9 +116,9 @@ def _(
     state: Tensor | None,
     step: Tensor | None,
     rounding_seed: Tensor | None,
-    **settings: float,
+    **settings: Any,
 ) -> None:
-    shapes = expect_rows(weight, slots, state)
+    shapes = expect_rows(weight, slots, state, **settings)
     shapes.expect("grads", grads, "entries dim" if sources is None else "rows dim", FLOATS)
     shapes.expect("sources", sources, "entries", INTEGERS)
     shapes.expect("step", step, "", INTEGERS)
@@ -149,4 +161,7 @@ def _(make: Any) -> Iterator[Any]:
     yield sample("adam", 50, make.randint(-1, 12, (9,)).int(), rows=5)
     yield sample("sgd", 520, make.randint(0, 12, (7,))) | {"rounding_seed": make.integers(5)[0]}
     yield sample("rowwise_adagrad", 8, make.randint(-1, 60, (450,)).clamp(max=5))
+    for optimizer in ("rowwise_adagrad", "adam", "sgd"):
+        given = sample(optimizer, 6, make.randint(-1, 12, (20,)))
+        yield given | sample_cache(make, given["weight"], given["state"])
     yield sample("adam", 8, make.integers())

@@ -10,13 +10,12 @@
 #include <filesystem>
 #include <fstream>
 
-#include "opsreg/manifest.h"
+#include "manifest.h"
 
-namespace safetensors {
+namespace opsreg::safetensors {
 
 static_assert(std::endian::native == std::endian::little);
 
-using opsreg::ArgumentError;
 using opsreg::detail::Dtype;
 using opsreg::detail::find_dtype;
 using Json = nlohmann::json;
@@ -43,7 +42,9 @@ inline at::Tensor read_tensor(std::istream& file, const std::string& name, const
   return x;
 }
 
-inline Tensors read(const std::string& path) {
+// `what` is what the file should be, for the error.
+inline Tensors read(const std::string& path, Json* metadata = nullptr,
+                    const char* what = "safetensors file") {
   std::error_code failure;
   const uint64_t size = std::filesystem::file_size(path, failure);
   std::ifstream file(failure ? "" : path, std::ios::binary);
@@ -60,6 +61,7 @@ inline Tensors read(const std::string& path) {
     file.read(text.data(), header_size);
     const Json header = Json::parse(text);
     if (!header.is_object()) throw ArgumentError("its header is no JSON object");
+    if (metadata) *metadata = header.value("__metadata__", Json::object());
     Tensors tensors;
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
@@ -67,7 +69,7 @@ inline Tensors read(const std::string& path) {
     }
     return tensors;
   } catch (const std::exception& error) {
-    throw ArgumentError(path, " is damaged, or is no safetensors file: ", error.what());
+    throw ArgumentError(path, " is damaged, or is no ", what, ": ", error.what());
   }
 }
 
@@ -102,4 +104,4 @@ inline void write(const std::string& path, const Tensors& tensors) {
   }
 }
 
-}  // namespace safetensors
+}  // namespace opsreg::safetensors

@@ -1,0 +1,123 @@
+"""Rows in pinned host memory, with the recently used ones cached on the GPU.
+
+Kernels read and write each row wherever it lies. So what the cache holds changes only the time.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg import ops
+from opsreg.kernels.embedding.promote import KEPT_FOR
+from opsreg.nn.embedding import pinned
+from opsreg.nn.embedding.batches import parts_of
+from opsreg.ops.embedding.rows import wide
+
+
+class Tiers:
+    """A row in the cache is out of date in host memory, until `write_back`."""
+
+    def __init__(self, rows: int, dim: int, state_width: int, lines: int, like: Tensor) -> None:
+        self.weight = pinned.zeros((rows, dim), like.dtype, like.device)
+        self.state = None
+        if state_width:
+            self.state = pinned.zeros((rows, state_width), wide(like.dtype), like.device)
+        self._line_count, self._device = lines, like.device
+        self._cache: dict[str, Any] = {}
+        """As `embedding_promote` takes it. It is made at its first use, so growth never has two."""
+        self._lock = threading.RLock()
+        self._last_stream: Any = None
+        self._side_stream = torch.cuda.Stream(like.device, priority=-1) if like.is_cuda else None
+
+    @contextmanager
+    def turn(self) -> Iterator[dict[str, Any]]:
+        """Gives what ops take of the cache, once all other streams are done with the rows."""
+        with self._lock:
+            if self._side_stream is not None:
+                stream = torch.cuda.current_stream(self._device)
+                if self._last_stream not in (None, stream):
+                    stream.wait_stream(self._last_stream)
+                self._last_stream = stream
+            yield {name: self._cache.get(name) for name in ("cache", "cache_state", "lines")}
+
+    def gather(
+        self, rows: Tensor, offsets: Tensor | None, seeds: Tensor | None, bound: float
+    ) -> Tensor:
+        with self.turn():
+            self._promote(rows)
+            if len(rows) <= self._line_count:
+                return self.read(rows, offsets, seeds=seeds, bound=bound)
+            # Popular rows may have found no line. One entry fetches each, and the others copy that.
+            entries = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+            by_row = entries.new_empty(len(self.weight.on_host) + 2)
+            by_row[rows] = entries
+            sources = by_row[rows]
+            fetched = self.read(rows.where(sources == entries, -1))
+        sources = torch.where(rows < 0, rows, sources)
+        return ops.embedding_gather(fetched, sources, offsets, seeds=seeds, bound=bound)
+
+    def read(self, rows: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:
+        """It leaves the cache as it is."""
+        with self.turn() as cached:
+            weight, cache, lines = self.weight.on_device, cached["cache"], cached["lines"]
+            if cache is None:
+                return ops.embedding_gather(weight, rows, offsets, **options)
+            return ops.embedding_gather_cached(weight, cache, lines, rows, offsets, **options)
+
+    def prefetch(self, rows: Tensor) -> None:
+        if (side := self._side_stream) is None:
+            with self.turn():
+                return self._promote(rows)
+        with self._lock:
+            self._make_cache()
+            side.wait_stream(torch.cuda.current_stream(self._device))
+            rows.record_stream(side)
+            with torch.cuda.stream(side), self.turn():
+                return self._promote(rows)
+
+    def write_back(self, rows: Tensor | None = None) -> None:
+        """Brings host memory up to date. With `rows` only those, which also leave the cache."""
+        with self.turn():
+            if c := self._cache:
+                lines = (c["owners"] >= 0).nonzero()[:, 0] if rows is None else c["lines"][rows]
+                lines = lines[lines >= 0]
+                for home, cached in (self.weight, c["cache"]), (self.state, c["cache_state"]):
+                    for part in parts_of(lines, cached) if home is not None else ():
+                        home.on_device[c["owners"][part]] = cached[part]  # type: ignore[union-attr]
+                if rows is not None:
+                    c["lines"][rows], c["owners"][lines], c["stamps"][lines] = -1, -1, 0
+            if self._side_stream is not None:
+                self._last_stream.synchronize()
+
+    def drop_cache(self) -> None:
+        """What was not written back is lost."""
+        with self.turn():
+            self._cache = {}
+
+    def _promote(self, rows: Tensor) -> None:
+        self._make_cache()
+        if self._cache:
+            self._cache["clock"].add_(1)
+            state = self.state and self.state.on_device
+            ops.embedding_promote(self.weight.on_device, slots=rows, state=state, **self._cache)
+
+    def _make_cache(self) -> None:
+        if self._cache or not (count := self._line_count):
+            return
+        weight, state = self.weight.on_device, self.state and self.state.on_device
+        with torch.inference_mode(False):
+            self._cache = {
+                "cache": weight.new_zeros(count, weight.shape[1]),
+                "cache_state": None if state is None else state.new_zeros(count, state.shape[1]),
+                "lines": weight.new_full((len(weight),), -1, dtype=torch.int32),
+                "owners": weight.new_full((count,), -1, dtype=torch.int32),
+                "stamps": weight.new_zeros(count, dtype=torch.int64),
+                "clock": weight.new_full((), KEPT_FOR, dtype=torch.int64),
+            }
+        for x in self._cache.values() if self._side_stream else ():
+            if x is not None:
+                x.record_stream(self._side_stream)
