@@ -173,6 +173,5 @@ def _weight(shape: list[int], strides: list[int], **rest: Any) -> Weight:
 
 
 def _table(**fields: Any) -> Table:
-    return Table(
-        **fields | {key: tuple(fields[key]) for key in ("prefixes", "names", "ids", "rows")}
-    )
+    fields |= {key: tuple(fields[key]) for key in ("prefixes", "names", "ids", "rows")}
+    return Table(**fields)

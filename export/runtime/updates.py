@@ -44,7 +44,7 @@ class Updates:
         self._compiled, self._written = set(loader.get_constant_fqns()), 0
         self._held = _loaded(manifest.tables, path, room)
         # Torch never lets go of a tensor that it is lent. So these stay, and their memory changes.
-        self._aliases: dict[str, Tensor] = {}
+        self._aliases: dict[str, Any] = {}
         for held in self._held:
             self._aliases |= {name: x.detach() for name, x in self._constants(held).items()}
         packages.lend_constants(loader, self._aliases)
@@ -201,6 +201,6 @@ def _named(prefix: str) -> str:
     return f"'{prefix.removesuffix('.')}'"
 
 
-def _release(aliases: Sequence[Tensor]) -> None:
+def _release(aliases: Sequence[Any]) -> None:
     for x in aliases:
         x.set_()

@@ -106,7 +106,8 @@ class EmbeddingBagCollection(_Collection):
         self._widths = {(table, feature): dims[table] for table, feature in self._names}
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        weights, pooled = features.weights() if self._is_weighted else None, {}
+        weights = features.weights() if self._is_weighted else None
+        pooled: dict[Any, Tensor] = {}
         for collection in self.collections:
             own = [(table, feature) for feature, table in collection.features.items()]
             values = collection(*_parts(features), weights=weights, keys=features.keys())

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +31,7 @@ from opsreg.distributed.sharding import ShardedStore
 from opsreg.errors import ArgumentError
 from opsreg.nn import with_table_parameters
 from opsreg.nn.embedding import pinned, saved
+from opsreg.nn.embedding.store import Store
 from opsreg.nn.embedding.tables import Tables
 
 T = TypeVar("T")
@@ -215,14 +216,7 @@ def _room_for_model(
     room: dict[str, Any] = {}
     for prefix, store in ((f"{prefix}store.", x.store) for prefix, x in tables.items()):
         for name, tensor in _section(found, prefix).items():
-            is_sharded = isinstance(store, ShardedStore) and name in saved.SHARDED
-            shape, dtype, device = [*tensor.size], tensor.properties.dtype, store.ids.device
-            shape[:1] = [len(store.own_range(shape[0]))] if is_sharded else shape[:1]  # type: ignore[attr-defined]
-            if name in ("weight", "state") and store.settings.gpu_budget is not None:
-                x = pinned.zeros(shape, dtype, device).on_device
-            else:
-                x = torch.empty(shape, dtype=dtype, device=device)
-            room[prefix + name] = store.sharded(x, tensor.size[0]) if is_sharded else x  # type: ignore[operator]
+            room[prefix + name] = _room_in(store, name, tensor.size, tensor.properties.dtype)
     dense = {key: x for key, x in own.items() if not key.startswith(tuple(tables))}
     for key in sorted((dense | room).keys() ^ {key for key in found if key.startswith("model.")}):
         has = "lacks" if key in own else "has, but the model lacks,"
@@ -233,6 +227,17 @@ def _room_for_model(
                 f"{key} has shape {list(shape)} in {folder}, but the model needs {list(x.shape)}"
             )
     return room | {key: torch.empty_like(x) for key, x in dense.items()}
+
+
+def _room_in(store: Store, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def empty(shape: Sequence[int]) -> Tensor:
+        if name in ("weight", "state") and store.settings.gpu_budget is not None:
+            return pinned.zeros(shape, dtype, store.ids.device).on_device
+        return store.ids.new_empty(shape, dtype=dtype)
+
+    if isinstance(store, ShardedStore) and name in saved.SHARDED:
+        return store.sharded(empty([len(store.own_range(shape[0])), *shape[1:]]), shape[0])
+    return empty(shape)
 
 
 def _room_for_optimizer(

@@ -201,4 +201,5 @@ if __name__ == "__main__":
     sends_each_id_once_and_prefetches_its_row(device)
     if ranks > 1:
         refuses_an_unsharded_table(folder / "unsharded")
+    dist.barrier()  # Or gloo may still be freeing tensors when Python ends.
     dist.destroy_process_group()

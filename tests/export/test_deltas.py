@@ -1,10 +1,13 @@
 """A package follows its trainer, from Python and from C++."""
 
 import copy
+import importlib.util
 import random
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -292,7 +295,7 @@ def test_a_trainer_that_is_killed_while_it_writes_leaves_the_server_right(start,
         model.learn(range(90, 120))
 
 
-@pytest.mark.parametrize("options", [{}, {"buckets": {"ids": [4096]}, "gpu_budget": 9000}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"buckets": {"ids": [160]}, "gpu_budget": 9000}], ids=str)
 def test_every_reply_is_of_one_whole_version(start, tmp_path, options):
     paths, answers = zip(*random_deltas(start.trainer(), tmp_path, 3, 100), strict=True)
     answers, done = [start.answer, *answers], threading.Event()
@@ -314,6 +317,27 @@ def test_every_reply_is_of_one_whole_version(start, tmp_path, options):
             done.set()
     assert [future.result() for future in asking] == [None] * 16
     assert len(seen) > 10
+
+
+@pytest.mark.full
+def test_every_reply_in_cpp_is_of_one_whole_version(start, root, python, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.18)
+        project(server LANGUAGES CXX)
+        add_subdirectory("{root}/export/runner" runner EXCLUDE_FROM_ALL)
+        add_executable(threads "{root}/tests/export/threads.cpp")
+        target_link_libraries(threads PRIVATE opsreg::package)
+    """)
+    headers = Path(importlib.util.find_spec("nlohmann_json").origin).with_name("include")
+    settings = f"-DTORCH_ROOT={torch.__path__[0]}", f"-DNLOHMANN_JSON_INCLUDE={headers}"
+    for words in ([".", *settings], ["--build", "."]):
+        python(["-m", "cmake", *words], cwd=tmp_path)
+    paths, answers = zip(*random_deltas(start.trainer(), tmp_path, 3, 100), strict=True)
+    given = {"ids": start.every[:150], "answers": torch.stack([start.answer, *answers])[:, :150]}
+    save_file({name: x.cpu().contiguous() for name, x in given.items()}, tmp_path / "request")
+    command = [tmp_path / "threads", start.path, tmp_path / "request", *paths]
+    replies, torn, version = map(int, subprocess.check_output(command).split())
+    assert (replies > 100, torn, version) == (True, 0, 100)
 
 
 @pytest.mark.parametrize("is_saved", [False, pytest.param(True, marks=pytest.mark.full)])

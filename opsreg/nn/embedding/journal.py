@@ -39,7 +39,7 @@ def listing_of(store: Store, dtype: torch.dtype) -> Listing:
 def prints_of(ids: Tensor, tables: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     """`layout.prints_of` on the device of `ids`, with little memory."""
     parts = zip(*(parts_of(x, rows) for x in (ids, tables, rows)), strict=True)
-    return torch.cat([layout.prints_of(*x[:2], x[2].to(ids.device, dtype)) for x in parts])
+    return torch.cat([layout.prints_of(a, b, x.to(ids.device, dtype)) for a, b, x in parts])
 
 
 def _on_host(weight: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:

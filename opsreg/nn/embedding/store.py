@@ -186,7 +186,8 @@ class Store(PersistentStorage):
     def _writing(self) -> Iterator[dict[str, Any]]:
         """The arguments by which an op finds the rows."""
         state = None if self.state is None else self.state[None]
-        with self.tiers.turn() if self.tiers else nullcontext({}) as cached:
+        turn: Any = self.tiers.turn() if self.tiers else nullcontext({})
+        with turn as cached:
             yield {"weight": self.weight[None], "state": state, **cached}
 
     def _arrived(self, lookup: Lookup) -> Lookup:
