@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opsreg.export import DeltaWriter
 from opsreg.nn import DynamicEmbedding
 from opsreg.tuning.timing import peak_mib, times_ms
 
@@ -99,6 +100,11 @@ def run(keys: int, count: int, dim: int) -> None:
     measured("static step, unique and index_add", steps[1], by_row)
     table.train()
     measured("dynamic step", step, by_id)
+    with torch.autograd.set_multithreading_enabled(True):
+        measured("dynamic step, waking autograd's thread", step, by_id)
+    writer = DeltaWriter(table)
+    measured("dynamic step, noting changes for a delta", step, by_id)
+    del writer
     # Each batch's ids are new, so the table fills, and from then on evicts for every one.
     strangers = (ids + n for n, ids in enumerate(by_id, start=1))
     for ids in itertools.islice(strangers, 2 * keys // len(rows[0].unique())):

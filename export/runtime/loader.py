@@ -85,6 +85,7 @@ class Package:
         self._written = [n for n, item in enumerate(described.tensors) if item.written]
         self._buckets = None if buckets is None else Buckets(described, buckets, loader.run)
         self._lock, self._updating = threading.Lock(), threading.Lock()
+        self._thread = threading.local()
         self.manifest: Mapping[str, Any] = described.as_json()
         """As `opsreg inspect --json` prints it."""
         self.weights_version = 0
@@ -107,6 +108,7 @@ class Package:
             if self._check_values:
                 self._checks.values(usable, sizes)
 
+        self._enter_context()
         if self._buckets is None:
             check()
             with self._lock:
@@ -143,6 +145,13 @@ class Package:
                 if has_moved and self._buckets is not None:
                     self._buckets.clear()
                 self.weights_version += 1
+
+    def _enter_context(self) -> None:
+        """Compiled code launches through the driver, which gives a new thread no context."""
+        if not getattr(self._thread, "has_context", False):
+            with self._lock:
+                self._wait()
+            self._thread.has_context = True
 
     def _on_its_gpu(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._gpu) if self._described.gpu else nullcontext()

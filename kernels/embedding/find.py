@@ -10,7 +10,7 @@ from opsreg.launching import launch
 
 LARGEST_BUCKET = 512
 _BLOCK = 512
-_IDS, _LANES = 128, 8
+IDS, LANES = 128, 8
 """A thread for each id, which reads 16 bytes of tags at a time."""
 
 
@@ -51,6 +51,19 @@ def _next_match(tags, tag, after, wanted, SIZE: tl.constexpr, LANES: tl.constexp
     return tl.min(best, 1)
 
 
+@triton.jit
+def slot_of(keys, tags, key, bucket, exists, SIZE: tl.constexpr, LANES: tl.constexpr):
+    """Of each `key` in its `bucket`, where that `exists`. Otherwise -1."""
+    start, tag = bucket.to(tl.int64) * SIZE, tag_of(key)
+    lane = _next_match(tags + start, tag, None, exists, SIZE, LANES)
+    other = (lane < SIZE) & (tl.load(keys + start + lane, lane < SIZE, other=0) != key)
+    while tl.max(other.to(tl.int32)) > 0:  # One id in hundreds meets another with its tag.
+        lane = tl.where(other, _next_match(tags + start, tag, lane, other, SIZE, LANES), lane)
+        other &= lane < SIZE
+        other &= tl.load(keys + start + lane, other, other=0) != key
+    return tl.where(lane < SIZE, start + lane, -1)
+
+
 @triton.jit(do_not_specialize=["count", "bucket_count"])
 def _find_kernel(
     keys, tags, rows, ids, buckets, out, count, bucket_count,
@@ -58,18 +71,10 @@ def _find_kernel(
 ):
     at = program_range(0, IDS)
     key = tl.load(ids + at, at < count, other=0)
-    bucket = tl.load(buckets + at, at < count, other=-1).to(tl.int64)
-    start, tag = bucket * SIZE, tag_of(key)
-    exists = (bucket >= 0) & (bucket < bucket_count)
-    lane = _next_match(tags + start, tag, None, exists, SIZE, LANES)
-    other = (lane < SIZE) & (tl.load(keys + start + lane, lane < SIZE, other=0) != key)
-    while tl.max(other.to(tl.int32)) > 0:  # One id in hundreds meets another with its tag.
-        lane = tl.where(other, _next_match(tags + start, tag, lane, other, SIZE, LANES), lane)
-        other &= lane < SIZE
-        other &= tl.load(keys + start + lane, other, other=0) != key
-    found = tl.where(lane < SIZE, start + lane, -1)
+    bucket = tl.load(buckets + at, at < count, other=-1)
+    found = slot_of(keys, tags, key, bucket, (bucket >= 0) & (bucket < bucket_count), SIZE, LANES)
     if rows is not None:
-        found = tl.load(rows + found, lane < SIZE, other=-1).to(tl.int64)
+        found = tl.load(rows + found, found >= 0, other=-1).to(tl.int64)
     tl.store(out + at, found, at < count)
 
 
@@ -85,9 +90,9 @@ def find_among(
     """The table is contiguous."""
     out, count, size = ids.new_empty(ids.shape), ids.shape[0], int(keys.shape[1])
     launch(
-        _find_kernel, (ceil_div(count, _IDS),),
+        _find_kernel, (ceil_div(count, IDS),),
         keys, tags, packed(rows), packed(ids), packed(buckets), out, count, bucket_count,
-        SIZE=size, IDS=_IDS, LANES=_LANES,
+        SIZE=size, IDS=IDS, LANES=LANES,
     )
     return out
 

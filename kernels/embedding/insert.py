@@ -8,9 +8,9 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp, program_range
-from opsreg.kernels.embedding.find import find
 from opsreg.kernels.embedding.hashing import tag_of
-from opsreg.kernels.embedding.runs import are_admitted, id_runs
+from opsreg.kernels.embedding.runs import are_admitted
+from opsreg.kernels.embedding.sorting import by_bucket
 from opsreg.kernels.launch import ceil_div, packed, power_of_two
 from opsreg.launching import launch
 
@@ -22,13 +22,14 @@ _NEW, _FILLED, _SLOT = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 
 @triton.jit(do_not_specialize=["count", "bucket_count"])
 def _list_kernel(
-    order, ids, buckets, is_last, ended, new_scores, admitted,
-    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers,
+    order, ids, buckets, is_last, ended, new_scores, admitted, by_id, misses, sizes, capacities,
+    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers, fills,
     count, bucket_count, BLOCK: tl.constexpr,
 ):
     """Lists the runs, and then buckets of -1.
 
-    Without `new_scores` a run's score is where it ends, from which its length follows.
+    Without `new_scores` a run's score is where it ends, from which its length follows. A lone
+    table has no `admitted`, but `misses`, which counts the ids that it lacks up to each.
     """
     at = program_range(0, BLOCK)
     bucket = tl.load(buckets + at, at < count, other=0)
@@ -42,6 +43,10 @@ def _list_kernel(
     tl.store(run_scores + run, score, last)
     if admitted is not None:
         tl.store(run_admitted + run, tl.load(admitted + at, last), last)
+    if misses is not None:
+        before = tl.load(misses + tl.load(by_id + at, last), last, other=0)
+        tl.store(run_admitted + run, before <= tl.load(capacities) - tl.load(sizes), last)
+    tl.store(fills + at, 0, at < count)
     if run_displaced is not None:
         tl.store(run_displaced + run, tl.load(ids + at, last), last)
     tl.store(answers + at, -_SLOT, at < count)
@@ -61,7 +66,7 @@ def _least(values, among):
 @triton.jit
 def _serve_bucket(
     keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
-    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers,
+    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers, run_fills,
     bucket, begin, SIZE: tl.constexpr, LANES: tl.constexpr, COUNTS: tl.constexpr,
 ):
     """Serves the bucket's runs from `begin` on, and gives where they end."""
@@ -108,6 +113,7 @@ def _serve_bucket(
         tl.store(scores + slot, score, lane == place)
         answer = _SLOT * (bucket * SIZE + place) + _FILLED * fills + _NEW * is_new.to(tl.int32)
         tl.store(answers + run, answer, place < LANES)
+        tl.store(run_fills + run, 1, fills > 0)
     if sizes is not None:
         if filled > 0:
             size = sizes
@@ -125,7 +131,7 @@ def _serve_bucket(
 @triton.jit(do_not_specialize=["table_count", "count"])
 def _place_kernel(
     keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
-    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers, count,
+    run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers, fills, count,
     SIZE: tl.constexpr, LANES: tl.constexpr, COUNTS: tl.constexpr, RUNS: tl.constexpr,
 ):
     """Each program serves the buckets whose first run is among its own."""
@@ -137,7 +143,7 @@ def _place_kernel(
     while (begin < start + RUNS) & (bucket >= 0):
         begin = _serve_bucket(
             keys, tags, scores, losses, evicting, sizes, bucket_tables, table_count,
-            run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers,
+            run_ids, run_buckets, run_scores, run_admitted, run_displaced, answers, fills,
             bucket, begin, SIZE, LANES, COUNTS,
         )
         bucket = tl.load(run_buckets + begin).to(tl.int64)
@@ -173,33 +179,37 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """The table is contiguous."""
     count, size = ids.shape[0], int(keys.shape[1])
-    runs = id_runs(ids, buckets, keys.shape[0])
-    order, ids, buckets, is_last = map(packed, runs[:4])
+    missing = None if sizes is None else ids.new_empty(count, dtype=torch.int32)
+    order, ids, buckets, is_last, by_id = runs = by_bucket(keys, tags, ids, buckets, missing)
     ended, grid = is_last.cumsum(0), (ceil_div(count, _BLOCK),)
-    admitted = run_admitted = used = fills = None
-    if sizes is not None and capacities is not None:
-        is_missing = (find(keys, tags, ids, buckets) < 0) & (buckets < keys.shape[0])
-        admitted = packed(are_admitted(runs, is_missing, capacities - sizes, bucket_tables))
+    admitted = misses = run_admitted = used = None
+    if missing is not None and sizes is not None and capacities is not None:
         run_admitted, used = is_last.new_empty(count), sizes.sum()
+        if bucket_tables is None:
+            misses = missing.cumsum(0, dtype=torch.int32)
+        else:
+            is_missing = missing[by_id] > 0
+            admitted = packed(are_admitted(runs, is_missing, capacities - sizes, bucket_tables))
     # Kernels fill these, since the compiler merges equal `full` tensors and must then copy them.
     run_displaced = None if displaced is None else ids.new_empty(count)
     listed = (
         ids.new_empty(count), buckets.new_empty(count + 1), ids.new_empty(count), run_admitted,
         run_displaced,
     )
-    answers = ids.new_empty(count)
+    answers, fills = ids.new_empty(count), ids.new_empty(count, dtype=torch.int32)
     launch(
         _list_kernel, grid, order, ids, buckets, is_last, ended, packed(new_scores), admitted,
-        *listed, answers, count, keys.shape[0], BLOCK=_BLOCK,
+        by_id, misses, sizes, packed(capacities), *listed, answers, fills, count, keys.shape[0],
+        BLOCK=_BLOCK,
     )
     launch(
         _place_kernel, (ceil_div(count, _RUNS),), keys, tags, scores, losses, packed(evicting),
         sizes, packed(bucket_tables), 0 if sizes is None else sizes.shape[0],
-        *listed, answers, count,
+        *listed, answers, fills, count,
         SIZE=size, LANES=power_of_two(size), COUNTS=new_scores is None, RUNS=_RUNS, num_warps=1,
     )
     if rows is not None:
-        fills = ((answers & _FILLED.value) != 0).cumsum(0, dtype=torch.int32)
+        fills = fills.cumsum(0, dtype=torch.int32)
     found, is_new = ids.new_empty(count), ids.new_empty(count, dtype=torch.bool)
     launch(
         _answer_kernel, grid, order, is_last, ended, answers, run_displaced, rows, used, fills,

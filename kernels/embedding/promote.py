@@ -1,6 +1,9 @@
 """Brings rows from host memory into a cache on the GPU, and sends the rows that they displace back.
 
-Nothing is sorted. Each missing row bids for a line, and the last entry that bids for it wins.
+Each missing row bids for a line, and the last entry that bids for it wins.
+
+Rows cross the bus in the order of their addresses. Past a few GB nearly every row in another order
+misses the GPU's TLB, which cuts the rate to a third.
 """
 
 import torch
@@ -9,12 +12,16 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, program_range
 from opsreg.kernels.embedding.hashing import high_bits, mix
+from opsreg.kernels.embedding.update import given
 from opsreg.kernels.launch import ceil_div, multiprocessors, packed, power_of_two
 from opsreg.launching import launch
 
 CHOICES, KEPT_FOR = 4, 2
 """How many lines a row chooses among, and for how many ticks of the clock a used line is safe."""
-_BLOCK, _MOVED_ELEMENTS = 512, 2048
+_BLOCK, _MOVED_ELEMENTS, _MOVERS = 512, 2048, 48
+"""So few programs fill the bus. More would only queue ahead of other kernels' loads."""
+_REGIONS = tl.constexpr(2**14 - 1)
+"""Of the table. Leaving rows sort by theirs, then come the entering ones, and last all others."""
 
 
 @triton.jit
@@ -57,53 +64,81 @@ def _bid_kernel(
 
 @triton.jit(do_not_specialize=["count", "rows", "line_count"])
 def _award_kernel(
-    slots, lines, owners, stamps, clock, bids, wanted, moves, count, rows, line_count,
+    slots, lines, owners, stamps, clock, bids, wanted, leaving, keys, count, rows, line_count,
     BLOCK: tl.constexpr,
 ):
-    """Lists each won line with the row that leaves it. The entry after the bids counts them."""
+    """The entry after the bids counts the lines that are won."""
     at = program_range(0, BLOCK)
     line = tl.load(wanted + at, at < count, other=-1).to(tl.int64)
     wins = tl.load(bids + line, line >= 0, other=0) == at + 1
-    row, old = tl.load(slots + at, wins, other=0), tl.load(owners + line, wins, other=-1)
+    row = tl.load(slots + at, wins, other=0).to(tl.int64)
+    old = tl.load(owners + line, wins, other=-1).to(tl.int64)
     old = tl.where(old < rows, old, -1)
     tl.debug_barrier()
     tl.store(lines + old, -1, old >= 0)
     tl.store(lines + row, line, wins)
     tl.store(owners + line, row, wins)
     tl.store(stamps + line, tl.load(clock), wins)
-    ranks = tl.cumsum(wins.to(tl.int32), 0)
-    before = tl.atomic_add(bids + line_count, tl.max(ranks), sem="relaxed").to(tl.int64)
-    place = before + ranks - 1
-    tl.store(moves + 2 * place, line, wins)
-    tl.store(moves + 2 * place + 1, old, wins)
+    tl.atomic_add(bids + line_count, tl.sum(wins.to(tl.int32)), sem="relaxed")
+    tl.store(leaving + at, old, at < count)
+    last, size = 2 * _REGIONS + 1, rows // _REGIONS + 1
+    tl.store(keys + at, tl.where(wins, tl.maximum(old, 0) // size, last), at < count)
+    tl.store(keys + count + at, tl.where(wins, _REGIONS + row // size, last), at < count)
 
 
 @triton.jit
-def _exchange(home, cache, line, new, old, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+def _copy(to, to_row, source, row, wanted, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     for first in range(0, WIDTH, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
-        comes, goes = (line >= 0) & (column < WIDTH), (old >= 0) & (column < WIDTH)
-        coming = tl.load(home + new * WIDTH + column, comes)
-        tl.store(home + old * WIDTH + column, tl.load(cache + line * WIDTH + column, goes), goes)
-        tl.debug_barrier()
-        tl.store(cache + line * WIDTH + column, coming, comes)
+        inside = wanted & (column < WIDTH)
+        tile = tl.load(source + row * WIDTH + column, inside)
+        tl.store(to + to_row * WIDTH + column, tile, inside)
 
 
 @triton.jit(do_not_specialize=["line_count"])
-def _move_kernel(
-    weight, state, cache, cache_state, owners, bids, moves, line_count,
+def _stash_kernel(
+    cache, cache_state, stash, stash_state, order, wanted, bids, line_count,
     DIM: tl.constexpr, STATE: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, STATE_COLUMNS: tl.constexpr,
 ):
-    count = tl.load(bids + line_count)
-    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    """Frees the won lines, so that rows can cross the bus both ways at once."""
+    moves = tl.load(bids + line_count)
+    for first in range(tl.program_id(0) * ROWS, moves, tl.num_programs(0) * ROWS):
         at = block_range(first, ROWS)[:, None]
-        line = tl.load(moves + 2 * at, at < count, other=-1).to(tl.int64)
-        old = tl.load(moves + 2 * at + 1, at < count, other=-1).to(tl.int64)
-        new = tl.load(owners + line, line >= 0, other=0).to(tl.int64)
-        _exchange(weight, cache, line, new, old, DIM, COLUMNS)
-        if state is not None:
-            _exchange(state, cache_state, line, new, old, STATE, STATE_COLUMNS)
+        line = tl.load(wanted + tl.load(order + at, at < moves), at < moves).to(tl.int64)
+        _copy(stash, at, cache, line, at < moves, DIM, COLUMNS)
+        if cache_state is not None:
+            _copy(stash_state, at, cache_state, line, at < moves, STATE, STATE_COLUMNS)
+
+
+@triton.jit
+def _move(
+    home, cache, stash, slots, order, wanted, leaving, moves, count,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):
+    for first in range(tl.program_id(0) * ROWS, moves, tl.num_programs(0) * ROWS):
+        at = block_range(first, ROWS)[:, None]
+        old = tl.load(leaving + tl.load(order + at, at < moves), at < moves, other=-1).to(tl.int64)
+        entry = tl.load(order + moves + at, at < moves) - count
+        new, line = tl.load(slots + entry, at < moves), tl.load(wanted + entry, at < moves)
+        _copy(home, old, stash, at, old >= 0, WIDTH, COLUMNS)
+        _copy(cache, line.to(tl.int64), home, new.to(tl.int64), at < moves, WIDTH, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["count", "line_count"])
+def _move_kernel(
+    weight, state, cache, cache_state, stash, stash_state, slots, order, wanted, leaving, bids,
+    count, line_count, DIM: tl.constexpr, STATE: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STATE_COLUMNS: tl.constexpr,
+):
+    moves = tl.load(bids + line_count)
+    if tl.program_id(1) == 0:
+        _move(weight, cache, stash, slots, order, wanted, leaving, moves, count, DIM, ROWS, COLUMNS)
+    elif state is not None:
+        _move(
+            state, cache_state, stash_state, slots, order, wanted, leaving, moves, count,
+            STATE, ROWS, STATE_COLUMNS,
+        )
 
 
 def forward(
@@ -114,7 +149,8 @@ def forward(
     slots, count, line_count = packed(slots), slots.shape[0], cache.shape[0]
     grid, sizes = (ceil_div(count, _BLOCK),), (count, weight.shape[0], line_count)
     bids = slots.new_zeros(line_count + 1, dtype=torch.int32)
-    wanted, moves = bids.new_empty(count), bids.new_empty(2 * count + 2)
+    wanted, leaving = bids.new_empty(count), bids.new_empty(count)
+    keys = bids.new_empty(2 * count, dtype=torch.int16)
     launch(
         _touch_kernel, grid, slots, lines, stamps, clock, *sizes, BLOCK=_BLOCK, writes=["stamps"]
     )
@@ -123,16 +159,24 @@ def forward(
         CHOICES=CHOICES, KEPT_FOR=KEPT_FOR, BLOCK=_BLOCK, writes=["bids", "wanted"],
     )
     launch(
-        _award_kernel, grid, slots, lines, owners, stamps, clock, bids, wanted, moves, *sizes,
-        BLOCK=_BLOCK, writes=["lines", "owners", "stamps", "bids", "moves"],
+        _award_kernel, grid, slots, lines, owners, stamps, clock, bids, wanted, leaving, keys,
+        *sizes, BLOCK=_BLOCK, writes=["lines", "owners", "stamps", "bids", "leaving", "keys"],
     )
+    order, most = packed(keys.sort().indices), torch.sym_min(count, line_count)
+    stash = cache.new_empty(most, cache.shape[1])
+    stash_state = None if state is None else state.new_empty(most, state.shape[1])
     dim, width = int(weight.shape[1]), 0 if state is None else int(state.shape[1])
     columns, state_columns = (min(power_of_two(n), 256) for n in (dim, width))
-    # One program on each multiprocessor fills the bus, and leaves the rest of it to other work.
+    tiles = {"DIM": dim, "STATE": width, "COLUMNS": columns, "STATE_COLUMNS": state_columns}
+    tiles["ROWS"] = min(_MOVED_ELEMENTS // columns, 128)
     launch(
-        _move_kernel, (multiprocessors(slots.device),),
-        weight, state, cache, cache_state, owners, bids, moves, line_count,
-        DIM=dim, STATE=width, ROWS=min(_MOVED_ELEMENTS // columns, 128),
-        COLUMNS=columns, STATE_COLUMNS=state_columns,
-        writes=["weight", "cache", *([] if state is None else ["state", "cache_state"])],
+        _stash_kernel, (8 * multiprocessors(slots.device),),
+        cache, cache_state, stash, stash_state, order, wanted, bids, line_count,
+        writes=given(stash=stash, stash_state=stash_state), **tiles,
+    )
+    launch(
+        _move_kernel, (min(_MOVERS, multiprocessors(slots.device)), 1 if state is None else 2),
+        weight, state, cache, cache_state, stash, stash_state, slots, order, wanted, leaving, bids,
+        count, line_count,
+        writes=given(weight=weight, state=state, cache=cache, cache_state=cache_state), **tiles,
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, program_range
 from opsreg.kernels.embedding.hashing import bits_of, first_row
-from opsreg.kernels.embedding.runs import slot_runs
+from opsreg.kernels.embedding.sorting import by_slot
 from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, varying
 from opsreg.launching import launch
 
@@ -37,7 +37,8 @@ def row_start(home, cache, lines, line_count, row, exists, WIDTH):
     return start
 
 
-def _written(**tensors: Tensor | None) -> list[str]:
+def given(**tensors: Tensor | None) -> list[str]:
+    """The names of those that are not None."""
     return [name for name, x in tensors.items() if x is not None]
 
 
@@ -73,7 +74,7 @@ def reset(
         weight, state, cache, cache_state, packed(lines), 0 if cache is None else cache.shape[0],
         packed(slots), packed(seeds), count, weight.shape[0] * weight.shape[1],
         float(bound), STATE=0 if state is None else int(state.shape[2]), ENTRIES=_RESETS,
-        writes=_written(weight=weight, state=state, cache=cache, cache_state=cache_state),
+        writes=given(weight=weight, state=state, cache=cache, cache_state=cache_state),
         **row_constants(int(weight.shape[2])),
     )
 
@@ -195,7 +196,7 @@ def update(
 ) -> None:
     """What it writes is contiguous."""
     grads, count, dim = unit_stride(grads), slots.shape[0], int(weight.shape[2])
-    runs = slot_runs(slots, weight.shape[0] * weight.shape[1], sources, grads.shape[0])
+    runs = by_slot(slots, weight.shape[0] * weight.shape[1], sources, grads.shape[0])
     blocks = ceil_div(count, _BLOCK)
     sums = grads.new_empty(blocks, dim, dtype=torch.float32)
     batch = grads, grads.stride(0), grads.shape[0], *map(packed, runs), sums, count
@@ -207,6 +208,6 @@ def update(
         weight, state, cache, cache_state, packed(lines), 0 if cache is None else cache.shape[0],
         step, rounding_seed if weight.element_size() == 2 else None, *batch,
         varying(lr), float(eps), 1.0 - beta1, 1.0 - beta2, *logs,
-        writes=_written(weight=weight, state=state, cache=cache, cache_state=cache_state),
+        writes=given(weight=weight, state=state, cache=cache, cache_state=cache_state),
         ENTRIES=_ENTRIES, **constants,
     )

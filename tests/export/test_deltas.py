@@ -295,6 +295,14 @@ def test_a_trainer_that_is_killed_while_it_writes_leaves_the_server_right(start,
         model.learn(range(90, 120))
 
 
+@pytest.mark.gpu
+def test_a_request_may_be_a_threads_first_use_of_the_gpu(start):
+    served = load(start.path, check_values=False)
+    served(start.every)  # Then the allocator has no need of the device.
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(served, start.every).result(), start.answer)
+
+
 @pytest.mark.parametrize("options", [{}, {"buckets": {"ids": [160]}, "gpu_budget": 9000}], ids=str)
 def test_every_reply_is_of_one_whole_version(start, tmp_path, options):
     paths, answers = zip(*random_deltas(start.trainer(), tmp_path, 3, 100), strict=True)

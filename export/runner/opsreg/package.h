@@ -71,6 +71,9 @@ class Package {
     {
       const std::lock_guard lock(mutex_);
       const c10::DeviceGuard guard(device());
+      // Compiled code launches through the driver, which gives a new thread no context.
+      thread_local bool has_context = false;
+      if (manifest_.gpu && !std::exchange(has_context, true)) wait();
       outputs = buckets_ ? (*buckets_)(usable, sizes) : loader_->run(usable);
     }
     for (size_t n = 0; n < inputs.size(); ++n) {

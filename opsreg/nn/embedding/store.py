@@ -64,7 +64,7 @@ class Store(PersistentStorage):
         ids, tables, scores = self._arrived(lookup)
         self.lookups.add_(1)
         if self.settings.eviction == "recency":
-            scores = (self.lookups << 32) + torch.arange(len(ids), device=ids.device)
+            scores = torch.arange(len(ids), device=ids.device).add(self.lookups, alpha=2**32)
         elif self.settings.eviction == "step":
             scores = self.lookups.expand(ids.shape)
         if self.settings.admit_after > 1:

@@ -5,7 +5,7 @@ Kernels read and write each row wherever it lies. So what the cache holds change
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from opsreg.kernels.embedding.promote import KEPT_FOR
 from opsreg.nn.embedding import pinned
 from opsreg.nn.embedding.batches import parts_of
 from opsreg.ops.embedding.rows import wide
+
+_MOST_PREFETCHED = 4
 
 
 class Tiers:
@@ -29,6 +31,8 @@ class Tiers:
         self._line_count, self._device = lines, like.device
         self._cache: dict[str, Any] = {}
         """As `embedding_promote` takes it. It is made at its first use, so growth never has two."""
+        self._prefetched = 0
+        """So many coming lookups need not bring their rows in."""
         self._lock = threading.RLock()
         self._last_stream: Any = None
         self._side_stream = torch.cuda.Stream(like.device, priority=-1) if like.is_cuda else None
@@ -48,16 +52,17 @@ class Tiers:
         self, rows: Tensor, offsets: Tensor | None, seeds: Tensor | None, bound: float
     ) -> Tensor:
         with self.turn():
-            self._promote(rows)
+            if self._prefetched:
+                self._prefetched -= 1
+            else:
+                self._promote(rows)
             if len(rows) <= self._line_count:
                 return self.read(rows, offsets, seeds=seeds, bound=bound)
-            # Popular rows may have found no line. One entry fetches each, and the others copy that.
-            entries = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
-            by_row = entries.new_empty(len(self.weight.on_host) + 2)
-            by_row[rows] = entries
-            sources = by_row[rows]
-            fetched = self.read(rows.where(sources == entries, -1))
-        sources = torch.where(rows < 0, rows, sources)
+            # Many rows have no line. Each is fetched once, and in order, which spares the TLB.
+            in_order = (rows := rows.int()).sort().values
+            is_first = in_order.diff(prepend=in_order[:1] - 1) != 0
+            fetched = self.read(in_order.where(is_first, -1))
+        sources = torch.where(rows < 0, rows, torch.searchsorted(in_order, rows))
         return ops.embedding_gather(fetched, sources, offsets, seeds=seeds, bound=bound)
 
     def read(self, rows: Tensor, offsets: Tensor | None = None, **options: Any) -> Tensor:
@@ -69,15 +74,14 @@ class Tiers:
             return ops.embedding_gather_cached(weight, cache, lines, rows, offsets, **options)
 
     def prefetch(self, rows: Tensor) -> None:
-        if (side := self._side_stream) is None:
-            with self.turn():
-                return self._promote(rows)
         with self._lock:
             self._make_cache()
-            side.wait_stream(torch.cuda.current_stream(self._device))
-            rows.record_stream(side)
-            with torch.cuda.stream(side), self.turn():
-                return self._promote(rows)
+            self._prefetched = min(self._prefetched + 1, _MOST_PREFETCHED)
+            if (side := self._side_stream) is not None:
+                side.wait_stream(torch.cuda.current_stream(self._device))
+                rows.record_stream(side)
+            with nullcontext() if side is None else torch.cuda.stream(side), self.turn():
+                self._promote(rows)
 
     def write_back(self, rows: Tensor | None = None) -> None:
         """Brings host memory up to date. With `rows` only those, which also leave the cache."""
