@@ -135,7 +135,7 @@ def main() -> None:
             )
         parts = costs(package, ROWS), costs(package, 10 * ROWS), serving(package, buckets={})
         tiered = serving(package, buckets={}, gpu_budget=ROWS * WIDTH * DTYPE.itemsize / 10)
-        for line in itertools.chain(*parts, serving(package), tiered):
+        for line in itertools.chain(*parts, tiered):
             print(line, flush=True)
 
 

@@ -103,10 +103,10 @@ class Storage(nn.Module):
         index = (x[order] for x in (self.tables[place[0]], self.ids[place], self.scores[place]))
         return Rows(*index, *(x if x is None else x[:size] for x in self._by_row()))  # type: ignore[arg-type]
 
-    def write_back(self, rows: Tensor | None = None) -> None:
-        """Brings `weight` and `state` up to date. Those of `rows` may then be written too."""
+    def write_back(self) -> None:
+        """Brings `weight` and `state` up to date."""
         if self.tiers:
-            self.tiers.write_back(rows)
+            self.tiers.write_back()
 
     @property
     def roomy_device(self) -> torch.device:

@@ -155,14 +155,14 @@ class Store(PersistentStorage):
         gaps, size = rows[slots].sort().values, before - len(slots)
         rows[slots] = self.scores.view(-1)[slots] = 0
         moving = ((rows >= size) & (self.tags.view(-1) != 0)).nonzero()[:, 0]
-        self.write_back(torch.cat([gaps, rows[moving]]))
         columns = [*self._by_row(), *(journal.note_erased(gaps) for journal in self.journals)]
-        gaps = gaps[: len(moving)]
-        for x in (x for x in columns if x is not None):
-            for to, moved in zip(parts_of(gaps, x), parts_of(rows[moving], x), strict=True):
-                x[to] = x[moved]
-            x[size:before] = 0
-        rows[moving] = gaps
+        sources, targets = rows[moving], gaps[: len(moving)]
+        with self.tiers.editing(torch.cat([gaps, sources])) if self.tiers else nullcontext():
+            for x in (x for x in columns if x is not None):
+                for to, moved in zip(parts_of(targets, x), parts_of(sources, x), strict=True):
+                    x[to] = x[moved]
+                x[size:before] = 0
+        rows[moving] = targets
         self.sizes -= self.tables[slots // BUCKET].bincount(minlength=len(self.buckets))
 
     def _expire(self, max_age: int) -> None:

@@ -75,7 +75,9 @@ class Tiers:
 
     def prefetch(self, rows: Tensor) -> None:
         with self._lock:
-            self._make_cache()
+            if not self._cache:
+                with self.turn():
+                    self._make_cache()
             self._prefetched = min(self._prefetched + 1, _MOST_PREFETCHED)
             if (side := self._side_stream) is not None:
                 side.wait_stream(torch.cuda.current_stream(self._device))
@@ -83,29 +85,41 @@ class Tiers:
             with nullcontext() if side is None else torch.cuda.stream(side), self.turn():
                 self._promote(rows)
 
-    def write_back(self, rows: Tensor | None = None) -> None:
-        """Brings host memory up to date. With `rows` only those, which also leave the cache."""
+    def write_back(self) -> None:
+        """Brings host memory up to date."""
         with self.turn():
-            if c := self._cache:
-                lines = (c["owners"] >= 0).nonzero()[:, 0] if rows is None else c["lines"][rows]
-                lines = lines[lines >= 0]
-                for home, cached in (self.weight, c["cache"]), (self.state, c["cache_state"]):
-                    for part in parts_of(lines, cached) if home is not None else ():
-                        home.on_device[c["owners"][part]] = cached[part]  # type: ignore[union-attr]
-                if rows is not None:
-                    c["lines"][rows], c["owners"][lines], c["stamps"][lines] = -1, -1, 0
+            if self._cache:
+                self._copy((self._cache["lines"] >= 0).nonzero()[:, 0], is_homeward=True)
             if self._side_stream is not None:
                 self._last_stream.synchronize()
+
+    @contextmanager
+    def editing(self, rows: Tensor) -> Iterator[None]:
+        """In the block these rows are read and written in host memory."""
+        with self.turn():
+            cached = rows[self._cache["lines"][rows] >= 0] if self._cache else rows[:0]
+            self._copy(cached, is_homeward=True)
+            yield
+            self._copy(cached, is_homeward=False)
 
     def drop_cache(self) -> None:
         """What was not written back is lost."""
         with self.turn():
             self._cache = {}
 
+    def _copy(self, rows: Tensor, *, is_homeward: bool) -> None:
+        for home, name in (self.weight, "cache"), (self.state, "cache_state"):
+            for part in parts_of(rows, home.on_host) if home and len(rows) else ():
+                assert home is not None
+                cache, lines = self._cache[name], self._cache["lines"][part]
+                if is_homeward:
+                    home.on_device[part] = cache[lines]
+                else:
+                    cache[lines] = home.on_device[part]
+
     def _promote(self, rows: Tensor) -> None:
         self._make_cache()
         if self._cache:
-            self._cache["clock"].add_(1)
             state = self.state and self.state.on_device
             ops.embedding_promote(self.weight.on_device, slots=rows, state=state, **self._cache)
 
@@ -114,13 +128,14 @@ class Tiers:
             return
         weight, state = self.weight.on_device, self.state and self.state.on_device
         with torch.inference_mode(False):
+            lines = torch.arange(len(weight), dtype=torch.int32, device=self._device)
+            lines[count:] = -1
             self._cache = {
-                "cache": weight.new_zeros(count, weight.shape[1]),
-                "cache_state": None if state is None else state.new_zeros(count, state.shape[1]),
-                "lines": weight.new_full((len(weight),), -1, dtype=torch.int32),
-                "owners": weight.new_full((count,), -1, dtype=torch.int32),
-                "stamps": weight.new_zeros(count, dtype=torch.int64),
-                "clock": weight.new_full((), KEPT_FOR, dtype=torch.int64),
+                "cache": weight[:count].clone(),
+                "cache_state": None if state is None else state[:count].clone(),
+                "lines": lines,
+                "stamps": lines.new_zeros(count, dtype=torch.int64),
+                "clock": lines.new_tensor([KEPT_FOR + 1, 0], dtype=torch.int64),
             }
         for x in self._cache.values() if self._side_stream else ():
             if x is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.embedding import find, gather, promote
-from opsreg.kernels.embedding.hashing import mixed, tags_of, top_bits
+from opsreg.kernels.embedding.hashing import tags_of
 from opsreg.ops.embedding.rows import (
     READABLE,
     WRITABLE,
@@ -26,7 +26,7 @@ from opsreg.ops.expect import FLOATS, Shapes, at_least
 from opsreg.ops.paged.rows import put
 from opsreg.registry.requirements import at_most, contiguous
 
-_MAPS = ("lines", "owners", "stamps")
+_MAPS = ("lines", "stamps", "clock")
 
 
 @op("opsreg::embedding_promote", mutates=WRITTEN + _MAPS, keep_dtype=("state", "cache_state"))
@@ -34,46 +34,49 @@ def embedding_promote(
     weight: Tensor,
     cache: Tensor,
     lines: Tensor,
-    owners: Tensor,
     stamps: Tensor,
-    slots: Tensor,
     clock: Tensor,
+    slots: Tensor,
     *,
     state: Tensor | None = None,
     cache_state: Tensor | None = None,
 ) -> None:
     """Brings the rows `slots` [N] of `weight` [R, D] into `cache` [C, D], as far as there is room.
 
-    `lines` [R] has each row's line of the cache, and `owners` [C] each line's row, in int32 with -1
-    for none. A row that has a line lives there, and is out of date in `weight`. So it is with
-    `state` [R, S] and `cache_state` [C, S]. Slot -1 is skipped.
+    `lines` [R] has each row's line of the cache in int32, or -1. A row that has a line lives there,
+    and is out of date in `weight`. So it is with `state` [R, S] and `cache_state` [C, S]. Slot -1
+    is skipped.
 
-    `stamps` [C] has the `clock` [] at each line's last use. A row asks for the oldest of four
-    lines, unless all were used in the last two ticks. The last entry that asks for a line gets it,
-    and the row that was there goes back to `weight`.
+    `clock` [2] counts the calls, and the rows that a hand has passed on its way round `weight`.
+    `stamps` [C] has twice the call of each line's last use, plus 1 if its row was used again since
+    it came and since the hand last passed it. The hand takes the lines without that 1 which the
+    last two calls did not use. The least missing rows get them, and their own go home.
     """
-    count, slots = cache.shape[0], slots.long()
-    line = lines_of(slots, cache, lines)
-    put(stamps[None], line, clock.expand(slots.shape))
-    seeds = ((clock * promote.CHOICES + n << 32) + slots for n in range(1, promote.CHOICES))
-    choices = torch.stack([slots % count, *(top_bits(mixed(x), 32) * count >> 32 for x in seeds)])
-    least, best = stamps[choices].min(0)
-    wanted, entry = (
-        choices.gather(0, best[None])[0],
-        torch.arange(slots.shape[0], device=slots.device),
-    )
-    asks = (slots >= 0) & (slots < weight.shape[0]) & (line < 0)
-    asks &= least < clock - promote.KEPT_FOR
-    bids = slots.new_zeros(count).scatter_reduce(0, wanted, (entry + 1) * asks, "amax")
-    wins = bids[wanted] == entry + 1
-    won, new, old = (torch.where(wins, x, -1) for x in (wanted, slots, owners[wanted].long()))
+    (now, hand), count, rows = clock.clone().unbind(), slots.shape[0], weight.shape[0]
+    line = lines_of(slots := slots.long(), cache, lines)
+    put(stamps[None], line, (2 * now + 1).expand(count))
+    missing = torch.where((slots >= 0) & (line < 0), slots.clamp(max=rows), rows).sort().values
+    is_first = (missing < rows) & (missing != torch.cat([missing.new_full((1,), -1), missing])[:-1])
+
+    steps = torch.arange(promote.reach(count, rows, cache.shape[0]), device=slots.device)
+    line = lines_of(passing := (hand + steps) % rows, cache, lines)
+    stamp = stamps[line]
+    is_cold = (line >= 0) & (stamp % 2 == 0) & (stamp // 2 < now - promote.KEPT_FOR)
+    place = is_cold.cumsum(0) - is_cold.long()
+    is_passed = place < is_first.sum()
+    put(stamps[None], line.where(is_passed, -1), stamp - stamp % 2)
+    clock.copy_(torch.stack([now + 1, hand + is_passed.sum()]))
+
+    place = place.where(is_passed & is_cold, count)
+    old = slots.new_full((count + 1,), -1).scatter(0, place, passing)[:count]
+    new = missing.where(is_first, rows).sort().values.where(old >= 0, -1)
+    taken = lines_of(old, cache, lines)
     for home, cached in (weight, cache), (state, cache_state):
         if home is not None and cached is not None:
-            put(home[None], old, cached[wanted])
-            put(cached[None], won, home[new])
-    put(lines[None], torch.cat([old, new]), torch.cat([torch.full_like(won, -1), won]).int())
-    put(owners[None], won, new.int())
-    put(stamps[None], won, clock.expand(slots.shape))
+            put(home[None], old, cached[taken])
+            put(cached[None], taken, home[new])
+    put(lines[None], torch.cat([old, new]), torch.cat([torch.full_like(old, -1), taken]).int())
+    put(stamps[None], taken, (2 * now).expand(count))
 
 
 def _expect_cache(weight: Tensor, state: Tensor | None = None, **given: Any) -> Shapes:
@@ -84,11 +87,11 @@ def _expect_cache(weight: Tensor, state: Tensor | None = None, **given: Any) -> 
 
 
 @embedding_promote.fake
-def _(owners: Tensor, stamps: Tensor, clock: Tensor, **rest: Any) -> None:
+def _(stamps: Tensor, clock: Tensor, **rest: Any) -> None:
     shapes = _expect_cache(**rest)
-    shapes.expect("owners", owners, "cache_lines", (torch.int32,))
+    shapes.define("two", 2, "the op")
     shapes.expect("stamps", stamps, "cache_lines", INT64)
-    shapes.expect("clock", clock, "", INT64)
+    shapes.expect("clock", clock, "two", INT64)
 
 
 embedding_promote.bounds(slot_bounds)
@@ -101,13 +104,16 @@ embedding_promote.kernel("triton", requires=[*WRITABLE, contiguous(*_MAPS)], rep
 def _(make: Any) -> Iterator[Any]:
     def sample(dim: int, width: int, slots: Tensor) -> dict[str, Any]:
         weight, state = make(12, dim), make(12, width).to(wide(make.dtype)) if width else None
-        maps = {"owners": make.integers(3, 11, 0, -1, 5).int(), "clock": make.integers(9)[0]}
-        maps |= {"stamps": make.integers(4, 7, 2, 0, 4), "slots": slots}
+        maps = {
+            "stamps": make.integers(8, 14, 4, 0, 3),
+            "clock": make.integers(9, 16),
+            "slots": slots,
+        }
         return {"weight": weight, "state": state} | sample_cache(make, weight, state) | maps
 
-    yield sample(25, 1, make.integers(1, 0, -1, 7, 1, 9, 10, 4, 2))
-    yield sample(300, 600, make.integers(6, 8, 6).int())
-    yield sample(8, 0, make.randint(6, 11, (700,)))
+    yield sample(25, 1, make.integers(1, 11, -1, 7, 1, 9, 10, 4, 2))
+    yield sample(300, 600, make.integers(6, 6).int())
+    yield sample(8, 0, make.randint(6, 11, (1500,)))
     yield sample(8, 1, make.integers())
 
 
