@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 import opsreg
@@ -18,6 +19,7 @@ from opsreg.export.program import portable
 from opsreg.export.runtime.checks import Checks
 from opsreg.kernels import tables
 from opsreg.nn import (
+    DynamicEmbedding,
     DynamicEmbeddingCollection,
     HSTUConfig,
     HSTURanker,
@@ -35,13 +37,16 @@ def test_the_schemas_that_exported_programs_name():
         "\n".join(str(op._overload._schema) for op in ops),
         """\
 opsreg::embedding_gather(Tensor weight, Tensor slots, Tensor? offsets=None, *, Tensor? seeds=None, float bound=0., str opsreg_pins="") -> Tensor
-opsreg::embedding_reset(Tensor(a0!) weight, Tensor slots, Tensor seeds, *, float bound, Tensor(a4!)? state=None, str opsreg_pins="") -> ()
-opsreg::embedding_update(Tensor(a0!) weight, Tensor slots, Tensor grads, *, float lr, Tensor? sources=None, str optimizer="sgd", Tensor(a6!)? state=None, Tensor? step=None, float eps=1e-08, float beta1=0.90000000000000002, float beta2=0.999, Tensor? rounding_seed=None, str opsreg_pins="") -> ()
+opsreg::embedding_gather_cached(Tensor weight, Tensor cache, Tensor lines, Tensor slots, Tensor? offsets=None, *, Tensor? seeds=None, float bound=0., str opsreg_pins="") -> Tensor
+opsreg::embedding_promote(Tensor(a0!) weight, Tensor(a1!) cache, Tensor(a2!) lines, Tensor(a3!) stamps, Tensor(a4!) clock, Tensor slots, *, Tensor(a6!)? state=None, Tensor(a7!)? cache_state=None, str opsreg_pins="") -> ()
+opsreg::embedding_reset(Tensor(a0!) weight, Tensor slots, Tensor seeds, *, float bound, Tensor(a4!)? state=None, Tensor(a5!)? cache=None, Tensor(a6!)? cache_state=None, Tensor? lines=None, str opsreg_pins="") -> ()
+opsreg::embedding_serve(Tensor keys, Tensor tags, Tensor rows, Tensor weight, Tensor rest, Tensor split, Tensor ids, Tensor buckets, Tensor? offsets=None, *, str opsreg_pins="") -> Tensor
+opsreg::embedding_update(Tensor(a0!) weight, Tensor slots, Tensor grads, *, float lr, Tensor? sources=None, str optimizer="sgd", Tensor(a6!)? state=None, Tensor? step=None, float eps=1e-08, float beta1=0.90000000000000002, float beta2=0.999, Tensor? rounding_seed=None, Tensor(a12!)? cache=None, Tensor(a13!)? cache_state=None, Tensor? lines=None, str opsreg_pins="") -> ()
 opsreg::grouped_mm(Tensor a, Tensor b, Tensor? offs=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_buckets(Tensor ids, Tensor bucket_offsets, Tensor? tables=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_erase(Tensor(a0!) keys, Tensor(a1!) tags, Tensor ids, Tensor buckets, *, str opsreg_pins="") -> Tensor
 opsreg::hash_find(Tensor keys, Tensor tags, Tensor ids, Tensor buckets, Tensor? rows=None, *, str opsreg_pins="") -> Tensor
-opsreg::hash_insert(Tensor(a0!) keys, Tensor(a1!) tags, Tensor(a2!) scores, Tensor(a3!) losses, Tensor ids, Tensor buckets, Tensor? new_scores=None, Tensor? evicting=None, Tensor(a8!)? rows=None, Tensor(a9!)? sizes=None, Tensor? capacities=None, Tensor? bucket_tables=None, *, str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::hash_insert(Tensor(a0!) keys, Tensor(a1!) tags, Tensor(a2!) scores, Tensor(a3!) losses, Tensor ids, Tensor buckets, Tensor? new_scores=None, Tensor? evicting=None, Tensor(a8!)? rows=None, Tensor(a9!)? sizes=None, Tensor? capacities=None, Tensor? bucket_tables=None, Tensor(a12!)? displaced=None, *, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::hstu_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, *, SymInt max_len, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, float dropout=0., str opsreg_pins="") -> Tensor
 opsreg::hstu_attention_layer(Tensor x, Tensor offsets, Tensor uvqk_weight, Tensor output_weight, *, Tensor? uvqk_bias=None, Tensor? output_bias=None, Tensor? input_norm_weight=None, Tensor? input_norm_bias=None, Tensor? output_norm_weight=None, Tensor? output_norm_bias=None, Tensor? position_bias=None, Tensor? time_bias=None, SymInt heads, SymInt qk_width, SymInt v_width, SymInt max_len, float alpha=1., SymInt divisor=1, float eps=9.9999999999999995e-07, bool silu_all=False, bool group_norm=False, bool concat_u=False, str? concat_attention=None, float dropout=0., bool recompute=True, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt? target_group=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
 opsreg::hstu_delta_attention(Tensor q, Tensor k, Tensor v, Tensor query_offsets, Tensor offsets, *, SymInt max_len, SymInt? max_queries=None, float alpha=1., SymInt divisor=1, Tensor? scale=None, Tensor? num_targets=None, SymInt context=0, Tensor? context_lengths=None, SymInt window=0, SymInt full_tail=0, SymInt? target_group=None, Tensor? position_bias=None, Tensor? time_bias=None, Tensor? timestamps=None, Tensor? query_timestamps=None, str opsreg_pins="") -> Tensor
@@ -384,3 +389,38 @@ def test_a_distributed_checkpoint_of_format_1(tmp_path):
     assert model.weight[:, 0].tolist() == [1, 2]
     assert optimizer.state[model.weight]["momentum_buffer"][:, 0].tolist() == [5, 6]
     assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+def test_a_delta_of_format_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: 7)
+    model = torch.nn.Sequential(DynamicEmbedding(2, 9, init_bound=0, optimizer="sgd", lr=1.0))
+    model.register_buffer("scale", torch.ones(1))
+    model[0].store.seed.fill_(5)
+    model(torch.tensor([3, 4]))
+    writer = opsreg.export.DeltaWriter(model)
+    model(torch.tensor([-1])).sum().backward()
+    model[0].step()
+    model[0].erase(torch.tensor([4]))
+    with safe_open(writer.write(tmp_path / "delta"), "pt") as file:
+        tensors = [f"{name} {file.get_tensor(name).tolist()}" for name in sorted(file.keys())]
+        assert_expected_inline("\n".join([*tensors, *sorted(file.metadata().values())]), """\
+dense/scale [1.0]
+ids/0.store. [-1, 4]
+rows/0.store. [[-1.0, -1.0]]
+tables/0.store. [0, 0]
+crc32:ab9716b1
+{"format": 1, "written": 7, "changes": {"0.store.": {"names": [4129918790], "seed": 5, "since": 1, "until": 3, "digest": 5000227246129767722, "untouched": -6017734720061748724}}}""")
+
+
+def test_the_entries_of_admission_and_expiry():
+    plain, state = (
+        DynamicEmbedding(2, 9, **x).state_dict() for x in ({}, {"admit_after": 2, "max_age": 3})
+    )
+    added = (f"{key} {x.dtype}{list(x.shape)}" for key, x in state.items() if key not in plain)
+    assert_expected_inline("\n".join(added), """\
+store.admit_after torch.int64[]
+store.max_age torch.int64[]
+store.last_steps torch.int32[128]
+store.waiting_ids torch.int64[1, 128]
+store.waiting_tags torch.int16[1, 128]
+store.waiting_scores torch.int64[1, 128]""")

@@ -82,12 +82,12 @@ def check(path: Path, checksum: str) -> None:
 
 
 def add(path: Path, name: str, content: memoryview) -> tuple[str, int]:
-    """Gives the place that `read_into` takes."""
+    """Gives the place that `read_into` takes. Torch would read an entry in `extra/` as text."""
     with zipfile.ZipFile(path, "a") as archive:
         root = archive.namelist()[0].split("/")[0]
-        with archive.open(f"{root}/extra/{name}", "w", force_zip64=True) as entry:
+        with archive.open(f"{root}/opsreg/{name}", "w", force_zip64=True) as entry:
             entry.write(content)
-    return f"extra/{name}", 0
+    return f"opsreg/{name}", 0
 
 
 def find(path: Path, content: memoryview) -> tuple[str, int] | None:

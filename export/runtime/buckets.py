@@ -101,6 +101,11 @@ class Buckets:
             bucket.is_wrong = True
         return results if bucket.is_wrong else padded
 
+    def doubt(self) -> None:
+        """Other weights may let the padding show, so the comparisons start again."""
+        for bucket in self._buckets.values():
+            bucket.padded_requests = 0
+
     def clear(self) -> None:
         self._buckets.clear()
         self._pool = None

@@ -142,8 +142,8 @@ class Package:
                 self._wait()
                 has_moved = self._updates.commit(update)
                 self._wait()
-                if has_moved and self._buckets is not None:
-                    self._buckets.clear()
+                if self._buckets is not None:
+                    self._buckets.clear() if has_moved else self._buckets.doubt()
                 self.weights_version += 1
 
     def _enter_context(self) -> None:

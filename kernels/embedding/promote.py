@@ -91,7 +91,8 @@ def _list_kernel(
 ):
     """`progress` counts the rows that leave, and those that the hand passes."""
     block, firsts = tl.program_id(0), tl.cdiv(count, BLOCK)
-    before, needed = tl.load(ends + block - 1, block > 0, other=0), tl.load(ends + firsts - 1)
+    before = tl.load(ends + block - 1, block > 0, other=0)
+    needed = tl.load(ends + firsts - 1, firsts > 0, other=0)
     if block < firsts:
         new, is_first = _entering(missing, block, count, BLOCK)
         tl.store(entering + before + tl.cumsum(is_first.to(tl.int32), 0) - 1, new, is_first)

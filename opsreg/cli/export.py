@@ -31,6 +31,12 @@ def export(
     verify: Annotated[
         bool, typer.Option(help="Compare the package with the model at the ends of its ranges.")
     ] = True,
+    embed_tables: Annotated[
+        bool | None,
+        typer.Option(
+            help="Put dynamic tables in the code, for stock PyTorch. Default: if not tiered."
+        ),
+    ] = None,
     is_portable: Annotated[
         bool, typer.Option("--portable", help="Save a program, for another machine to package.")
     ] = False,
@@ -60,7 +66,7 @@ def export(
         with step("Packaging, which takes about a minute"):
             package(
                 module, args, output, dynamic_shapes=shapes, rewrite=rewrite, roles=roles,
-                verify=verify,
+                verify=verify, embed_tables=embed_tables,
             )  # fmt: skip
     out.print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)", soft_wrap=True)
 

@@ -32,6 +32,7 @@ def inspect(
     _section(["size", "range", "verified at", "may be padded"], _sizes(described))
     traced = ([condition.text, "tracing"] for condition in described.conditions)
     _section(["rule", "from"], [*traced, *([str(rule), rule.why] for rule in described.rules)])
+    _section(["dynamic table", "rows", "version", "in the code"], map(_table, described.tables))
     _section(["op", "route", "why"], ([r.op, r.route, r.reason] for r in described.routes))
 
 
@@ -52,6 +53,11 @@ def _type(x: Input | Output) -> str:
 def _input(x: Input) -> list[str]:
     notes = [x.role, x.written and "written", not x.dtype and f"always {x.value!r}"]
     return [x.name, _type(x), ", ".join(str(note) for note in notes if note)]
+
+
+def _table(x: manifest.Table) -> list[str]:
+    rows, embedded = f"{x.dtype}[{x.size}, {x.dim}]", "yes" if x.is_embedded else "no"
+    return [x.prefixes[0].removesuffix("."), rows, str(x.version), embedded]
 
 
 def _sizes(described: Manifest) -> Iterable[list[str]]:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._inductor.codecache
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.export import Dim
@@ -19,7 +20,7 @@ from torch.export import Dim
 import opsreg
 from opsreg.export import DeltaWriter, load, package
 from opsreg.export.program import portable
-from opsreg.export.runtime import deltas
+from opsreg.export.runtime import agreement, deltas
 from opsreg.nn import (
     DynamicEmbedding,
     DynamicEmbeddingCollection,
@@ -104,10 +105,9 @@ def random_deltas(model, folder, seed, count, dense=True):
         yield writer.write(folder / f"{n}.delta", dense=dense), model.answer()
 
 
-def test_the_package_is_sized_by_its_rows_and_stock_torch_runs_it(start, device):
+def test_the_package_is_sized_by_its_rows_and_stock_torch_runs_it(start):
     assert start.path.stat().st_size < 5e6
-    stock = torch._C._aoti.AOTIModelPackageLoader(str(start.path), "model", False, 1, -1)
-    assert_same(stock.run([start.every])[0], start.answer)
+    assert_same(torch._inductor.aoti_load_package(str(start.path))(start.every), start.answer)
     served = load(start.path)
     assert_same(served(start.every), start.answer)
     assert served.manifest["tables"][0]["rows"][0].endswith(".so")
@@ -149,7 +149,8 @@ def test_the_runner_follows_a_random_run(start, run, tmp_path, options):
 def test_a_delta_has_only_what_changed_and_brings_its_rows_to_the_gpu(start, tmp_path):
     served, writer = load(start.path, gpu_budget=20 * 272), DeltaWriter(model := start.trainer())
     model.learn([98, 1, 500, 1])
-    model.table.erase(spread([7, 600], model.scale.device))
+    model.table.erase(erased := spread([7, 600], model.scale.device))
+    erased.zero_()
     delta = deltas.read(path := writer.write(tmp_path / "d", dense=False))
     listing = delta.listings["table.store."]
     assert sorted(listing.ids[:3].tolist()) == spread([1, 98, 500], "cpu").tolist()
@@ -159,6 +160,17 @@ def test_a_delta_has_only_what_changed_and_brings_its_rows_to_the_gpu(start, tmp
     table = served._updates._held[0].table
     assert (table.rows.view(-1)[table.found(listing)[1][:3]] < table.split).all()
     assert table.weight.nbytes <= 20 * 272
+
+
+def test_new_weights_keep_the_buckets_and_have_them_compared_again(start, monkeypatch):
+    served, compared = load(start.path, buckets={"ids": [64]}), []
+    monkeypatch.setattr(agreement, "difference", lambda *args: compared.append(args))
+    for count in (3, 6):
+        for _ in range(5):
+            served(start.every[:9])
+        assert len(compared) == count
+        served.load_state_dict({"scale": torch.tensor(2.0)})
+        assert len(served._buckets._buckets) == 1
 
 
 def test_a_long_journal_is_compacted(start, tmp_path, monkeypatch):

@@ -85,6 +85,8 @@ def test_a_packaged_scorer_and_a_portable_program(writer, python, root, tmp_path
     package = opsreg.export.load(tmp_path / "scorer.pt2")
     assert "epsilon" not in json.loads(zipped(tmp_path / "scorer.pt2", "opsreg.json"))
     package.load_state_dict(load_file(tmp_path / "weights.safetensors"))
+    weights = load_file(tmp_path / "weights.safetensors")
+    package.load_state_dict({key: x for key, x in weights.items() if ".store." not in key})
     cache = opsreg.nn.HSTUUserCache(package, pages=4)
     for _ in range(2):
         torch.testing.assert_close(cache(torch.arange(2), *request), expected)

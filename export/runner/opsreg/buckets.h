@@ -87,6 +87,11 @@ class Buckets {
     return compared(bucket, padded, tensors, sizes);
   }
 
+  // Other weights may let the padding show, so the comparisons start again.
+  void doubt() {
+    for (auto& bucket : buckets_) bucket.second.padded_requests = 0;
+  }
+
   void clear() {
     buckets_.clear();
     graphs_ = {};

@@ -120,7 +120,7 @@ class Package {
     wait();
     const bool has_moved = updates_->commit(update);
     wait();
-    if (has_moved && buckets_) buckets_->clear();
+    if (buckets_) has_moved ? buckets_->clear() : buckets_->doubt();
     ++weights_version_;
   }
 

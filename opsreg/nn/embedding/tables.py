@@ -145,7 +145,7 @@ class Tables(nn.Module):
 
     def _erase(self, table: int, ids: Tensor) -> None:
         expect_ids(Shapes(), "ids", ids, "...")
-        ids = ids.flatten().long()
+        ids = ids.flatten().to(torch.int64, copy=True)  # A journal may keep them.
         self.trainer.insert()
         self.store.erase(ids, torch.full_like(ids, table))
 
