@@ -403,13 +403,16 @@ def test_a_delta_of_format_1(tmp_path, monkeypatch):
     model[0].erase(torch.tensor([4]))
     with safe_open(writer.write(tmp_path / "delta"), "pt") as file:
         tensors = [f"{name} {file.get_tensor(name).tolist()}" for name in sorted(file.keys())]
-        assert_expected_inline("\n".join([*tensors, *sorted(file.metadata().values())]), """\
+        assert_expected_inline(
+            "\n".join([*tensors, *sorted(file.metadata().values())]),
+            """\
 dense/scale [1.0]
 ids/0.store. [-1, 4]
 rows/0.store. [[-1.0, -1.0]]
 tables/0.store. [0, 0]
 crc32:ab9716b1
-{"format": 1, "written": 7, "changes": {"0.store.": {"names": [4129918790], "seed": 5, "since": 1, "until": 3, "digest": 5000227246129767722, "untouched": -6017734720061748724}}}""")
+{"format": 1, "written": 7, "changes": {"0.store.": {"names": [4129918790], "seed": 5, "since": 1, "until": 3, "digest": 5000227246129767722, "untouched": -6017734720061748724}}}""",
+        )
 
 
 def test_the_entries_of_admission_and_expiry():
@@ -417,10 +420,13 @@ def test_the_entries_of_admission_and_expiry():
         DynamicEmbedding(2, 9, **x).state_dict() for x in ({}, {"admit_after": 2, "max_age": 3})
     )
     added = (f"{key} {x.dtype}{list(x.shape)}" for key, x in state.items() if key not in plain)
-    assert_expected_inline("\n".join(added), """\
+    assert_expected_inline(
+        "\n".join(added),
+        """\
 store.admit_after torch.int64[]
 store.max_age torch.int64[]
 store.last_steps torch.int32[128]
 store.waiting_ids torch.int64[1, 128]
 store.waiting_tags torch.int16[1, 128]
-store.waiting_scores torch.int64[1, 128]""")
+store.waiting_scores torch.int64[1, 128]""",
+    )

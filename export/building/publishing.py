@@ -101,6 +101,6 @@ class DeltaWriter:
 def _on_host(name: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise ArgumentError(f"{name} is no tensor, and a delta holds no pickles")
-    return getattr(x, "full_tensor", x.detach)().to(
-        "cpu", copy=True, memory_format=torch.contiguous_format
-    )
+    whole: Any = x
+    whole = whole.full_tensor() if hasattr(x, "full_tensor") else x
+    return whole.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -6,20 +6,18 @@ first axis.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 
-from opsreg.distributed.exchange import Exchange, Group, gathered, rank_and_size, summed
-from opsreg.nn.embedding import admission, layout, saved
-from opsreg.nn.embedding.batches import Batch, Lookup, distinct, rows_in_a_part, summed_by_id
-from opsreg.nn.embedding.storage import Rows
+from opsreg.distributed.exchange import Exchange, Group, gathered, rank_and_size
+from opsreg.distributed.storage import ShardedStorage
+from opsreg.nn.embedding import admission, layout
+from opsreg.nn.embedding.batches import Batch, Lookup, distinct, summed_by_id
 from opsreg.nn.embedding.store import Counting, Store
 from opsreg.nn.embedding.tables import Tables
 from opsreg.ops.embedding.rows import wide
@@ -59,9 +57,7 @@ class _Request(NamedTuple):
     answers: Callable[[], Tensor]
 
 
-class ShardedStore(Store):
-    """Its tensors are no registered buffers, which DDP would overwrite with those of rank 0."""
-
+class ShardedStore(ShardedStorage):
     def __init__(self, whole: Store, group: Group) -> None:
         self._group, (self.rank, self.ranks) = group, rank_and_size(group)
         self._prefetched: deque[_Request] = deque(maxlen=_MOST_PREFETCHED)
@@ -121,44 +117,6 @@ class ShardedStore(Store):
     def require_one_owner(self) -> None:
         pass
 
-    def total(self, count: int) -> int:
-        return int(self.summed_over_ranks(self.ids.new_tensor(int(count))))
-
-    def summed_over_ranks(self, x: Tensor) -> Tensor:
-        return summed(x, self._group)
-
-    def sent(self, rows: Rows, owners: Tensor, device: torch.device) -> Rows:
-        """In parts, as all of them might not fit on the GPU."""
-        parts = []
-        for part in self._parts(len(owners), rows.weight):
-            exchange = Exchange(owners[part], self._group)
-            own = rows.mapped(lambda x: exchange.send(x[part].to(self.ids.device)))  # noqa: B023
-            state = None if own.state is None else own.state.to(device)
-            parts.append(own._replace(weight=own.weight.to(device), state=state))
-        return Rows(*(None if x[0] is None else torch.cat(x) for x in zip(*parts, strict=True)))  # type: ignore[arg-type]
-
-    def named_buffers(self, prefix: str = "", *_: Any, **__: Any) -> Iterator[tuple[str, Tensor]]:
-        """`torch.distributed.checkpoint` asks each module, while DDP reads what is registered."""
-        return ((f"{prefix}.{name}".lstrip("."), x) for name, x in self._entries().items())
-
-    def sharded(self, part: Tensor, size: int) -> DTensor:
-        """This process's part of a tensor whose first axis has this size."""
-        mesh = DeviceMesh.from_group(self._group or dist.group.WORLD, part.device.type)  # type: ignore[arg-type]
-        whole = torch.empty(size, *part.shape[1:], device="meta")
-        return DTensor.from_local(part, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
-
-    def own_range(self, size: int) -> range:
-        """Of the first axis of a `DTensor`."""
-        return self._span([size])
-
-    def _parts(self, count: int, like: Tensor) -> list[slice]:
-        """As many on each rank."""
-        most, step = (
-            int(gathered(self.ids.new_tensor(count), self._group).max()),
-            rows_in_a_part(like),
-        )
-        return [slice(start, start + step) for start in range(0, max(most, 1), step)]
-
     def _owners(self, ids: Tensor, tables: Tensor) -> Tensor:
         homes = super()._own_buckets(layout.seeds_of(ids, tables, self.seed), tables)
         return torch.where(homes < 0, self.rank, homes // self._share(self.buckets))
@@ -212,17 +170,15 @@ class ShardedStore(Store):
         self._make_room(self.total(len(ids)))
         tables = torch.zeros_like(ids) if tables is None else tables
         lasts, places = distinct(ids, tables, len(self.buckets))
-        columns = (x[lasts] for x in (ids, tables, scores) if x is not None)
-        *columns, uses = self._sent_home(*columns, places[places >= 0].bincount())[1]  # type: ignore[assignment]
-        ids, tables, *rest = torch.stack(list(columns)).repeat_interleave(uses, 1)
+        columns = [x[lasts] for x in (ids, tables, scores) if x is not None]
+        *columns, uses = self._sent_home(*columns, places[places >= 0].bincount())[1]
+        ids, tables, *rest = torch.stack(columns).repeat_interleave(uses, 1)
         return Lookup(ids, tables, rest[0] if rest else None)
 
     def _at_counters(self, work: Counting, ids: Tensor, tables: Tensor) -> Tensor:
         lasts, places = distinct(ids, tables, len(self.buckets))
-        keys, counters = (
-            layout.seeds_of(ids, tables, self.seed)[lasts],
-            [self.settings.counting_buckets],
-        )
+        keys = layout.seeds_of(ids, tables, self.seed)[lasts]
+        counters = [self.settings.counting_buckets]
         exchange = Exchange(admission.buckets_of(self, keys) // self._share(counters), self._group)
         keys, uses = exchange.send(torch.stack([keys, places[places >= 0].bincount()], 1)).unbind(1)
         keys = keys.repeat_interleave(uses)
@@ -249,38 +205,6 @@ class ShardedStore(Store):
 
     def _own_buckets(self, seeds: Tensor, tables: Tensor | None) -> Tensor:
         return (super()._own_buckets(seeds, tables) - self._span(self.buckets).start).clamp(min=-1)
-
-    def _own_part(self, x: Tensor, span: range) -> Tensor:
-        return x.to_local() if isinstance(x, DTensor) else x[span.start : span.stop]
-
-    def _fetched(self, x: Tensor, rows: Tensor) -> Tensor:
-        if not isinstance(x, DTensor):
-            return super()._fetched(x, rows)
-        share = self._share([len(x)])
-        own, parts = x.to_local(), []
-        for part in self._parts(len(rows), own):
-            exchange = Exchange(rows[part] // share, self._group)
-            answers, places = exchange.answer(own[exchange.send(rows[part] % share)])
-            parts.append(answers[places].to(self.roomy_device if own.ndim > 1 else own.device))
-        return torch.cat(parts)
-
-    def _hold(self, name: str, x: Tensor | None) -> None:
-        setattr(self, name, x)
-
-    def _as_saved(self) -> dict[str, Tensor]:
-        self.write_back()
-        return {name: self._saved_part(name, x.detach()) for name, x in self._entries().items()}
-
-    def _saved_part(self, name: str, x: Tensor) -> Tensor:
-        pool = len(self.weight)
-        if name in saved.BY_ROW:
-            return self.sharded(x, pool * self.ranks)
-        if name not in saved.SHARDED:
-            return x
-        x = x.int() if x.dtype == torch.int16 else x  # No backend sends that.
-        x = x + self.rank * pool * (self.tags != 0).int() if name == "rows" else x
-        count = self.settings.counting_buckets if name in saved.BY_COUNTER else sum(self.buckets)
-        return self.sharded(x[: len(self.own_range(count))], count)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prefetched": deque(maxlen=_MOST_PREFETCHED)}

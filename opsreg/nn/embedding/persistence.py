@@ -1,14 +1,21 @@
-"""Saves a store's tensors to a `state_dict`, and loads them at any size."""
+"""Saves a store's tensors to a `state_dict`, loads them at any size, copies and moves them."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from opsreg import _torch
 from opsreg.errors import ArgumentError
 from opsreg.nn.embedding import layout, saved
+from opsreg.nn.embedding.batches import rows_in_a_part
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.storage import Rows, Storage
+from opsreg.ops.embedding.rows import wide
+
+_DERIVED = ("places", "tables", "sizes", "capacities")
 
 
 class PersistentStorage(Storage):
@@ -87,7 +94,7 @@ class PersistentStorage(Storage):
             losses = self.summed_over_ranks(
                 losses.index_add_(0, tables[: len(span)], index["losses"])
             )
-            self._refill(fitting, rows, losses.tolist(), "state_dict", given["seed"])
+            self.refill(fitting, rows, losses.tolist(), "state_dict", given["seed"])
         for name in saved.CLOCKS:
             getattr(self, name).copy_(given[name])
         self.settings, self.lr = options
@@ -100,3 +107,54 @@ class PersistentStorage(Storage):
         span = self._span([self.settings.counting_buckets])
         for name in (name for name in saved.BY_COUNTER if name in given):
             getattr(self, name)[: len(span)] = self._own_part(given[name], span)
+
+    def _readable(self) -> dict[str, Any]:
+        """`weight` and `state`, up to date, as tensors that say truly where they are."""
+        self.write_back()
+        if not (tiers := self.tiers):
+            return {"weight": self.weight, "state": self.state}
+        return {"weight": tiers.weight.on_host, "state": tiers.state and tiers.state.on_host}
+
+    def _move_rows(self, like: Tensor) -> None:
+        old = self._readable()
+        with torch.inference_mode(False):
+            new, tiers = self._new_rows(len(self.weight), like)
+        for name, x in new.items():
+            for start in range(0, len(x), step := rows_in_a_part(x)) if x is not None else ():
+                x[start : start + step] = old[name][start : start + step]
+            self._hold(name, x)
+        self.tiers = tiers
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast reaches the rows, and widens the optimizer's state. `to_empty` empties tables."""
+        like = fn(self.weight.new_empty(0))
+        if self.weight.is_meta:
+            self._begin(like)
+            return self
+        names = [*saved.NAMES, *_DERIVED]
+        if like.dtype != self.weight.dtype:
+            self._note_replacement()
+        if self.settings.gpu_budget is not None:
+            names = [name for name in names if name not in ("weight", "state")]
+            if (like.device, like.dtype) != (self.weight.device, self.weight.dtype):
+                self._move_rows(like)
+        for name in names:
+            if (x := getattr(self, name)) is not None:
+                dtype = {"weight": like.dtype, "state": wide(like.dtype)}.get(name, x.dtype)
+                moved = fn(x)
+                self._hold(name, moved if moved.dtype == dtype else x.to(like.device, dtype))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no journals, and gets its rows in host memory as such."""
+        state = super().__getstate__() | {"journals": None, "tiers": None, "_resizable": None}
+        state["_buffers"] = dict(self._buffers)
+        holder = state["_buffers"] if "weight" in self._buffers else state
+        holder.update(self._readable() if self.tiers else {})
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.journals, self._resizable = weakref.WeakSet(), _torch.ResizableBuffers(self)
+        if self.settings.gpu_budget is not None and not self.weight.is_meta:
+            self._move_rows(self.ids.new_empty(0, dtype=self.weight.dtype))

@@ -1,4 +1,4 @@
-"""The tensors of fused tables: allocating, growing and moving them.
+"""The tensors of fused tables: allocating and growing them.
 
 An index of buckets leads from an id to its row. All tables' rows lie in one matrix, in the order of
 their arrival and without gaps, so a table is full only when it holds its capacity.
@@ -6,7 +6,7 @@ their arrival and without gaps, so a table is full only when it holds its capaci
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,11 @@ from opsreg import _torch
 from opsreg.errors import ArgumentError
 from opsreg.kernels.embedding.hashing import tags_of
 from opsreg.nn.embedding import layout, saved
-from opsreg.nn.embedding.batches import rows_in_a_part
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.settings import Settings
 from opsreg.nn.embedding.tiers import Tiers
 from opsreg.ops.embedding.rows import wide
 from opsreg.ops.embedding.update import state_width
-
-_DERIVED = ("places", "tables", "sizes", "capacities")
 
 
 class Rows(NamedTuple):
@@ -93,7 +90,8 @@ class Storage(nn.Module):
 
     def grow(self, buckets: Sequence[int]) -> None:
         if tuple(buckets) != self.buckets:
-            self._refill(buckets, self.held(), [losses for _, *losses in self.counts()])
+            losses = [losses for _, *losses in self.counts()]
+            self.refill(buckets, self.held(), losses, are_own=True)
 
     def held(self) -> Rows:
         """This process's ids. Their weights and states are views."""
@@ -113,14 +111,9 @@ class Storage(nn.Module):
         """Where a copy of all rows fits."""
         return self.weight.device if self.settings.gpu_budget is None else torch.device("cpu")
 
-    def refill(self, *args: Any, **kwargs: Any) -> None:
-        """`_refill` with other rows than it had."""
-        self._refill(*args, **kwargs)
-        self._note_replacement()
-
-    def _refill(
+    def refill(
         self, buckets: Sequence[int], rows: Rows, losses: Sequence[Sequence[int]],
-        whose: str = "the table", seed: Tensor | None = None,
+        whose: str = "the table", seed: Tensor | None = None, *, are_own: bool = False,
     ) -> None:  # fmt: skip
         """Replaces all rows, and the seed if it is given, or raises and changes nothing."""
         device = self.weight.device
@@ -145,6 +138,8 @@ class Storage(nn.Module):
         firsts = geometry[0][:-1] if geometry[1] is None else geometry[1][geometry[0][:-1]]
         is_own = (firsts >= span.start) & (firsts < span.stop)
         self.losses[firsts[is_own] - span.start] = firsts.new_tensor(losses)[is_own]
+        if not are_own:
+            self._note_replacement()
 
     def sent(self, rows: Rows, owners: Tensor, device: torch.device) -> Rows:
         """What the processes send to this one. Weights and states that travel end on `device`."""
@@ -203,13 +198,6 @@ class Storage(nn.Module):
     def _by_row(self) -> list[Tensor | None]:
         return [getattr(self, name) for name in saved.BY_ROW]
 
-    def _readable(self) -> dict[str, Any]:
-        """`weight` and `state`, up to date, as tensors that say truly where they are."""
-        self.write_back()
-        if not (tiers := self.tiers):
-            return {"weight": self.weight, "state": self.state}
-        return {"weight": tiers.weight.on_host, "state": tiers.state and tiers.state.on_host}
-
     def _share(self, buckets: Sequence[int]) -> int:
         """The most buckets that a process holds."""
         return -(-sum(buckets) // self.ranks)
@@ -266,16 +254,6 @@ class Storage(nn.Module):
         state = tiers.state.on_device if tiers.state else None
         return {"weight": tiers.weight.on_device, "state": state}, tiers
 
-    def _move_rows(self, like: Tensor) -> None:
-        old = self._readable()
-        with torch.inference_mode(False):
-            new, tiers = self._new_rows(len(self.weight), like)
-        for name, x in new.items():
-            for start in range(0, len(x), step := rows_in_a_part(x)) if x is not None else ():
-                x[start : start + step] = old[name][start : start + step]
-            self._hold(name, x)
-        self.tiers = tiers
-
     def _allocate(self, buckets: Sequence[int], like: Tensor) -> None:
         """Empty tables. If memory runs out, the old ones stay."""
         device, shape = like.device, (max(len(self._span(buckets)), 1), BUCKET)
@@ -303,37 +281,3 @@ class Storage(nn.Module):
         span = self._span(buckets)
         tables = layout.tables_of_buckets(buckets, device)
         return tables[span.start : span.stop].clone() if span else tables.new_zeros(1)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast reaches the rows, and widens the optimizer's state. `to_empty` empties tables."""
-        like = fn(self.weight.new_empty(0))
-        if self.weight.is_meta:
-            self._begin(like)
-            return self
-        names = [*saved.NAMES, *_DERIVED]
-        if like.dtype != self.weight.dtype:
-            self._note_replacement()
-        if self.settings.gpu_budget is not None:
-            names = [name for name in names if name not in ("weight", "state")]
-            if (like.device, like.dtype) != (self.weight.device, self.weight.dtype):
-                self._move_rows(like)
-        for name in names:
-            if (x := getattr(self, name)) is not None:
-                dtype = {"weight": like.dtype, "state": wide(like.dtype)}.get(name, x.dtype)
-                moved = fn(x)
-                self._hold(name, moved if moved.dtype == dtype else x.to(like.device, dtype))
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has no journals, and gets its rows in host memory as such."""
-        state = super().__getstate__() | {"journals": None, "tiers": None, "_resizable": None}
-        state["_buffers"] = dict(self._buffers)
-        holder = state["_buffers"] if "weight" in self._buffers else state
-        holder.update(self._readable() if self.tiers else {})
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.journals, self._resizable = weakref.WeakSet(), _torch.ResizableBuffers(self)
-        if self.settings.gpu_budget is not None and not self.weight.is_meta:
-            self._move_rows(self.ids.new_empty(0, dtype=self.weight.dtype))
