@@ -101,6 +101,5 @@ class DeltaWriter:
 def _on_host(name: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise ArgumentError(f"{name} is no tensor, and a delta holds no pickles")
-    whole: Any = x
-    whole = whole.full_tensor() if hasattr(x, "full_tensor") else x
+    whole = x.full_tensor() if hasattr(x, "full_tensor") else x
     return whole.to("cpu", copy=True, memory_format=torch.contiguous_format)

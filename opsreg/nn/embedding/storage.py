@@ -39,6 +39,7 @@ class Rows(NamedTuple):
 class Storage(nn.Module):
     rank, ranks = 0, 1
     format: Tensor
+    names: Tensor
     rates: Tensor
     offsets: Tensor
     seed: Tensor
