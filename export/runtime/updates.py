@@ -48,7 +48,7 @@ class Updates:
         for held in self._held:
             self._aliases |= {name: x.detach() for name, x in self._constants(held).items()}
         packages.lend_constants(loader, self._aliases)
-        weakref.finalize(self, _release, [*self._aliases.values()]).atexit = False
+        weakref.finalize(self, packages.take_back, [*self._aliases.values()]).atexit = False
 
     def of_state_dict(self, state: Mapping[str, Tensor]) -> Update:
         weights.require_mapping(state)
@@ -199,8 +199,3 @@ def _require_same_table(table: Table, change: deltas.Change, listing: Listing, p
 
 def _named(prefix: str) -> str:
     return f"'{prefix.removesuffix('.')}'"
-
-
-def _release(aliases: Sequence[Any]) -> None:
-    for x in aliases:
-        x.set_()

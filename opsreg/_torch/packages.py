@@ -77,6 +77,13 @@ def lend_constants(loaded: Any, constants: Mapping[str, torch.Tensor]) -> None:
         loaded.load_constants(dict(constants), False, False, True)
 
 
+def take_back(lent: Iterable[Any]) -> None:
+    """Frees their memory. The garbage collector may call it under any mode, such as a tracer's."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        for x in lent:
+            x.set_()
+
+
 def index_as_they_are(graph: torch.fx.Graph, constants: Iterable[torch.Tensor]) -> None:
     """Leaves the indexing of these constants to ATen, as generated code would fix their sizes."""
     starts = {x.data_ptr() for x in constants}

@@ -1,6 +1,7 @@
 """A package follows its trainer, from Python and from C++."""
 
 import copy
+import gc
 import importlib.util
 import random
 import signal
@@ -15,6 +16,7 @@ import torch
 import torch._inductor.codecache
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 
 import opsreg
@@ -171,6 +173,15 @@ def test_new_weights_keep_the_buckets_and_have_them_compared_again(start, monkey
         assert len(compared) == count
         served.load_state_dict({"scale": torch.tensor(2.0)})
         assert len(served._buckets._buckets) == 1
+
+
+def test_a_package_frees_its_tables_when_it_goes_even_under_a_tracer(start):
+    served = load(start.path)
+    lent = [*served._updates._aliases.values()]
+    with FakeTensorMode():
+        del served
+        gc.collect()
+    assert {x.untyped_storage().nbytes() for x in lent} == {0}
 
 
 def test_a_long_journal_is_compacted(start, tmp_path, monkeypatch):
