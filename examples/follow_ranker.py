@@ -80,7 +80,8 @@ def run(options: argparse.Namespace, package: Path) -> None:
     events, by_user = {0: Dim("events")}, {0: Dim("users", min=1, max=512)}
     shapes = events, events, by_user, {0: Dim("candidates")}, by_user
     writer = opsreg.export.DeltaWriter(model)
-    opsreg.export.package(model, tuple(first[0][0]), package, dynamic_shapes=shapes)
+    example, _ = max(itertools.chain(first, *periods), key=lambda batch: len(batch[0][0]))
+    opsreg.export.package(model, tuple(example), package, dynamic_shapes=shapes)
     server, stale = opsreg.export.load(package), opsreg.export.load(package)
 
     replies = []

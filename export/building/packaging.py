@@ -18,7 +18,7 @@ from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import OpsregError, PackageError
 from opsreg.export.building import freezing, sources
-from opsreg.export.building.describe import describe, symbols_of
+from opsreg.export.building.describe import describe, symbols_of, user_inputs
 from opsreg.export.building.lowered import Lowered
 from opsreg.export.building.tracing import LARGEST_SIZE, examples, for_inference, trace
 from opsreg.export.building.verify import Verifier
@@ -120,8 +120,16 @@ def _compile(
     except Exception as error:
         if lowered.blockers:
             raise _refusal(lowered.blockers) from None
-        raise PackageError(f"the model cannot be compiled: {sources.summary(error)}") from error
+        cause = sources.summary(error) + _on_empty_examples(program)
+        raise PackageError(f"the model cannot be compiled: {cause}") from error
     return tuple(sorted(routes))
+
+
+def _on_empty_examples(program: ExportedProgram) -> str:
+    given = {name: x for name, x in user_inputs(program).items() if isinstance(x, Tensor)}
+    empty = [name for name, x in given.items() if 0 in map(_torch.example_size, x.shape)]
+    advice = ", and Inductor fails on some empty examples; give one of a typical size"
+    return f"\nThe example's {empty[0]} is empty{advice}" if empty else ""
 
 
 def _without_zero_divisors(manifest: Manifest, lowered: Lowered) -> Manifest:

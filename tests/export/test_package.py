@@ -106,3 +106,16 @@ def test_a_model_with_no_op_of_ours_serves_a_batch_of_one(tmp_path, device):
     loaded = load(package(model, (x[:3],), tmp_path / "model.pt2", dynamic_shapes=shapes))
     for batch in (x[:1], x):
         torch.testing.assert_close(loaded(batch), model(batch))
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_failure_to_compile_names_an_empty_example(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr("opsreg._torch.packages.compile_package", lambda *args: 1 / 0)
+    with pytest.raises(opsreg.PackageError, match="cannot be compiled") as caught:
+        package(
+            nn.ReLU(),
+            (torch.ones(rows, 2),),
+            tmp_path / "m.pt2",
+            dynamic_shapes=({0: Dim("rows")},),
+        )
+    assert ("The example's input is empty" in str(caught.value)) == (rows == 0)

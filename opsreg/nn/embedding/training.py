@@ -78,6 +78,12 @@ class Trainer(nn.Module):
         """A lookup that teaches nothing."""
         store, s = self.store, self.store.settings
         if store.is_read_in_python:
+            is_traced = torch.compiler.is_dynamo_compiling()
+            if _torch.is_strict_export() if is_traced else torch.compiler.is_exporting():
+                raise ArgumentError(
+                    "torch.export cannot hold a table that is over its gpu_budget; "
+                    "use opsreg.export.package, or `opsreg export --portable`"
+                )
             like = self.stand_in.detach()
             return _GATHER(like, ids, tables, offsets, self.name, s.dim, with_first_rows)
         weight, rows, seeds = store.locate(ids, tables, with_first_rows=with_first_rows)

@@ -145,6 +145,12 @@ def test_threads_may_share_a_tiered_table(device):
         assert_same([*pool.map(tiered.eval(), requests)], [*map(whole.eval(), requests)])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_stock_export_refuses_a_tiered_table(strict):
+    with pytest.raises(Exception, match="over its gpu_budget"):
+        torch.export.export(table("cpu", 0).eval(), (torch.arange(9),), strict=strict)
+
+
 def test_the_report_finds_no_blocker():
     found = opsreg.coverage.report(nn.Sequential(table("cpu", 0)), (torch.arange(9),))
     assert not found.blockers + found.graph_breaks
