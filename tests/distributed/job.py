@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.optim.swa_utils import AveragedModel
 
 from opsreg import ArgumentError, distributed
 from opsreg.compat import nvidia
@@ -174,6 +175,18 @@ def sends_each_id_once_and_prefetches_its_row(device):
     assert [len(x) for x in sent if x.ndim > 1] == [10]  # The rows that the step has changed.
 
 
+def averages_a_table_whose_ids_move_to_other_ranks(device):
+    table = distributed.shard(DynamicEmbedding(2, 9999, initial_capacity=1, device=device))
+    average, ids, rows = AveragedModel(table), torch.arange(20, device=device), []
+    for capacity in (1, 9999):
+        table.reserve(capacity)
+        table.train()(ids).sum().backward()
+        table.step()
+        rows.append(table.eval()(ids))
+        average.update_parameters(table)
+    torch.testing.assert_close(average.eval()(ids), sum(rows) / 2)
+
+
 if __name__ == "__main__":
     folder, device = Path(sys.argv[1]), sys.argv[2]
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -199,6 +212,7 @@ if __name__ == "__main__":
     if os.environ["RANK"] == "0":
         save_file({"totals": totals}, folder / f"{ranks} totals")
     sends_each_id_once_and_prefetches_its_row(device)
+    averages_a_table_whose_ids_move_to_other_ranks(device)
     if ranks > 1:
         refuses_an_unsharded_table(folder / "unsharded")
     dist.barrier()  # Or gloo may still be freeing tensors when Python ends.

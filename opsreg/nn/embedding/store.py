@@ -124,10 +124,14 @@ class Store(PersistentStorage):
         """Becomes like `other`, but with its own rows, or first rows, for the same ids."""
         held = other.held()
         ids, tables = held.ids.to(self.ids.device), held.tables.to(self.ids.device)
-        pairs = zip(parts_of(ids, self.weight), parts_of(tables, self.weight), strict=True)
-        own = [self.gather(*x, None, with_first_rows=True).to(self.roomy_device) for x in pairs]
+        if self.is_read_in_python:
+            parts = zip(parts_of(ids, self.weight), parts_of(tables, self.weight), strict=True)
+            own = torch.cat([self.gather(*x, None, with_first_rows=True).cpu() for x in parts])
+        else:  # Another process may have had these ids.
+            weight, rows, seeds = self.locate(ids, tables, with_first_rows=True)
+            own = ops.embedding_gather(weight, rows, seeds=seeds, bound=self.settings.bound)
         self.load_state_dict(other.state_dict())
-        self.weight[: len(ids)] = torch.cat(own)
+        self.weight[: len(ids)] = own
 
     def require_one_owner(self) -> None:
         if dist.is_initialized() and (ranks := dist.get_world_size()) > 1:
