@@ -112,20 +112,26 @@ def run(keys: int, count: int, dim: int) -> None:
     measured("dynamic step, evicting for every id", step, strangers)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.embedding", description=__doc__)
-    for name, default in ("keys", 10**7), ("ids", 2**20), ("dim", 128):
+def sizes_given(module: str, doc: str, keys: int) -> tuple[int, int, int]:
+    """The command line's keys, ids in a batch and width. It also names the GPU."""
+    parser = argparse.ArgumentParser(f"python -m benchmarks.{module}", description=doc)
+    for name, default in ("keys", keys), ("ids", 2**20), ("dim", 128):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     if min(vars(options).values()) < 1:
         parser.error("each size must be at least 1")
     if not torch.cuda.is_available():
         parser.error("it needs an NVIDIA GPU")
-    torch.manual_seed(0)
     print(torch.cuda.get_device_name())
+    return options.keys, options.ids, options.dim
+
+
+def main() -> None:
+    sizes = sizes_given("embedding", __doc__, 10**7)
+    torch.manual_seed(0)
     # Waking autograd's thread would count against only the ways that use it.
     with torch.autograd.set_multithreading_enabled(False):
-        run(options.keys, options.ids, options.dim)
+        run(*sizes)
 
 
 if __name__ == "__main__":

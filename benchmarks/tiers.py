@@ -1,6 +1,5 @@
 """E2: a table with a tenth of its rows on the GPU, beside the same table held whole there."""
 
-import argparse
 import statistics
 import sys
 import time
@@ -10,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.embedding import LR, scattered
+from benchmarks.embedding import LR, scattered, sizes_given
 from opsreg.nn import DynamicEmbedding
 from opsreg.tuning.timing import wall_ms
 
@@ -85,17 +84,9 @@ def lookups(keys: int, count: int, dim: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.tiers", description=__doc__)
-    for name, default in ("keys", 8 * 10**7), ("ids", 2**20), ("dim", 128):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    options = parser.parse_args()
-    if min(vars(options).values()) < 1:
-        parser.error("each size must be at least 1")
-    if not torch.cuda.is_available():
-        parser.error("it needs an NVIDIA GPU")
-    print(torch.cuda.get_device_name())
+    sizes = sizes_given("tiers", __doc__, 8 * 10**7)
     for part in (steps, lookups):
-        for line in part(options.keys, options.ids, options.dim):
+        for line in part(*sizes):
             print(line, flush=True)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from opsreg.errors import ArgumentError, DeltaError
 from opsreg.export.runtime import deltas
+from opsreg.nn.embedding.batches import whole_of
 from opsreg.nn.embedding.journal import Journal, Listing, version_of
 from opsreg.nn.embedding.tables import Tables
 from opsreg.ops.expect import FLOATS, one_of
@@ -101,5 +102,4 @@ class DeltaWriter:
 def _on_host(name: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise ArgumentError(f"{name} is no tensor, and a delta holds no pickles")
-    whole = x.full_tensor() if hasattr(x, "full_tensor") else x
-    return whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return whole_of(x).to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,6 +29,11 @@ class Batch(NamedTuple):
 
 Kept = TypeVar("Kept", Lookup, Batch)
 _PART_BYTES = 1 << 26
+
+
+def whole_of(x: Any) -> Tensor:
+    """A `DTensor` is gathered, which all its ranks must ask for."""
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
 def rows_in_a_part(like: Tensor) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from opsreg import _torch
 from opsreg.errors import ArgumentError
 from opsreg.nn.embedding import layout, saved
-from opsreg.nn.embedding.batches import rows_in_a_part
+from opsreg.nn.embedding.batches import rows_in_a_part, whole_of
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.storage import Rows, Storage
 from opsreg.ops.embedding.rows import wide
@@ -25,11 +25,11 @@ class PersistentStorage(Storage):
 
     def _own_part(self, x: Tensor, span: range) -> Tensor:
         """Of a stored tensor with an entry for each bucket."""
-        return x.full_tensor() if hasattr(x, "full_tensor") else x
+        return whole_of(x)
 
     def _fetched(self, x: Tensor, rows: Tensor) -> Tensor:
         """Of a stored tensor with an entry for each row. They are in order."""
-        x = x.full_tensor() if hasattr(x, "full_tensor") else x
+        x = whole_of(x)
         has_gaps = len(rows) and int(rows[-1]) >= len(rows)
         return x[rows.to(x.device)] if has_gaps else x[: len(rows)]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from opsreg import _torch
 from opsreg._torch import loops, patches
 from opsreg.errors import ArgumentError
-from opsreg.nn.embedding.batches import Batch, joined, moved
+from opsreg.nn.embedding.batches import Batch, joined, moved, whole_of
 from opsreg.nn.embedding.store import Store
 
 _MOST_BATCHES = 64
@@ -138,12 +138,12 @@ def _on_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     values = gradient._summed_values()
 
     def given(x: Tensor) -> Tensor:
-        return x._summed_values() if isinstance(x, RowGradient) else _whole(x)
+        return x._summed_values() if isinstance(x, RowGradient) else whole_of(x)
 
     def returned(x: Tensor) -> Tensor:
         if x is values:
             return gradient
-        return gradient._with_values(x) if x.shape == values.shape else _whole(x)
+        return gradient._with_values(x) if x.shape == values.shape else whole_of(x)
 
     args, kwargs = _torch.pytree.tree_map_only(Tensor, given, (args, kwargs))
     return _torch.pytree.tree_map_only(Tensor, returned, function(*args, **kwargs))
@@ -169,10 +169,6 @@ def _for_each(function: Any, args: Sequence[Any], kwargs: Any) -> Any:
 
 def _local(x: Any) -> Tensor:
     return x.to_local() if hasattr(x, "to_local") else x
-
-
-def _whole(x: Any) -> Tensor:
-    return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
 patches.allow_in_foreach(RowGradient)
