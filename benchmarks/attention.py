@@ -74,7 +74,7 @@ def attention(
             max_attn_len=window, sort_by_length=True, **options,
         )  # fmt: skip
 
-    contenders = ways.of(attend, (*leaves, offsets, targets, *tables, *times), ours=None)
+    contenders = ways.of(attend, (*leaves, offsets, targets, *tables, *times))
     del contenders["compiled reference"]  # It would not fit in memory.
     if not biased and width & (width - 1) == 0:
         triton = "triton.triton_hstu_attention", "triton_hstu_mha"

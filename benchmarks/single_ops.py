@@ -32,7 +32,7 @@ def _workload(
 
     flops, row = 2.0 * products * WIDTH**2, 2.0 * WIDTH
     return Workload(
-        ways.of(function, args), error, ("forward", "both"),
+        ways.of(function, args, ours="triton"), error, ("forward", "both"),
         lambda run: [x for x in args if x.requires_grad],
         flops={"forward": flops, "both": 3 * flops},
         bytes_moved={"forward": row * rows_moved[0], "both": row * sum(rows_moved)},

@@ -70,7 +70,7 @@ def stack(batch: int, longest: int, *, training: bool = False) -> Workload:
     products = LAYERS * 2 * 7 * WIDTH**2 * len(x)
     attention = LAYERS * 2 * WIDTH * lengths.double().square().sum().item()
     flops = {"forward": products + attention, "both": 3 * products + 3.5 * attention}
-    contenders = ways.of(models[0], args, ours=None) | {"Meta Triton": metas}
+    contenders = ways.of(models[0], args) | {"Meta Triton": metas}
     return Workload(contenders, error, ("both" if training else "forward",), leaves, flops)
 
 

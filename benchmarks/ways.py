@@ -27,7 +27,7 @@ def on(route: str | None) -> Any:
 
 
 def of(
-    model: Callable[..., Tensor], args: tuple[Tensor, ...], *, ours: str | None = "triton"
+    model: Callable[..., Tensor], args: tuple[Tensor, ...], *, ours: str | None = None
 ) -> dict[str, Callable[[], Run | None]]:
     def pinned(route: str | None, call: Any) -> Run:
         def run() -> Tensor:

@@ -9,18 +9,17 @@ from opsreg import _torch, targets
 
 
 def is_describable(x: Tensor) -> bool:
-    """Whether TMA may load `x`, whose last axis has adjacent elements."""
-    if targets.of(x.device).arch < 90:
+    """Whether TMA may load `x`."""
+    if targets.of(x.device).arch < 90 or x.stride(-1) != 1:
         return False
-    steps = [x.stride(n) for n in range(x.ndim - 1)]
-    aligned = all(is_multiple(n, 8) for n in (*steps, x.storage_offset()))
-    return aligned and all(hint(n) > 0 for n in (*steps, x.shape[-1]))
+    steps, unit = [x.stride(n) for n in range(x.ndim - 1)], 16 // x.element_size()
+    aligned = all(is_multiple(n, unit) for n in (*steps, x.storage_offset()))
+    return aligned and all(0 < hint(n) < 2**34 for n in (*steps, x.shape[-1]))
 
 
 def describable(x: Tensor) -> Tensor:
-    """`x`, whose last axis is a multiple of 8, or a copy if `hopper.jagged` cannot describe it."""
-    fits = x.stride(-1) == 1 and is_describable(x) and hint(x.stride(0)) < 2**34
-    return x if fits else x.new_empty(x.shape).copy_(x)
+    """`x`, whose last axis has a multiple of 16 bytes, or a copy if TMA cannot load it."""
+    return x if is_describable(x) else x.new_empty(x.shape).copy_(x)
 
 
 def multiprocessors(device: torch.device) -> int:

@@ -40,3 +40,13 @@ def finish_softmax(state):
     row_max, row_sum, acc = state
     divisor = tl.where(row_sum == 0, 1.0, row_sum)
     return acc / divisor[:, None], tl.where(row_sum == 0, -float("inf"), row_max + tl.log2(divisor))
+
+
+@triton.jit
+def finish_row(row_max, row_sum, sink):
+    """`finish_softmax` with one more score, whose value is zero. It gives the factor of `acc`."""
+    new_max = tl.maximum(row_max, sink)
+    rescale = tl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + tl.exp2(sink - new_max)
+    divisor = tl.where(row_sum == 0, 1.0, row_sum)
+    return rescale / divisor, tl.where(row_sum == 0, -float("inf"), new_max + tl.log2(divisor))

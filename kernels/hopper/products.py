@@ -12,8 +12,9 @@ ROWS = gl.constexpr(64)
 
 
 @gluon.constexpr_function
-def sums_layout(columns):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def sums_layout(columns, bits=16):
+    """Of a product of factors with this many bits."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
@@ -23,8 +24,8 @@ def operand_layout(columns):
 
 
 @gluon.jit
-def zeros(COLUMNS: gl.constexpr):
-    return gl.full([ROWS, COLUMNS], 0, gl.float32, sums_layout(COLUMNS))
+def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16):
+    return gl.full([ROWS, COLUMNS], 0, gl.float32, sums_layout(COLUMNS, BITS))
 
 
 @gluon.jit
@@ -37,7 +38,8 @@ def as_operand(x, dtype: gl.constexpr, COLUMNS: gl.constexpr):
 def start(a, b, acc=None):
     """Starts `acc + a @ b`. Registers that hold `a` must be handed to the wait that ends it."""
     if acc is None:
-        return hopper.warpgroup_mma(a, b, zeros(b.shape[1]), use_acc=False, is_async=True)
+        acc = zeros(b.shape[1], b.dtype.primitive_bitwidth)
+        return hopper.warpgroup_mma(a, b, acc, use_acc=False, is_async=True)
     else:
         return hopper.warpgroup_mma(a, b, acc, is_async=True)
 
@@ -53,3 +55,23 @@ def load_columns(pointer, COLUMNS: gl.constexpr):
     """A value for each column of the sums."""
     column = gl.arange(0, COLUMNS, gl.SliceLayout(0, sums_layout(COLUMNS)))
     return gl.load(pointer + column)[None, :].to(gl.float32)
+
+
+@gluon.jit
+def along(x, tile, AXIS: gl.constexpr):
+    """A value for each index of that axis of the tile, in its layout. It moves no data."""
+    return gl.convert_layout(x, gl.SliceLayout(1 - AXIS, tile.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def halves(sums):
+    """Their left and right columns, which moves no data."""
+    HALF: gl.constexpr = sums.shape[1] // 2
+    both = sums.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
+    return [gl.convert_layout(x, sums_layout(HALF), assert_trivial=True) for x in both]
+
+
+@gluon.jit
+def computed(x):
+    """Float32 that is made here, and not put off until it is needed."""
+    return gl.inline_asm_elementwise("", "=f,0", [x], dtype=gl.float32, is_pure=False, pack=1)

@@ -17,8 +17,8 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def new_slots(dtype: gl.constexpr, SLOTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
-    """For 16-bit tiles, at least 64 wide."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
+    """For rows of at least 128 bytes."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, dtype.primitive_bitwidth, 2)
     return gl.allocate_shared_memory(dtype, [SLOTS, HEIGHT, WIDTH], LAYOUT)
 
 
@@ -31,13 +31,19 @@ def new_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def ring_of(slots, READERS: gl.constexpr):
+    """Further arrays of as many slots may share its barriers."""
+    SLOTS: gl.constexpr = slots.shape[0]
+    return Ring(slots, new_barriers(SLOTS, 1), new_barriers(SLOTS, READERS))
+
+
+@gluon.jit
 def new_ring(
     dtype: gl.constexpr, SLOTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
     READERS: gl.constexpr,
 ):
     """A slot is empty once READERS have released it."""
-    slots = new_slots(dtype, SLOTS, HEIGHT, WIDTH)
-    return Ring(slots, new_barriers(SLOTS, 1), new_barriers(SLOTS, READERS))
+    return ring_of(new_slots(dtype, SLOTS, HEIGHT, WIDTH), READERS)
 
 
 @gluon.jit
@@ -63,8 +69,8 @@ def mark_full(ring, turn):
 
 
 @gluon.jit
-def release(ring, turn):
-    hopper.mbarrier.arrive(at(ring.empty, turn))
+def release(ring, turn, is_held=True):
+    hopper.mbarrier.arrive(at(ring.empty, turn), pred=is_held)
 
 
 @gluon.jit
@@ -83,32 +89,30 @@ def take(ring, turn, FIRST: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def new_notes(ring):
-    """An integer beside each slot, which is written before the slot is filled."""
-    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return gl.allocate_shared_memory(gl.int32, [ring.slots.shape[0], 1], LAYOUT)
-
-
-@gluon.jit
-def write_note(notes, turn, note):
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    at(notes, turn).store(gl.full([1], note, gl.int32, LAYOUT))
-
-
-@gluon.jit
-def read_note(notes, turn):
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return gl.max(at(notes, turn).load(LAYOUT), 0)
+def begin_fill(ring, turn, BYTES: gl.constexpr):
+    """Waits until the slot is empty. Gives the barrier to which that many bytes are then owed."""
+    wait_until_empty(ring, turn)
+    full = at(ring.full, turn)
+    hopper.mbarrier.expect(full, BYTES)
+    return full
 
 
 @gluon.jit
 def fill(ring, turn, descriptor, corner):
     """Starts to load a tile, once its slot is empty. Gives the next turn."""
-    wait_until_empty(ring, turn)
-    full, slot = at(ring.full, turn), at(ring.slots, turn)
-    hopper.mbarrier.expect(full, descriptor.block_type.nbytes)
-    hopper.tma.async_copy_global_to_shared(descriptor, corner, full, slot)
+    full = begin_fill(ring, turn, descriptor.block_type.nbytes)
+    hopper.tma.async_copy_global_to_shared(descriptor, corner, full, at(ring.slots, turn))
     return turn + 1
+
+
+@gluon.jit
+def as_boxes(slots, HEIGHT: gl.constexpr):
+    """The same memory in runs of rows, each 64 columns of 16 bits, which TMA can move one by one.
+
+    A slot has the first 64 columns of all its rows, and then the next.
+    """
+    COUNT: gl.constexpr = slots.shape[0] * (slots.shape[1] // HEIGHT) * (slots.shape[2] // 64)
+    return slots._reinterpret(slots.dtype, [COUNT, HEIGHT, 64], slots.layout)
 
 
 @gluon.jit

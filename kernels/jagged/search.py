@@ -19,7 +19,7 @@ def offset_at(offsets, addend, index):
 @triton.jit
 def locate_rows(offsets, addend, batch, row):
     """Each row's sequence, its position there, and whether it lies in any sequence at all."""
-    sequence = tl.zeros_like(row)
+    sequence = row * 0
     remaining = tl.cast(batch, tl.int32) + 1
     while remaining > 1:
         middle = sequence + remaining // 2

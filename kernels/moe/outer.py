@@ -77,10 +77,3 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         num_warps=c["num_warps"], num_stages=c["num_stages"],
     )
     return out
-
-
-def gradient_like(matrices: Tensor, rows: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
-    """Of `matrices` in rows @ matrices[group], in their own layout, which spares a copy."""
-    if matrices.stride(1) == 1 and matrices.stride(2) != 1:
-        return grouped_outer(grad, rows, ends).mT
-    return grouped_outer(rows, grad, ends)

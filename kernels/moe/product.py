@@ -4,8 +4,9 @@ For a layer of experts, it can also gather its rows, gate its columns, and weigh
 result. Flattening a program's two loops into one is no faster.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from opsreg import targets
@@ -21,15 +22,32 @@ from opsreg.kernels.launch import (
     uses_tf32,
 )
 from opsreg.kernels.moe.gates import ACTIVATIONS, activate
+from opsreg.kernels.moe.scales import BLOCK, scales_of
 from opsreg.kernels.moe.tiling import schedule_tiles, tile_at, tile_counts
 from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import persistent_tiles, swizzled
 from opsreg.kernels.tables import Config, Tunable
-from opsreg.launching import launch
+from opsreg.launching import grouped, launch
 from opsreg.targets import Target
 
 _FEW_ROWS = 32
 """With fewer in the mean group, the time is that of reading the matrices."""
+_BLOCK = tl.constexpr(BLOCK)
+
+
+class Factors(NamedTuple):
+    """`a` [rows, K] and `b` [groups, K, N]. In FP8 they have scales, and the result a `dtype`."""
+
+    a: Tensor
+    b: Tensor
+    ends: Tensor
+    a_scales: Any = None
+    b_scales: Any = None
+    dtype: torch.dtype | None = None
+
+
+def has_few_rows(rows: Any, b: Tensor) -> bool:
+    return hint(rows) < _FEW_ROWS * hint(b.shape[0])
 
 
 @triton.jit
@@ -55,10 +73,26 @@ def _store(out, row, column, values, real, WIDTH: tl.constexpr, END: tl.constexp
     tl.store(out + row[:, None] * WIDTH + column[None, :], values, real[:, None] & (column < END))
 
 
-@triton.jit(do_not_specialize=["rows", "groups"])
+@triton.jit
+def _add(acc, x, tile, scales, place, first_column, END: tl.constexpr, TF32: tl.constexpr):
+    """`place` has the group, each row's source and the depth. With scales, a block has the tile."""
+    if scales.left is None:
+        return multiply_deep(x, tile, acc, TF32)
+    else:
+        group, source, block = place[0].to(tl.int64), place[1], place[2] // _BLOCK
+        column = tl.minimum(first_column + tl.arange(0, acc.shape[1]), END - 1) // _BLOCK
+        own = scales.right + group * scales.group_stride + block * scales.stride
+        left = tl.load(scales.left + source * scales.BLOCKS + block)
+        right = tl.load(own + column * scales.column_stride)
+        return acc + tl.dot(x, tile) * (left[:, None] * right[None, :])
+
+
+@grouped
+@triton.jit(do_not_specialize=["rows", "groups", "scales"])
 def _product_kernel(
-    a, a_stride, b, group_stride, b_stride, schedule, sources, destinations, weights, out, before,
-    rows, groups, K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr, UNIT: tl.constexpr,
+    a, a_stride, b, group_stride, b_stride, scales, schedule, sources, destinations, weights, out,
+    before, rows, groups, K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr,
+    UNIT: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
@@ -96,15 +130,15 @@ def _product_kernel(
                 k = depth + tl.arange(0, BLOCK_K)[None, :]
                 at = a + source[:, None] * a_stride + k
                 x = tl.load(at) if K % BLOCK_K == 0 else tl.load(at, k < K, other=0.0)
-            acc = multiply_deep(x, _matrix_tile(
+            acc = _add(acc, x, _matrix_tile(
                 b, group_stride, b_stride, group, depth, first_column,
                 N, K, BY_COLUMN, TMA, BLOCK_K, BLOCK_N, WHOLE,
-            ), acc, TF32)
+            ), scales, (group, source, depth), first_column, N, TF32)
             if ACTIVATION:
-                up = multiply_deep(x, _matrix_tile(
+                up = _add(up, x, _matrix_tile(
                     b, group_stride, b_stride, group, depth, N + first_column,
                     2 * N, K, BY_COLUMN, TMA, BLOCK_K, BLOCK_N, WHOLE,
-                ), up, TF32)
+                ), scales, (group, source, depth), N + first_column, 2 * N, TF32)
 
         row, column = block_range(first_row, BLOCK_M), first_column + tl.arange(0, BLOCK_N)
         real = row < stop
@@ -134,8 +168,8 @@ def _product_kernel(
 
 def _default(target: Target, bytes: int, few: bool, gated: bool) -> Config:
     rest = {"num_warps": 4, "num_stages": 3, "programs_per_sm": 2, "TMA": 0}
-    if bytes == 4:
-        return {"BLOCK_M": 16 if few else 64, "BLOCK_N": 64, "BLOCK_K": 32, **rest}
+    if bytes != 2:
+        return {"BLOCK_M": 16 if few else 64, "BLOCK_N": 64, "BLOCK_K": 128 // bytes, **rest}
     return {"BLOCK_M": 16 if few else 128, "BLOCK_N": 64 if gated else 128, "BLOCK_K": 64, **rest}
 
 
@@ -146,7 +180,8 @@ def _worth_trying(c: Config, bytes: int, few: bool, gated: bool) -> bool:
     shared = stage * c["num_stages"] * c["programs_per_sm"] // 1024
     if few:
         return c["BLOCK_M"] == 16 and c["num_warps"] == 4 and not c["TMA"] and 100 <= shared <= 160
-    return c["BLOCK_M"] == 128 and sums == 128 and c["BLOCK_K"] == 64 and 140 <= shared <= 220
+    most, depth = (64, 128) if bytes == 1 else (128, 64)
+    return c["BLOCK_M"] == 128 and sums == most and c["BLOCK_K"] == depth and 140 <= shared <= 220
 
 
 _SPACE = {
@@ -163,46 +198,46 @@ _TUNABLE = Tunable("grouped_mm.product", _product_kernel, _KEY, _SPACE, _default
 
 
 def grouped_product(
-    a: Tensor, b: Tensor, ends: Tensor, *,
-    sources: Tensor | None = None, activation: str | None = None, keep: bool = False,
+    f: Factors, *, sources: Tensor | None = None, activation: str | None = None, keep: bool = False,
     destinations: Tensor | None = None, weights: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """a[sources] @ b[group] by groups, and if `keep` what came before the `activation`.
 
     Row r of the result goes to `destinations[r]`, times that row's `weights`.
     """
-    by_column = b.stride(1) == 1 and b.stride(2) != 1
-    a, b = unit_stride(a), b if by_column else unit_stride(b)
+    by_column = f.b.stride(1) == 1 and f.b.stride(2) != 1
+    a, b, unit = unit_stride(f.a), f.b if by_column else unit_stride(f.b), max(16 // f.a.itemsize, 8)
     strides = a.stride(0), b.stride(0), b.stride(2 if by_column else 1)
     groups, k, n = b.shape[0], int(b.shape[1]), int(b.shape[2]) // (2 if activation else 1)
     rows, target = (a if sources is None else sources).shape[0], targets.of(a.device)
-    out, before = a.new_empty(rows, n), a.new_empty(rows, 2 * n) if keep else None
+    out = a.new_empty(rows, n, dtype=f.dtype)
+    before = out.new_empty(rows, 2 * n) if keep else None
     if n == 0:  # The kernel would divide by its count of column tiles.
         return out, before
-    aligned = all(is_multiple(stride, 8) for stride in strides)
+    aligned = all(is_multiple(stride, unit) for stride in strides)
     describable = is_describable(a) and is_describable(b.mT if by_column else b)
-    describable = describable and (by_column or n % 8 == 0)
+    describable = describable and (by_column or n % unit == 0)
 
     def constants(c: Config) -> dict[str, Any]:
         return {
             "TMA": bool(c["TMA"]) and describable,
             "BLOCK_M": c["BLOCK_M"],
             "BLOCK_N": min(c["BLOCK_N"], power_of_two(n, 16)),
-            "BLOCK_K": min(c["BLOCK_K"], power_of_two(k, 16)),
+            "BLOCK_K": min(c["BLOCK_K"], power_of_two(k, 32 if a.itemsize == 1 else 16)),
             "num_warps": c["num_warps"],
             "num_stages": c["num_stages"],
         }
 
-    few = hint(rows) < _FEW_ROWS * hint(groups)
+    few = has_few_rows(rows, b)
     key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
     c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
-    schedule = schedule_tiles(ends, rows, c["BLOCK_M"])
+    schedule = schedule_tiles(f.ends, rows, c["BLOCK_M"])
     programs = multiprocessors(a.device) * c["programs_per_sm"]
     launch(
         _product_kernel, (programs,),
-        a, strides[0], b, *strides[1:], schedule, sources, destinations, weights, out, before,
-        rows, groups, K=k, N=n, BY_COLUMN=bool(by_column), UNIT=8 if aligned else 1,
-        ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
+        a, strides[0], b, *strides[1:], scales_of(f.a_scales, f.b_scales), schedule, sources,
+        destinations, weights, out, before, rows, groups, K=k, N=n, BY_COLUMN=bool(by_column),
+        UNIT=unit if aligned else 1, ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
         **constants(c), ahead=[constants(other)],
     )
     return out, before

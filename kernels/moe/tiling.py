@@ -16,15 +16,15 @@ from opsreg.launching import launch
 
 
 @triton.jit
-def _extent(before, end, rows, log_size):
+def _extent(before, end, rows, size):
     """A group's start, stop and count of tiles, from its own end and the one before."""
     start = clamp(before, 0, rows).to(tl.int32)
     stop = clamp(end, start, rows).to(tl.int32)
-    return start, stop, (((stop - start).to(tl.int64) - 1) >> log_size) + 1
+    return start, stop, tl.cdiv((stop - start).to(tl.int64), size)
 
 
-@triton.jit(do_not_specialize=["groups", "rows", "room", "log_size"])
-def _schedule_kernel(ends, schedule, groups, rows, room, log_size, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["groups", "rows", "room", "size"])
+def _schedule_kernel(ends, schedule, groups, rows, room, size, BLOCK: tl.constexpr):
     own, earlier = tl.program_id(0), tl.zeros((BLOCK,), tl.int64)
     before = tl.load(ends + own - 1, own > 0, other=0)
     end = tl.load(ends + own, own < groups, other=0)
@@ -32,16 +32,17 @@ def _schedule_kernel(ends, schedule, groups, rows, room, log_size, BLOCK: tl.con
         group = block_range(first, BLOCK)
         starts = tl.load(ends + group - 1, (group > 0) & (group < own), other=0)
         stops = tl.load(ends + group, group < own, other=0)
-        earlier += _extent(starts, stops, rows, log_size)[2]
-    start, stop, count = _extent(before, tl.where(own < groups, end, rows), rows, log_size)
+        earlier += _extent(starts, stops, rows, size)[2]
+    start, stop, count = _extent(before, tl.where(own < groups, end, rows), rows, size)
     begin = tl.minimum(tl.sum(earlier), room)
     finish = tl.minimum(begin + count, room)
     if own == groups:
         tl.store(schedule, begin)
         tl.store(schedule + 1, finish)
+        tl.store(schedule + 2, 0)
     for first in range(begin, tl.where(own == groups, room, finish), BLOCK):
         tile = block_range(first, BLOCK)
-        at, inside = schedule + 2 + 4 * tile, tile < tl.where(own == groups, room, finish)
+        at, inside = schedule + 4 + 4 * tile, tile < tl.where(own == groups, room, finish)
         tl.store(at, own, inside)
         tl.store(at + 1, start, inside)
         tl.store(at + 2, tl.where(tile < finish, stop, start), inside)
@@ -55,17 +56,23 @@ def tile_counts(schedule):
 
 
 @triton.jit
+def counter_in(schedule):
+    """A zero, at which a persistent kernel's programs count the tiles that they have taken."""
+    return schedule + 2
+
+
+@triton.jit
 def tile_at(schedule, tile):
     """Its group, the group's start and stop, and its number there. A spare tile has no rows."""
-    at = schedule + 2 + 4 * tl.cast(tile, tl.int64)
+    at = schedule + 4 + 4 * tl.cast(tile, tl.int64)
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
 
 
 def schedule_tiles(ends: Tensor, rows: Any, size: int) -> Tensor:
     room = rows // size + ends.shape[0] + 1
-    schedule = ends.new_empty(2 + 4 * room, dtype=torch.int32)
+    schedule = ends.new_empty(4 + 4 * room, dtype=torch.int32)
     launch(
         _schedule_kernel, (ends.shape[0] + 1,),
-        packed(ends), schedule, ends.shape[0], rows, room, size.bit_length() - 1, BLOCK=256,
+        packed(ends), schedule, ends.shape[0], rows, room, size, BLOCK=256,
     )
     return schedule

@@ -38,12 +38,25 @@ def cache_of(x: Tensor | None) -> Cache | None:
         return None
     x = unit_stride(x)
     head_stride = 0 if int(x.shape[2]) == 1 else x.stride(2)
-    unit = next((n for n in (8, 4, 2) if is_multiple(head_stride, n)), 1)
+    unit = next((n for n in (16, 8, 4, 2) if is_multiple(head_stride, n)), 1)
     return group(Cache, x, head_stride, unit, *map(int, (*x.stride()[:2], x.shape[1], x.shape[3])))
 
 
 def table_of(table: Tensor, keys: Tensor) -> PageTable:
     return PageTable(packed(table), table.shape[1], keys.shape[0])
+
+
+def scales_of(*scales: Tensor | None) -> tuple[Any, ...]:
+    """Each has a number for each head."""
+    return tuple((x, 0 if x is None else x.stride(0)) for x in scales)
+
+
+@triton.jit
+def scale_of(scale, head):
+    if scale[0] is None:
+        return 1.0
+    else:
+        return tl.load(scale[0] + head * tl.cast(scale[1], tl.int64)).to(tl.float32)
 
 
 @triton.jit
@@ -58,7 +71,7 @@ def _divides(a, b):
 
 
 @triton.jit
-def _page(at, wanted):
+def page_at(at, wanted):
     return clamp(tl.load(at, wanted, other=-1), -1, 2**31 - 1).to(tl.int32)
 
 
@@ -68,11 +81,11 @@ def list_pages(table, first, high, PAGE: tl.constexpr, ROWS: tl.constexpr):
     if _divides(ROWS, PAGE) or (_divides(PAGE, ROWS) and ROWS // PAGE <= 8):
         listed = ()
         for n in tl.static_range((ROWS + PAGE - 1) // PAGE):
-            listed += (_page(table + first // PAGE + n, first + n * PAGE < high),)
+            listed += (page_at(table + first // PAGE + n, first + n * PAGE < high),)
         return listed
     else:
         key = first + tl.arange(0, ROWS)[:, None]
-        return (_page(table + key // PAGE, key < high),)
+        return (page_at(table + key // PAGE, key < high),)
 
 
 @triton.jit

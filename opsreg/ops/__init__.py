@@ -19,6 +19,7 @@ from opsreg.ops.jagged.concat import jagged_concat, jagged_split
 from opsreg.ops.jagged.offsets import jagged_offsets
 from opsreg.ops.jagged.padding import jagged_from_padded, jagged_to_padded
 from opsreg.ops.moe.experts import moe_experts
+from opsreg.ops.moe.fp8 import grouped_mm_fp8, moe_experts_fp8, quantize_fp8
 from opsreg.ops.moe.grouped_mm import grouped_mm
 from opsreg.ops.moe.permutation import moe_permute, moe_unpermute
 from opsreg.ops.moe.routing import topk_softmax
@@ -38,6 +39,7 @@ __all__ = [
     "embedding_serve",
     "embedding_update",
     "grouped_mm",
+    "grouped_mm_fp8",
     "hash_buckets",
     "hash_erase",
     "hash_find",
@@ -56,6 +58,7 @@ __all__ = [
     "jagged_split",
     "jagged_to_padded",
     "moe_experts",
+    "moe_experts_fp8",
     "moe_permute",
     "moe_unpermute",
     "paged_attention",
@@ -64,6 +67,7 @@ __all__ = [
     "pair_bias",
     "pair_bias_attention",
     "pair_update_bias",
+    "quantize_fp8",
     "segmented_polynomial",
     "topk_softmax",
     "triangle_attention",

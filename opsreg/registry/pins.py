@@ -38,3 +38,8 @@ def route_of(op: str, pins: str) -> str | None:
         if route and (not name or name == op or ("::" not in name and find(name).name == op)):
             return route
     return None
+
+
+def is_pinned(*ops: str) -> bool:
+    """Whether any is. A Hopper route then runs its Gluon kernels at every size."""
+    return any(route_of(name, current()) for name in ops)

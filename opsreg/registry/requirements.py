@@ -84,6 +84,12 @@ def all_of(*parts: Requirement) -> Requirement:
     return Requirement(holds, reason)
 
 
+def on_hopper(name: str, *more: Requirement) -> Requirement:
+    """What every Gluon kernel of ours needs: sm90, and factors like `name` in at most 16 bits."""
+    narrow = Requirement(lambda call: call[name].dtype.itemsize <= 2, f"it needs {name} in 16 bits")
+    return all_of(only_on("sm90"), narrow, *more)
+
+
 def eager_cpu() -> Requirement:
     """Real CPU tensors, whose values a kernel may read on the host."""
     return Requirement(

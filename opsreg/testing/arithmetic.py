@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy
+import torch
 
 from opsreg._triton import tl
 
@@ -27,6 +28,7 @@ def mended() -> Iterator[None]:
         patch.object(builder, "options", options),
         patch.object(builder, "create_dot", _rounding_once(builder.create_dot)),
         patch.object(builder, "create_atomic_rmw", _packing(builder.create_atomic_rmw)),
+        patch.object(interpreter, "_convert_float", _converting_fp8(interpreter._convert_float)),
         patch.object(interpreter, "_patch_lang_tensor", _indexing(interpreter._patch_lang_tensor)),
     ):
         yield
@@ -43,6 +45,21 @@ def _rounding_once(dot: Any) -> Any:
         return handle(wide.data.astype(numpy.float32), tl.float32)
 
     return rounded
+
+
+def _converting_fp8(convert: Any) -> Any:
+    """It rounds to FP8 wrongly, does not saturate as a GPU does, and knows no NaN there."""
+
+    def converted(x: Any, source: Any, wanted: Any, rounding: Any) -> Any:
+        if source == tl.float8e4nv and (wanted.is_fp16() or wanted.is_fp32()):
+            wide = torch.tensor(x.view(numpy.uint8)).view(torch.float8_e4m3fn).float().numpy()
+            return wide.astype(f"float{wanted.primitive_bitwidth}")
+        if wanted == tl.float8e4nv and source.is_fp32():
+            narrow = torch.tensor(x).clamp(-448, 448).to(torch.float8_e4m3fn)
+            return narrow.view(torch.uint8).numpy()
+        return convert(x, source, wanted, rounding)
+
+    return converted
 
 
 def _packing(atomic: Any) -> Any:

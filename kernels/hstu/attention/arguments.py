@@ -9,14 +9,6 @@ from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.launching import group
 
 
-class Rows(NamedTuple):
-    """A tensor [rows, heads, width], over adjacent columns."""
-
-    start: Any
-    row_stride: Any
-    head_stride: Any
-
-
 class Form(NamedTuple):
     HEADS: tl.constexpr
     TOGETHER: tl.constexpr

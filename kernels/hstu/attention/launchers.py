@@ -14,7 +14,6 @@ from opsreg.kernels.hstu.attention.arguments import (
     Form,
     Output,
     Projection,
-    Rows,
     SmallGradients,
     gradient_outputs,
     output,
@@ -23,6 +22,7 @@ from opsreg.kernels.hstu.attention.bias import COPIES, bucket_edges
 from opsreg.kernels.hstu.attention.mask import group_size
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.schedule import schedule_tiles
+from opsreg.kernels.jagged.rows import Rows
 from opsreg.kernels.launch import (
     hint,
     packed,

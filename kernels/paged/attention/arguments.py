@@ -1,4 +1,4 @@
-"""The groups in which the attention kernel takes its arguments."""
+"""The groups in which the attention kernels take their arguments."""
 
 from typing import Any, NamedTuple
 
@@ -14,10 +14,20 @@ class Queries(NamedTuple):
     WIDTH: tl.constexpr
 
 
+class Batch(NamedTuple):
+    offsets: Any
+    lengths: Any
+    sequences: Any
+    tokens: Any
+    capacity: Any
+    """The keys that a row of the page table can list."""
+
+
 class Scoring(NamedTuple):
     scale: Any
     softcap: Any
     slopes: Any
+    sinks: Any
     CAPPED: tl.constexpr
     POSITIVE: tl.constexpr
     """Whether `scale` is."""

@@ -2,27 +2,25 @@
 
 A tile's rows are the heads that share a key head, query after query, so that decode reads the
 cache once. Pages are looked up a tile ahead, which beats leaving that to the pipeliner.
-
-Prefill waits while it rescales its sums between a tile's two products. Weighing against one fixed
-score of each row takes 16% less time on pages of 16, but has up to 10% more error. Weighing one
-tile while the next is scored gains up to 5%, but invites the races of `multiply_now`.
 """
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, clamp
-from opsreg.kernels.paged.attention.schedule import read_tile
-from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored
+from opsreg.kernels.fp8 import in_half_range
+from opsreg.kernels.paged.attention.scores import key_products, score_factor, scored, sink_of
+from opsreg.kernels.paged.attention.tiles import find_tile, keys_seen
 from opsreg.kernels.paged.pages import (
     head_of,
     list_pages,
     load_rows,
     locate,
+    scale_of,
     tile_source,
     whole_tile,
 )
 from opsreg.kernels.pieces import load_pieces
 from opsreg.kernels.products import multiply_deep
-from opsreg.kernels.softmax import finish_softmax, start_softmax, weigh_keys
+from opsreg.kernels.softmax import finish_row, start_softmax, weigh_keys
 from opsreg.kernels.splitting import FEWEST_KEYS, share_of
 from opsreg.launching import grouped
 
@@ -49,15 +47,22 @@ def _load_queries(q, token, head, real, SPLIT: tl.constexpr):
     return load_pieces(q.start, at, real[:, None], q.WIDTH, SPLIT)
 
 
+@triton.jit
+def _products(q, k, factor, TF32: tl.constexpr):
+    products = key_products(q, [x.to(q[0].dtype) for x in k], TF32)
+    return products if factor is None else products * factor
+
+
 @grouped
-@triton.jit(do_not_specialize=["page_table", "splits", "window"])
+@triton.jit(do_not_specialize=["batch", "page_table", "splits", "window"])
 def attention_kernel(
-    q, q_rope, k_cache, v_cache, ropes, schedule, page_table, window, scoring, out, splits,
+    q, q_rope, k_cache, v_cache, ropes, scales, batch, page_table, window, scoring, out, splits,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr,
     SPLIT: tl.constexpr, TF32: tl.constexpr, PEEL: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
 ):
     """Without `v_cache`, the keys are the values. `ropes` holds further columns of the keys.
+    `scales` has those of the keys and of the values.
 
     With PEEL the tiles that need no mask have a loop of their own. Only they can use TMA, which
     would load whatever unused slots hold.
@@ -69,8 +74,10 @@ def attention_kernel(
     left, right = tl.cast(window[0], tl.int32), tl.cast(window[1], tl.int32)
     key_head, program = tl.program_id(0) % KEY_HEADS, tl.program_id(0) // KEY_HEADS
     split = program % programs
-    first_place, sequence, q_start, queries, length = read_tile(schedule, program // programs)
-    if first_place >= queries.to(tl.int64) * GROUP:
+    first_place, sequence, q_start, queries, length = find_tile(
+        batch, program // programs, GROUP, BLOCK_M
+    )
+    if first_place < 0:
         return
     table = page_table.start + sequence * page_table.columns
 
@@ -80,6 +87,12 @@ def attention_kernel(
     q_tile = _load_queries(q, token, head, real, SPLIT)
     if q_rope is not None:
         q_tile += _load_queries(q_rope, token, head, real, False)
+    unit = None
+    if k_cache.start.dtype.element_ty.is_fp8() and q_tile[0].dtype == tl.bfloat16:
+        q_tile, unit = in_half_range(q_tile)
+        unit = unit[:, None]
+    if scales[0][0] is not None:
+        unit = scale_of(scales[0], key_head) * (1.0 if unit is None else unit)
     keys = head_of(k_cache, key_head)
     if v_cache is not None:
         values = head_of(v_cache, key_head)
@@ -87,14 +100,14 @@ def attention_kernel(
     # Tiles of keys run from `begin` to `end`. Those from `inner` to `outer` need no mask.
     position = tl.minimum(query, queries - 1) + (length - queries)
     earliest, latest = tl.min(position), tl.max(position)
-    low, high = tl.maximum(earliest - left, 0), clamp(latest + right + 1, 0, length)
+    low, high = keys_seen(earliest, latest, length, window)
     begin, end = low // BLOCK_N, tl.cdiv(high, BLOCK_N)
     begin, end = share_of(begin, end, split, programs, _FEWEST_KEYS // BLOCK_N)
     inner = clamp(tl.cdiv(tl.maximum(latest - left, 0), BLOCK_N), begin, end)
     outer = clamp(clamp(earliest + right + 1, 0, length) // BLOCK_N, inner, end)
 
     state = start_softmax(BLOCK_M, BLOCK_V)
-    factor = score_factor(scoring)
+    factor, across = score_factor(scoring), tl.arange(0, BLOCK_N)[None, :]
 
     # Pages are looked up a tile ahead, so that the pipeliner need not wait for them.
     if PEEL:
@@ -106,9 +119,9 @@ def attention_kernel(
             tile = at_hand, n * BLOCK_N, pages
             k = whole_tile(key_tiles, k_cache, tile, SPLIT, TMA, BLOCK_N)
             v = whole_tile(value_tiles, v_cache, tile, False, TMA, BLOCK_N)[0]
-            products, behind = key_products(q_tile, k, TF32), position - n * BLOCK_N
-            scores = scored(products, scoring, head, behind)
-            state = _add_keys(state, scores, factor, v, TF32)
+            behind = (position - n * BLOCK_N)[:, None] - across
+            scores = scored(_products(q_tile, k, unit, TF32), scoring, head, behind)
+            state = _add_keys(state, scores, factor, v.to(q_tile[0].dtype), TF32)
 
     gap = outer - inner if PEEL else 0
     upcoming = list_pages(table, _nth_outside(begin, inner, gap) * BLOCK_N, high, PAGE, BLOCK_N)
@@ -125,15 +138,16 @@ def attention_kernel(
             v = k[0]
         else:
             v = load_rows(values, v_cache, page, row, found, False)[0]
-        across, products = tl.arange(0, BLOCK_N)[None, :], key_products(q_tile, k, TF32)
-        scores = scored(products, scoring, head, position - first)
+        behind = (position - first)[:, None] - across
+        scores = scored(_products(q_tile, k, unit, TF32), scoring, head, behind)
         if PEEL or (n < inner) | (n >= outer):
             seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
             seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
             scores = tl.where(seen, scores, -float("inf"))
-        state = _add_keys(state, scores, factor, v, TF32)
+        state = _add_keys(state, scores, factor, v.to(q_tile[0].dtype), TF32)
 
-    result, log_sum = finish_softmax(state)
+    share, log_sum = finish_row(state[0], state[1], sink_of(scoring, head, split == 0))
+    result = state[2] * (share * scale_of(scales[1], key_head))[:, None]
     at, column = token * (KEY_HEADS * GROUP) + head, tl.arange(0, BLOCK_V)[None, :]
     inside = real[:, None] & (column < VALUE_WIDTH)
     if programs == 1:
@@ -141,4 +155,5 @@ def attention_kernel(
     else:
         at = at * programs + split
         tl.store(splits.log_sums + at, log_sum, real)
-        tl.store(splits.parts + at[:, None] * VALUE_WIDTH + column, result, inside & (end > begin))
+        inside &= (log_sum != -float("inf"))[:, None]
+        tl.store(splits.parts + at[:, None] * VALUE_WIDTH + column, result, inside)

@@ -6,20 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsreg import launching, targets
-from opsreg.kernels.launch import (
-    hint,
-    is_describable,
-    packed,
-    power_of_two,
-    unit_stride,
-    uses_tf32,
-    varying,
-)
-from opsreg.kernels.paged.attention.arguments import Queries, Scoring
+from opsreg import targets
+from opsreg.kernels.launch import is_describable, power_of_two, uses_tf32
 from opsreg.kernels.paged.attention.kernels import attention_kernel
-from opsreg.kernels.paged.attention.schedule import schedule_tiles
-from opsreg.kernels.paged.pages import cache_of, table_of
+from opsreg.kernels.paged.attention.problem import Problem
+from opsreg.kernels.paged.attention.tiles import count_tiles
+from opsreg.kernels.paged.pages import cache_of, scales_of, table_of
 from opsreg.kernels.pieces import may_split
 from opsreg.kernels.splitting import join, split_keys
 from opsreg.kernels.tables import Config, Tunable
@@ -27,16 +19,12 @@ from opsreg.launching import launch
 from opsreg.targets import Target
 
 WIDEST, WIDEST_LATENT, WIDEST_ROPE = 256, 512, 64
-UNBOUNDED = 2**30
-"""A side of a window that is no limit. No sequence may have more keys."""
-_FEW_ROWS = 32
-"""With no more in the mean sequence, the time is that of reading the cache."""
 _LONG_PAGE = 64
 """Pages of a multiple of this hold whole tiles, which TMA can load."""
 
 
 def _default(target: Target, bytes: int, width: int, few: bool, long_pages: bool) -> Config:
-    block_n = min(max(16384 // (bytes * width), 16), 64 if bytes == 2 else 32)
+    block_n = min(max(16384 // (max(bytes, 2) * width), 16), 32 if bytes == 4 else 64)
     block_m = 16 if few else block_n if bytes == 4 or width > 256 else 64
     cramped = width == 256 and target.shared_memory < 2**17
     stages = 1 if bytes * width > 1024 else 2 if cramped else 3
@@ -68,7 +56,7 @@ def _worth_trying_for_mla(c: Config, bytes: int, width: int, few: bool, long_pag
 _SPACE = {
     "BLOCK_M": (16, 32, 64, 128),
     "BLOCK_N": (16, 32, 64, 128),
-    "num_warps": (4, 8),
+    "num_warps": (1, 2, 4, 8),
     "num_stages": (1, 2, 3, 4, 5),
     "programs_per_sm": (1, 2, 4, 8),
     "PEEL": (0, 1),
@@ -92,24 +80,12 @@ def _register_cap(c: Config, key: Mapping[str, int]) -> int | None:
     return 128 if is_four and key["bytes"] * key["width"] == 256 else None
 
 
-def _queries(x: Tensor | None) -> Queries | None:
-    return None if x is None else launching.group(Queries, x, *x.stride()[:2], int(x.shape[2]))
-
-
-def attend(
-    q: Tensor, keys: Tensor, values: Any, offsets: Tensor, lengths: Tensor, table: Tensor, *,
-    scale: float, window: tuple[int, int], softcap: float = 0.0, slopes: Tensor | None = None,
-    q_rope: Any = None, ropes: Any = None,
-) -> Tensor:
-    """Caches are [pages, P, heads, width]. Without `values`, the keys are the values."""
-    q, keys = unit_stride(q), unit_stride(keys)
-    values, q_rope, ropes = (x if x is None else unit_stride(x) for x in (values, q_rope, ropes))
-    tokens, batch, (heads, width) = q.shape[0], lengths.shape[0], map(int, q.shape[1:])
-    page, key_heads = map(int, keys.shape[1:3])
-    group, value_width = heads // key_heads, width if values is None else int(values.shape[3])
-    target, tunable = targets.of(q.device), _MLA if values is None else _ATTENTION
-    few = hint(tokens) * group <= _FEW_ROWS * hint(batch)
-    key = {"bytes": q.element_size(), "width": power_of_two(max(width, value_width), 16)}
+def attend(p: Problem) -> Tensor:
+    out, keys, values = p.new_result(), p.keys, p.values
+    tokens, batch, page, key_heads = p.q.shape[0], p.lengths.shape[0], *map(int, keys.shape[1:3])
+    target, tunable = targets.of(out.device), _MLA if values is None else _ATTENTION
+    width, few = power_of_two(max(int(p.q.shape[2]), int(out.shape[2])), 16), p.has_few_rows
+    key = {"bytes": 4 if out.element_size() == 4 else keys.element_size(), "width": width}
     key |= {"few": few, "long_pages": page % _LONG_PAGE == 0}
     c, other = tunable.choose(target, **key), tunable.look_up(target, **key | {"few": not few})
 
@@ -120,18 +96,15 @@ def attend(
         options = {"num_warps": c["num_warps"], "num_stages": c["num_stages"]}
         return tile | options | {"maxnreg": _register_cap(c, key)}
 
-    out, capacity = q.new_empty(tokens, heads, value_width), table.shape[1] * page
-    schedule = schedule_tiles(offsets, lengths, tokens, capacity, c["BLOCK_M"], group)
-    tiles = torch.sym_max(tokens * group // c["BLOCK_M"], batch) * key_heads
-    splits = split_keys(out, tiles, capacity, c["programs_per_sm"], softmax=True)
-    scoring = launching.group(
-        Scoring, varying(scale), float(softcap), packed(slopes), bool(softcap > 0), bool(scale > 0)
-    )
+    busy = torch.sym_max(tokens * p.group // c["BLOCK_M"], batch) * key_heads
+    splits = split_keys(out, busy, p.capacity, c["programs_per_sm"], softmax=True)
+    tiles = count_tiles(tokens, batch, p.group, c["BLOCK_M"])
     launch(
-        attention_kernel, (schedule.shape[0] * splits.programs * key_heads,),
-        _queries(q), _queries(q_rope), *map(cache_of, (keys, values, ropes)), schedule,
-        table_of(table, keys), window, scoring, out, splits, KEY_HEADS=key_heads, GROUP=group,
-        TF32=uses_tf32(q), SPLIT=may_split(target) and values is not None,
-        BLOCK_V=power_of_two(value_width, 16), **constants(c), ahead=[constants(other)],
+        attention_kernel, (tiles * splits.programs * key_heads,),
+        *p.queries(), *map(cache_of, (keys, values, p.ropes)), scales_of(p.k_scale, p.v_scale),
+        p.batch(), table_of(p.table, keys), p.window, p.scoring(), out, splits,
+        KEY_HEADS=key_heads, GROUP=p.group, TF32=uses_tf32(out),
+        SPLIT=may_split(target) and values is not None, BLOCK_V=power_of_two(out.shape[2], 16),
+        **constants(c), ahead=[constants(other)], writes=["out", "splits.parts", "splits.log_sums"],
     )
     return join(splits, out)

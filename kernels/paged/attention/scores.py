@@ -1,4 +1,4 @@
-"""A tile's scores, with the soft cap and slopes of a `Scoring`."""
+"""A tile's scores, with the soft cap, slopes and sinks of a `Scoring`."""
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.pieces import row_products
@@ -41,12 +41,20 @@ def score_factor(s):
 
 @triton.jit
 def scored(products, s, head, behind):
-    """In base 2, but for `score_factor`. The first key is so far `behind` each query."""
+    """In base 2, but for `score_factor`. Each key is so far `behind` each query."""
     scores = _tanh(products * (s.scale / s.softcap)) if s.CAPPED else products
     if s.slopes is not None or not s.POSITIVE:
         scores *= (s.softcap if s.CAPPED else s.scale) * LOG2_E
     if s.slopes is not None:
         slope = tl.load(s.slopes + head).to(tl.float32) * LOG2_E
-        distance = tl.abs(behind[:, None] - tl.arange(0, scores.shape[1])[None, :])
-        scores -= slope[:, None] * distance.to(tl.float32)
+        scores -= slope[:, None] * tl.abs(behind).to(tl.float32)
     return scores
+
+
+@triton.jit
+def sink_of(s, head, counts):
+    """In base 2. Of the programs that share a row, it `counts` in one."""
+    sink = -float("inf")
+    if s.sinks is not None:
+        sink = tl.where(counts, tl.load(s.sinks + head).to(tl.float32) * LOG2_E, -float("inf"))
+    return sink

@@ -18,16 +18,16 @@ _LAYERS = ("norm_in", "p_in", "g_in", "norm_out", "p_out", "g_out")
 _SPLITS = 64
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     weight: Any
     bias: Any
 
-    def half(self, side: int) -> "_Layer":
-        return _Layer(*(x if x is None else x.chunk(2)[side] for x in self))
+    def half(self, side: int) -> "Layer":
+        return Layer(*(x if x is None else x.chunk(2)[side] for x in self))
 
 
 @dataclass(frozen=True)
-class _Problem:
+class Problem:
     x: Tensor
     mask: Tensor | None
     batch: Any
@@ -35,16 +35,16 @@ class _Problem:
     eps: float
     passes: int
     outgoing: bool
-    norm_in: _Layer
-    p_in: _Layer
-    g_in: _Layer
-    norm_out: _Layer
-    p_out: _Layer
-    g_out: _Layer
+    norm_in: Layer
+    p_in: Layer
+    g_in: Layer
+    norm_out: Layer
+    p_out: Layer
+    g_out: Layer
 
     @classmethod
-    def of(cls, x: Tensor, mask: Any, direction: str, eps: float, **rest: Any) -> "_Problem":
-        layers = (_Layer(packed(rest[f"{n}_weight"]), packed(rest[f"{n}_bias"])) for n in _LAYERS)
+    def of(cls, x: Tensor, mask: Any, direction: str, eps: float, **rest: Any) -> "Problem":
+        layers = (Layer(packed(rest[f"{n}_weight"]), packed(rest[f"{n}_bias"])) for n in _LAYERS)
         least = passes(rest["p_in_weight"], rest["precision"])
         # Through this many products in a row, TF32x3 breaks the accuracy rule.
         used = BF16X6 if least == PASSES["tf32x3"] else least
@@ -74,7 +74,29 @@ class _Problem:
             return torch.bmm(left, right, out_dtype=torch.float32).view(a.shape)
         return torch.bmm(left.float(), right.float()).view(a.shape)
 
-    def input_stage(
+    def planes_and_rows(self) -> tuple[Tensor, Any]:
+        """The planes of a and b, and what `result` needs of x."""
+        y = self.rows() if stages.is_wide(self.p_in.weight) else None
+        return self._input_stage(y, normalize=True), y
+
+    def result(self, y: Any, t: Tensor, *, keeps_t: bool) -> Tensor:
+        keeps_t = keeps_t or t.dtype != self.p_out.weight.dtype
+        u = self.planes(t.shape[0]) if keeps_t and stages.is_wide(self.p_out.weight) else None
+        out = self.p_out.weight.new_empty(self.x.shape)
+        self._output_stage(y, t, u, out, normalize=y is None)
+        return out
+
+    def output_gradients(self, t: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+        """y, u, and the gradients of the output's two projections."""
+        y, u, grad_p, grad_g = self.rows(), self.planes(t.shape[0]), self.rows(), self.rows()
+        self._output_stage(y, t, u, grad_p, normalize=True, grad=grad, grad_g=grad_g)
+        return y, u, grad_p, grad_g
+
+    def side(self, y: Tensor, *, grad: Any = None, grad_mask: Any = None) -> Tensor:
+        """The planes again, or given their gradient those of their two projections."""
+        return self._input_stage(y, grad=grad, grad_mask=grad_mask)
+
+    def _input_stage(
         self, y: Tensor | None, *, normalize: bool = False, grad: Any = None, grad_mask: Any = None
     ) -> Tensor:
         channels, width = map(int, self.p_in.weight.shape)
@@ -89,7 +111,7 @@ class _Problem:
         )
         return out
 
-    def output_stage(
+    def _output_stage(
         self, y: Any, t: Tensor, u: Any, out: Tensor, *,
         normalize: bool, grad: Any = None, grad_g: Any = None,
     ) -> None:
@@ -103,22 +125,17 @@ class _Problem:
             WIDTH=width, CHANNELS=channels, PASSES=self.passes, **c,
         )
 
-    def layer_gradients(self, layer: _Layer, grad_planes: Tensor, input_rows: Tensor) -> _Layer:
+    def layer_gradients(self, layer: Layer, grad_planes: Tensor, input_rows: Tensor) -> Layer:
         weight = product(grad_planes, input_rows, self.passes, splits=_SPLITS)
-        return _Layer(weight, None if layer.bias is None else grad_planes.sum(1))
+        return Layer(weight, None if layer.bias is None else grad_planes.sum(1))
 
 
-def forward(needs_grad: Any, **arguments: Any) -> tuple[Tensor, Tensor]:
-    p = _Problem.of(**arguments)
-    y = p.rows() if stages.is_wide(p.p_in.weight) else None
-    a, b = p.input_stage(y, normalize=True).chunk(2)
+def forward(p: Problem, needs_grad: Any) -> tuple[Tensor, Tensor]:
+    planes, rows = p.planes_and_rows()
+    a, b = planes.chunk(2)
     t = p.multiply(a, b, (not p.outgoing, p.outgoing))
-    del a, b
-    keeps_t = needs_grad or t.dtype != p.p_out.weight.dtype
-    u = p.planes(t.shape[0]) if keeps_t and stages.is_wide(p.p_out.weight) else None
-    out = p.p_out.weight.new_empty(p.x.shape)
-    p.output_stage(y, t, u, out, normalize=y is None)
-    return out, t
+    del planes, a, b
+    return p.result(rows, t, keeps_t=bool(needs_grad)), t
 
 
 def _largest(x: Tensor) -> Tensor:
@@ -127,11 +144,9 @@ def _largest(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, torch.inf).clamp(min=2.0**-100)
 
 
-def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict[str, Any]:
+def backward(p: Problem, grad: Tensor, t: Tensor, needs_grad: Any) -> dict[str, Any]:
     """Each buffer is let go once it is read for the last time, which sets the peak of memory."""
-    p, layers = _Problem.of(**arguments), {}
-    y, u, grad_p, grad_g = p.rows(), p.planes(t.shape[0]), p.rows(), p.rows()
-    p.output_stage(y, t, u, grad_p, normalize=True, grad=grad.contiguous(), grad_g=grad_g)
+    (y, u, grad_p, grad_g), layers = p.output_gradients(t, grad.contiguous()), {}
     layers["p_out"] = p.layer_gradients(p.p_out, grad_p.T, u.T)
     layers["g_out"] = p.layer_gradients(p.g_out, grad_g.T, y)
     del u
@@ -139,7 +154,7 @@ def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict
     grads_y = [product(grad_g, p.g_out.weight, p.passes)]
     del grad_p, grad_g
     grad_t, *sums = norm_backward(t, p.norm_out.weight, [grad_u], p.batch, p.n, p.eps)
-    layers["norm_out"] = _Layer(*sums)
+    layers["norm_out"] = Layer(*sums)
     del grad_u
     unit = None
     if grad_t.dtype != y.dtype:  # Where t is large its gradient is too small for float16.
@@ -150,7 +165,7 @@ def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict
     grad_masks: list[Any] = []
     halves = []
     for is_b, side in enumerate(sides):
-        other = sides[1 - is_b].input_stage(y)
+        other = sides[1 - is_b].side(y)
         if p.outgoing:
             grad_side = p.multiply(grad_t, other, (bool(is_b), False))
         else:
@@ -161,7 +176,7 @@ def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict
             del grad_t
         wanted = "mask" in needs_grad
         grad_masks += [p.x.new_empty(p.x.shape[:-1], dtype=torch.float32) if wanted else None]
-        grad_pg = side.input_stage(y, grad=grad_side, grad_mask=grad_masks[-1])
+        grad_pg = side.side(y, grad=grad_side, grad_mask=grad_masks[-1])
         del grad_side
         biased = side.g_in if side.p_in.bias is None else side.p_in
         halves.append(p.layer_gradients(biased, grad_pg, y))
@@ -171,9 +186,9 @@ def backward(grad: Tensor, t: Tensor, needs_grad: Any, **arguments: Any) -> dict
     del y
     for index, name in enumerate(("p_in", "g_in")):
         parts = zip(*(half.half(index) for half in halves), strict=True)
-        layers[name] = _Layer(*(None if a is None else torch.cat([a, b]) for a, b in parts))
+        layers[name] = Layer(*(None if a is None else torch.cat([a, b]) for a, b in parts))
 
     grad_x, *sums = norm_backward(p.x, p.norm_in.weight, grads_y, p.batch, p.n, p.eps)
-    layers["norm_in"] = _Layer(*sums)
+    layers["norm_in"] = Layer(*sums)
     grads = {f"{n}_{kind}": x for n, layer in layers.items() for kind, x in layer._asdict().items()}
     return grads | {"x": grad_x, "mask": torch.add(*grad_masks) if "mask" in needs_grad else None}

@@ -46,13 +46,24 @@ def pixel_space(batch, n):
 
 
 @triton.jit
-def locate(space, first, ROWS: tl.constexpr):
-    """Where the caller's tensors hold the pixels from `first` on, and whether they do."""
-    n, side, _ = space
+def coordinates(space, first, further):
+    """(entry, i, j) of the pixels that are so much `further` than `first`, in the same tile."""
+    side = space[1]
     line = (first // 16).to(tl.int32) // (side // 16)  # Dividing in 64 bits is slow.
-    along = (first - line.to(tl.int64) * side).to(tl.int32) + tl.arange(0, ROWS)
-    i, j = line % side + along // side, along % side
-    return (line // side * n + i).to(tl.int64) * n + j, (i < n) & (j < n)
+    along = (first - line.to(tl.int64) * side).to(tl.int32) + further
+    return line // side, line % side + along // side, along % side
+
+
+@triton.jit
+def place_of(space, first, further):
+    """Where the caller's tensors hold those pixels, and whether they do."""
+    entry, i, j = coordinates(space, first, further)
+    return (entry * space[0] + i).to(tl.int64) * space[0] + j, (i < space[0]) & (j < space[0])
+
+
+@triton.jit
+def locate(space, first, ROWS: tl.constexpr):
+    return place_of(space, first, tl.arange(0, ROWS))
 
 
 @triton.jit
@@ -184,6 +195,28 @@ def operand_tile(
     else:
         tile = resident
     return tile
+
+
+@triton.jit(do_not_specialize=["batch", "n"])
+def _norm_kernel(
+    x, weight, bias, out, batch, n, eps,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, PLANES: tl.constexpr,
+):
+    scales, shifts = _parameters(weight, 1.0, WIDTH), _parameters(bias, 0.0, WIDTH)
+    space, first = pixel_space(batch, n), tl.program_id(0).to(tl.int64) * ROWS
+    _normalize(x, scales, shifts, out, space, first, eps, ROWS, WIDTH, PLANES)
+
+
+def norm_into(out: Tensor, x: Tensor, affine: Any, batch: Any, n: Any, eps: float) -> Tensor:
+    """Planes of planes, or rows of the caller's tensor."""
+    planes = x.ndim == 2
+    width = int(x.shape[0 if planes else -1])
+    rows = min(max(8192 // power_of_two(width), 16), 64)
+    launch(
+        _norm_kernel, (batch * padded(n) ** 2 // rows,), x, *affine, out, batch, n, eps,
+        ROWS=rows, WIDTH=width, PLANES=planes,
+    )
+    return out
 
 
 @triton.jit(do_not_specialize=["batch", "n"])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opsreg import targets
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range
+from opsreg.kernels.arithmetic import block_range, sigmoid
 from opsreg.kernels.launch import power_of_two, uses_fast_tanh
 from opsreg.kernels.pair.multiplication.pixels import (
     locate,
@@ -23,7 +23,6 @@ from opsreg.kernels.pair.multiplication.pixels import (
     prepare_operand,
 )
 from opsreg.kernels.products import multiply
-from opsreg.kernels.softmax import LOG2_E
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.targets import Target
 
@@ -44,19 +43,6 @@ def _biased(acc, bias, index, COUNT: tl.constexpr):
     if bias is not None:
         acc += tl.load(bias + index, index < COUNT, other=0.0).to(tl.float32)
     return acc
-
-
-@triton.jit
-def _sigmoid(x, FAST: tl.constexpr):
-    """FAST leaves out division's care for results under 2^-126."""
-    divisor = 1.0 + tl.exp2(x * -LOG2_E)
-    if FAST:
-        gate = tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], dtype=tl.float32, is_pure=True, pack=1
-        )
-    else:
-        gate = 1.0 / divisor
-    return gate
 
 
 @triton.jit(do_not_specialize=["batch", "n"])
@@ -87,23 +73,23 @@ def input_stage_kernel(
             p = multiply(p_tile, tl.trans(tile), p, PASSES)
         channel = channel[:, None]
         p = _biased(p, p_bias, channel, CHANNELS)
-        gate = _sigmoid(_biased(g, g_bias, channel, CHANNELS), FAST)
+        gate = sigmoid(_biased(g, g_bias, channel, CHANNELS), FAST)
         at, inside = channel * space[2] + block_range(first, BLOCK_P)[None, :], channel < CHANNELS
         if grad is None:
-            tl.store(out + at, _masked(gate * p, kept, HIDES), inside)
+            tl.store(out + at, masked(gate * p, kept, HIDES), inside)
         else:
             grad_p = gate * tl.load(grad + at, inside, other=0.0).to(tl.float32)
             if grad_mask is not None:
                 mask_sums += tl.sum(grad_p * p, 0)
-            tl.store(out + at, _masked(grad_p, kept, HIDES), inside)
-            grad_g = _masked(grad_p * p * (1.0 - gate), kept, HIDES)
+            tl.store(out + at, masked(grad_p, kept, HIDES), inside)
+            grad_g = masked(grad_p * p * (1.0 - gate), kept, HIDES)
             tl.store(out + CHANNELS * space[2] + at, grad_g, inside)
     if grad_mask is not None:
         tl.store(grad_mask + place, mask_sums, real)
 
 
 @triton.jit
-def _masked(x, kept, HIDES: tl.constexpr):
+def masked(x, kept, HIDES: tl.constexpr):
     return tl.where(kept != 0, x, 0.0) if HIDES else x * kept.to(tl.float32)
 
 
@@ -147,7 +133,7 @@ def output_stage_kernel(
             held_y, y, g_weight, g_bias, column, space, first,
             WIDTH, PASSES, BLOCK_P, WIDTH, Y_DEPTH, False,
         )
-        gate = _sigmoid(g, FAST)
+        gate = sigmoid(g, FAST)
         p = _project(
             held_u, normed, p_weight, p_bias, column, space, first,
             WIDTH, PASSES, BLOCK_P, CHANNELS, U_DEPTH, True,

@@ -21,14 +21,13 @@ from opsreg.registry.call import Call
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import (
     Requirement,
-    all_of,
     at_most,
     atomic_gradients,
     dtypes,
     eager_cpu,
     equals,
     gpu,
-    only_on,
+    on_hopper,
 )
 
 TABLES = ("position_bias", "time_bias")
@@ -211,7 +210,7 @@ for _op, _more in (hstu_attention, [equals("dropout", 0.0)]), (hstu_delta_attent
     )
 
 
-def on_hopper(
+def fits_hopper(
     widths: Callable[[Call], tuple[Any, Any]], first: str, *more: Requirement
 ) -> Requirement:
     """What the Hopper kernel needs. `widths` gives q's and v's, and `first` has their dtype."""
@@ -220,19 +219,13 @@ def on_hopper(
         a, v = widths(call)
         return (a == v) & ((v == 64) | (v == 128))
 
-    return all_of(
-        only_on("sm90"),
-        Requirement(lambda call: call[first].dtype.itemsize == 2, f"it needs {first} in 16 bits"),
+    return on_hopper(
+        first,
         Requirement(widths_fit, "it needs one width for q, k and v, of 64 or 128"),
         Requirement(lambda call: all(call[x] is None for x in TABLES), "it takes no bias"),
         dtypes(*KERNEL_FLOATS),
         *more,
     )
-
-
-def is_pinned(*ops: str) -> bool:
-    """A pin on attention, or on one of these ops, gets the Gluon kernels at every size."""
-    return any(pins.route_of(name, pins.current()) for name in (hstu_attention.name, *ops))
 
 
 def _hopper_backward(
@@ -241,14 +234,15 @@ def _hopper_backward(
     return hopper.gradients(Problem(**arguments), grad, needs_grad, always=pinned)
 
 
-_HOPPER = on_hopper(lambda c: (c["q"].shape[2], c["v"].shape[2]), "q", equals("dropout", 0.0))
+_HOPPER = fits_hopper(lambda c: (c["q"].shape[2], c["v"].shape[2]), "q", equals("dropout", 0.0))
 
 
 @hstu_attention.kernel(
     "hopper", requires=[_HOPPER], backward=_hopper_backward, saves=("pinned",), replay=True
 )
 def _(**arguments: Any) -> tuple[Tensor, bool]:
-    return hopper.attend(Problem(**arguments), always=(pinned := is_pinned())), pinned
+    pinned = pins.is_pinned(hstu_attention.name)
+    return hopper.attend(Problem(**arguments), always=pinned), pinned
 
 
 def _sample(

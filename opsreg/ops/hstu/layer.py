@@ -17,9 +17,8 @@ from opsreg.ops.hstu.attention import (
     TABLES,
     check_sequences,
     count_bounds,
+    fits_hopper,
     hstu_attention,
-    is_pinned,
-    on_hopper,
 )
 from opsreg.ops.hstu.output import CONCATENATIONS, gated_parts, hstu_output
 from opsreg.ops.hstu.uvqk import hstu_uvqk
@@ -159,7 +158,7 @@ _NARROW_HEADS = Requirement(
 _FITTING = [at_most("x", 1, norm.WIDEST), _NARROW_HEADS]
 _FITTING_BIAS = [at_most("time_bias", 0, tiles.MOST_BUCKETS), atomic_gradients(*TABLES)]
 _TRITON = [gpu(), dtypes(*KERNEL_FLOATS), *_FITTING, *_FITTING_BIAS, _as_shipped("triton")]
-_HOPPER = on_hopper(lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper"))
+_HOPPER = fits_hopper(lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper"))
 
 
 def _backward(
@@ -182,7 +181,7 @@ def _(**arguments: Any) -> Any:
 
 @hstu_attention_layer.kernel("hopper", requires=[_HOPPER], **_SAME)
 def _(**arguments: Any) -> Any:
-    pinned = is_pinned(hstu_attention_layer.name)
+    pinned = pins.is_pinned(hstu_attention.name, hstu_attention_layer.name)
     return *kernel.forward(Layer(**arguments), HopperStages(always=pinned)), pinned
 
 

@@ -9,12 +9,15 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.moe import experts as kernel
+from opsreg.kernels.moe.hopper.launchers import HopperProducts
+from opsreg.kernels.moe.launchers import Products
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of
 from opsreg.ops.moe.grouped_mm import grouped_mm
 from opsreg.ops.moe.permutation import expect_choices, moe_permute, moe_unpermute
-from opsreg.registry.requirements import dtypes, gpu
+from opsreg.registry.pins import is_pinned
+from opsreg.registry.requirements import dtypes, gpu, on_hopper
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
@@ -38,34 +41,57 @@ def moe_experts(
     """
     copies, rows, offs = moe_permute(x, indices, gate_up.shape[0])
     gate, up = grouped_mm(copies, gate_up.mT, offs).chunk(2, dim=1)
-    parts = grouped_mm(_ACTIVATIONS[activation](gate) * up, down.mT, offs)
+    parts = grouped_mm(ACTIVATIONS[activation](gate) * up, down.mT, offs)
     return moe_unpermute(parts, rows, weights)
 
 
-@moe_experts.fake
-def _(
-    x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
-) -> Tensor:
-    one_of("activation", activation, _ACTIVATIONS)
+def expect_layer(
+    x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str,
+    dtype: Any,
+) -> Shapes:  # fmt: skip
+    """`dtype` is that of the matrices, as `Shapes.expect` takes it."""
+    one_of("activation", activation, ACTIVATIONS)
     shapes = Shapes()
     shapes.expect("x", x, "tokens width", FLOATS)
     expect_choices(shapes, indices)
     shapes.expect("weights", weights, "tokens choices", FLOATS)
-    shapes.expect("down", down, "experts width inner", "x")
+    shapes.expect("down", down, "experts width inner", dtype)
     at_least("the experts of down", shapes["experts"], 1)
     at_least("the inner width of down", shapes["inner"], 1)
     shapes.define("sides", 2 * shapes["inner"], "twice the inner width of down")
-    shapes.expect("gate_up", gate_up, "experts sides width", "x")
+    shapes.expect("gate_up", gate_up, "experts sides width", dtype)
+    return shapes
+
+
+@moe_experts.fake
+def _(x: Tensor, **rest: Any) -> Tensor:
+    expect_layer(x, dtype="x", **rest)
     return x.new_empty(x.shape)
 
 
 moe_experts.kernel(
     "triton",
     requires=[gpu(), dtypes(*KERNEL_FLOATS)],
-    backward=kernel.backward,
+    backward=partial(kernel.backward, Products()),
     saves=kernel.SAVES,
     replay=True,
-)(kernel.forward)
+)(lambda needs_grad, **given: kernel.forward(Products(), needs_grad=needs_grad, **given))
+
+
+def _hopper_backward(grad: Tensor, pinned: bool, needs_grad: Any, **kept: Any) -> Any:
+    return kernel.backward(HopperProducts(pinned), grad, needs_grad=needs_grad, **kept)
+
+
+@moe_experts.kernel(
+    "hopper",
+    requires=[on_hopper("x", dtypes(*KERNEL_FLOATS))],
+    backward=_hopper_backward,
+    saves=(*kernel.SAVES, "pinned"),
+    replay=True,
+)
+def _(needs_grad: tuple[str, ...], **given: Any) -> tuple[Any, ...]:
+    pinned = is_pinned(moe_experts.name)
+    return *kernel.forward(HopperProducts(pinned), needs_grad=needs_grad, **given), pinned
 
 
 def _sample(make: Any, indices: Tensor, experts: int, width: int, inner: int) -> dict[str, Any]:
@@ -91,14 +117,14 @@ def _(make: Any) -> Iterator[Any]:
         yield _sample(make, make.randint(0, 64, (tokens, 6)), 64, 2048, 1408)
 
 
-@moe_experts.flops
-def _(indices: Tensor, down: Tensor, **_: Any) -> float:
+def flops(indices: Tensor, down: Tensor, **_: Any) -> float:
     return 6 * indices.numel() * down.shape[1] * down.shape[2]
 
 
-def _own_indices(rank: int, ranks: int, indices: Tensor, down: Tensor, **_: Any) -> Any:
+def own_indices(rank: int, ranks: int, indices: Tensor, down: Tensor, **_: Any) -> Any:
     return {"indices": indices - rank * down.shape[0]}
 
 
-moe_experts.shard("experts", {"gate_up": 0, "down": 0}, outputs="sum", local=_own_indices)
+moe_experts.flops(flops)
+moe_experts.shard("experts", {"gate_up": 0, "down": 0}, outputs="sum", local=own_indices)
 moe_experts.shard("tokens", {"x": 0, "indices": 0, "weights": 0}, outputs=0)

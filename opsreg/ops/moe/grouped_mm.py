@@ -1,6 +1,7 @@
 """A matrix product by groups, as `torch.nn.functional.grouped_mm` has it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
-from opsreg.kernels.moe.outer import gradient_like, grouped_outer
-from opsreg.kernels.moe.product import grouped_product
+from opsreg.kernels.moe.hopper.launchers import HopperProducts
+from opsreg.kernels.moe.launchers import Products
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, fits_int32
 from opsreg.ops.jagged.rows import Tiling
 from opsreg.ops.ranges import roomy
-from opsreg.registry.requirements import Requirement, dtypes, eager_cpu, gpu
+from opsreg.registry.pins import is_pinned
+from opsreg.registry.requirements import Requirement, dtypes, eager_cpu, gpu, on_hopper
 
 
 @op("opsreg::grouped_mm", autocast="lower")
@@ -82,36 +84,51 @@ def _(a: Tensor, b: Tensor, offs: Tensor | None) -> dict[str, tuple[Any, str]]:
     return {"offs": (divided, "the axis that it divides")}
 
 
-def _forward(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+def _forward(products: Products, a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     if a.ndim == 3:
-        return grouped_product(b.T, a.mT, offs)[0].T.contiguous()
-    return grouped_product(a, b, offs)[0] if b.ndim == 3 else grouped_outer(a.T, b, offs)
+        return products.times(b.T, a.mT, offs).T.contiguous()
+    return products.times(a, b, offs) if b.ndim == 3 else products.outer(a.T, b, offs)
 
 
 def _backward(
-    grad: Tensor, a: Tensor, b: Tensor, offs: Tensor, needs_grad: tuple[str, ...]
+    products: Products, grad: Tensor, a: Tensor, b: Tensor, offs: Tensor, needs_grad: Any
 ) -> dict[str, Tensor]:
-    def times(rows: Tensor, matrices: Tensor) -> Tensor:
-        return grouped_product(rows, matrices, offs)[0]
-
+    times, like = (partial(f, ends=offs) for f in (products.times, products.gradient_like))
     gradients = {
-        (2, 3): (lambda: times(grad, b.mT), lambda: gradient_like(b, a, grad, offs)),
+        (2, 3): (lambda: times(grad, b.mT), lambda: like(b, a, grad)),
         (2, 2): (lambda: times(b, grad.mT).T, lambda: times(a.T, grad)),
-        (3, 2): (lambda: gradient_like(a.mT, b.T, grad.T, offs).mT, lambda: times(grad.T, a).T),
+        (3, 2): (lambda: like(a.mT, b.T, grad.T).mT, lambda: times(grad.T, a).T),
     }[a.ndim, b.ndim]
     return {name: make() for name, make in zip("ab", gradients, strict=True) if name in needs_grad}
 
 
-grouped_mm.kernel(
-    "triton",
-    backward=_backward,
-    requires=[
-        gpu(),
-        dtypes(*KERNEL_FLOATS),
-        Requirement(lambda call: call["offs"] is not None, "without offs it is a batched product"),
-    ],
+_GROUPED = Requirement(lambda call: call["offs"] is not None, "without offs it is a batched product")
+_TRITON, _BY_TRITON = [dtypes(*KERNEL_FLOATS), _GROUPED], Products()
+
+
+@grouped_mm.kernel(
+    "triton", requires=[gpu(), *_TRITON], backward=partial(_backward, _BY_TRITON), replay=True
+)
+def _(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    return _forward(_BY_TRITON, a, b, offs)
+
+
+def _hopper_backward(
+    grad: Tensor, a: Tensor, b: Tensor, offs: Tensor, pinned: bool, needs_grad: Any
+) -> dict[str, Tensor]:
+    return _backward(HopperProducts(pinned), grad, a, b, offs, needs_grad)
+
+
+@grouped_mm.kernel(
+    "hopper",
+    requires=[on_hopper("a", *_TRITON)],
+    backward=_hopper_backward,
+    saves=["pinned"],
     replay=True,
-)(_forward)
+)
+def _(a: Tensor, b: Tensor, offs: Tensor) -> tuple[Tensor, bool]:
+    pinned = is_pinned(grouped_mm.name)
+    return _forward(HopperProducts(pinned), a, b, offs), pinned
 
 
 class _InParts(torch.autograd.Function):

@@ -8,17 +8,21 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.paged.attention import launchers
-from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, fails
+from opsreg.kernels.paged.attention.hopper import launchers as hopper
+from opsreg.kernels.paged.attention.problem import Problem
+from opsreg.ops.expect import FLOATS, Shapes, at_least, fails
+from opsreg.ops.fp8 import FP8, to_fp8
 from opsreg.ops.paged import sequences
-from opsreg.ops.paged.write import CACHES
+from opsreg.ops.paged.write import CACHES, SCALES
 from opsreg.registry.entry import Bound
-from opsreg.registry.requirements import at_most, dtypes, gpu, same_dtype
+from opsreg.registry.pins import is_pinned
+from opsreg.registry.requirements import Requirement, at_most, multiple_of
 
 
 @op(
     "opsreg::paged_attention",
     autocast="lower",
-    keep_dtype=(*CACHES, "alibi_slopes"),
+    keep_dtype=(*CACHES, *SCALES, "alibi_slopes", "sinks"),
     jagged={"cu_seqlens_q": "q"},
 )
 def paged_attention(
@@ -34,6 +38,9 @@ def paged_attention(
     window_size: Sequence[int] | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor:
     """softmax(scores) @ v for `q` [T, H, D], whose sequences `cu_seqlens_q` [B + 1] divides.
 
@@ -46,28 +53,35 @@ def paged_attention(
     zero. Slots that no query sees may hold anything, and their pages may be -1.
 
     A score is s = `softmax_scale` · q · k, by default over √D. A `softcap` c > 0 makes it
-    c · tanh(s / c), and `alibi_slopes` [H] then takes slope · |p - j| off.
+    c · tanh(s / c), and `alibi_slopes` [H] then takes slope · |p - j| off. Each of `sinks` [H] is
+    the score of one more key, which all its head's queries see and whose value is zero.
+
+    The caches may be `float8_e4m3fn`, which is read exactly. A key is what its cache holds times
+    its head's `k_scale` [Hkv], and a value likewise with `v_scale`.
     """
-    options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    batch = cu_seqlens_q, seqused_k, block_table
-    return sequences.attend(q, [key_cache], value_cache, *batch, **options)
+    return sequences.attend(_problem(**locals()))
 
 
-def _options(
-    q: Tensor, scale: float | None, causal: bool, window_size: Any, softcap: float, slopes: Any
-) -> dict[str, Any]:
-    scale = int(q.shape[2]) ** -0.5 if scale is None else scale
-    window = sequences.sides(causal, window_size)
-    return {"scale": scale, "window": window, "softcap": softcap, "slopes": slopes}
+def _problem(
+    q: Tensor, key_cache: Tensor, value_cache: Tensor, cu_seqlens_q: Tensor, seqused_k: Tensor,
+    block_table: Tensor, softmax_scale: float | None, causal: bool, window_size: Any,
+    alibi_slopes: Tensor | None, **rest: Any,
+) -> Problem:  # fmt: skip
+    scale = int(q.shape[2]) ** -0.5 if softmax_scale is None else softmax_scale
+    return Problem(
+        q, key_cache, value_cache, cu_seqlens_q, seqused_k, block_table, scale,
+        sequences.sides(causal, window_size), slopes=alibi_slopes, **rest,
+    )  # fmt: skip
 
 
 @paged_attention.fake
 def _(q: Tensor, key_cache: Tensor, value_cache: Tensor, **rest: Any) -> Tensor:
     shapes = Shapes()
     shapes.expect("q", q, "tokens heads width", FLOATS)
-    shapes.expect("key_cache", key_cache, "pages page_size key_heads width", FLOATS)
+    shapes.expect("key_cache", key_cache, "pages page_size key_heads width", (*FLOATS, FP8))
     shapes.expect("value_cache", value_cache, "pages page_size key_heads value_width", "key_cache")
-    shapes.expect("alibi_slopes", rest["alibi_slopes"], "heads", FLOATS)
+    for name in ("alibi_slopes", "sinks", *SCALES):
+        shapes.expect(name, rest[name], "key_heads" if name in SCALES else "heads", FLOATS)
     for name, axis in (("q", "heads"), ("q", "width"), ("key_cache", "key_heads")):
         at_least(f"the {axis} of {name}", shapes[axis], 1)
     if fails(shapes["heads"] % shapes["key_heads"] == 0):
@@ -91,25 +105,30 @@ def _(key_cache: Tensor, causal: bool, window_size: Any, **rest: Any) -> None:
     sequences.check_pages(key_cache, *batch, sequences.sides(causal, window_size)[0])
 
 
-@paged_attention.kernel(
-    "triton",
-    requires=[
-        gpu(),
-        dtypes(*KERNEL_FLOATS),
-        same_dtype("q", "key_cache"),
-        at_most("q", 2, launchers.WIDEST),
-        at_most("value_cache", 3, launchers.WIDEST),
-    ],
-    replay=True,
+_NARROW = at_most("q", 2, launchers.WIDEST), at_most("value_cache", 3, launchers.WIDEST)
+_HOPPER = sequences.fits_hopper(
+    "key_cache",
+    *_NARROW,
+    multiple_of("q", 2, 16),
+    Requirement(
+        lambda call: call["q"].shape[2] == call["value_cache"].shape[3],
+        "it needs one width for keys and values",
+    ),
+    Requirement(
+        lambda call: call["key_cache"].dtype == FP8 or all(call[x] is None for x in SCALES),
+        "it takes scales only for FP8",
+    ),
 )
-def _(
-    q: Tensor, key_cache: Tensor, value_cache: Tensor, cu_seqlens_q: Tensor, seqused_k: Tensor,
-    block_table: Tensor, softmax_scale: float | None, causal: bool, window_size: Any,
-    softcap: float, alibi_slopes: Tensor | None,
-) -> Tensor:  # fmt: skip
-    options = _options(q, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    batch = cu_seqlens_q, seqused_k, block_table
-    return launchers.attend(q, key_cache, value_cache, *batch, **options)
+
+
+@paged_attention.kernel("triton", requires=[*sequences.readable("key_cache"), *_NARROW], replay=True)
+def _(**arguments: Any) -> Tensor:
+    return launchers.attend(_problem(**arguments))
+
+
+@paged_attention.kernel("hopper", requires=[_HOPPER], replay=True)
+def _(**arguments: Any) -> Tensor:
+    return hopper.attend(_problem(**arguments), always=is_pinned(paged_attention.name))
 
 
 def _sample(
@@ -124,7 +143,7 @@ def _sample(
 
 @paged_attention.samples
 def _(make: Any) -> Iterator[Any]:
-    scored: Any = {"softcap": 2.0, "alibi_slopes": make(6).float().abs() / 8}
+    scored: Any = {"softcap": 2.0, "alibi_slopes": make(6).float().abs() / 8, "sinks": make(6)}
     near = {"window_size": (40, 0), **scored}
     yield _sample(make, (5, 0, 1, 3), (9, 2, 300, 4), 7, (6, 2), (25, 50), spare=1, **near)
     yield _sample(make, (70, 1), (200, 17), 16, (2, 1), (96, 96))
@@ -133,6 +152,9 @@ def _(make: Any) -> Iterator[Any]:
     yield _sample(make, (40,), (600,), 1, (1, 1), (8, 8), **both_ways)
     yield _sample(make, (1, 2), (0, 40), 16, (1, 1), (256, 256), causal=False)
     yield _sample(make, (24,), (330,), 64, (6, 1), (128, 128), window_size=(250, 0), **scored)
+    small = _sample(make, (1, 19), (600, 70), 16, (6, 2), (64, 64), sinks=make(6))
+    small |= {name: to_fp8(50 * small[name]) for name in CACHES}
+    yield small | {name: (1 + make(2).float().abs()) / 70 for name in SCALES}
     yield _sample(make, (), (), 16, (2, 2), (8, 8), spare=1)
     yield _sample(make, (0, 0), (4, 0), 16, (2, 2), (8, 8))
 
@@ -153,6 +175,5 @@ def _(q: Tensor, value_cache: Tensor, block_table: Tensor, **_: Any) -> float:
     return 2 * len(q) * seen * q.shape[1] * (q.shape[2] + value_cache.shape[3])
 
 
-paged_attention.shard(
-    "heads", {"q": 1, "key_cache": 2, "value_cache": 2, "alibi_slopes": 0}, outputs=1
-)
+_BY_HEAD = dict.fromkeys(("alibi_slopes", "sinks", *SCALES), 0)
+paged_attention.shard("heads", {"q": 1, "key_cache": 2, "value_cache": 2, **_BY_HEAD}, outputs=1)

@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opsreg.declare import op
 from opsreg.kernels.paged.attention import launchers
-from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least
+from opsreg.kernels.paged.attention.hopper import launchers as hopper
+from opsreg.kernels.paged.attention.problem import UNBOUNDED, Problem
+from opsreg.ops.expect import FLOATS, Shapes, at_least
+from opsreg.ops.fp8 import FP8, to_fp8
 from opsreg.ops.paged import sequences
 from opsreg.registry.entry import Bound
-from opsreg.registry.requirements import at_most, dtypes, gpu, same_dtype
+from opsreg.registry.pins import is_pinned
+from opsreg.registry.requirements import at_most, multiple_of
 
 _CACHES = ("kv_cache", "rope_cache")
 
@@ -19,7 +22,7 @@ _CACHES = ("kv_cache", "rope_cache")
 @op(
     "opsreg::paged_mla",
     autocast="lower",
-    keep_dtype=_CACHES,
+    keep_dtype=(*_CACHES, "kv_scale"),
     jagged={"cu_seqlens_q": ("q", "q_rope")},
 )
 def paged_mla(
@@ -33,18 +36,27 @@ def paged_mla(
     *,
     softmax_scale: float,
     causal: bool = False,
+    kv_scale: Tensor | None = None,
 ) -> Tensor:
     """softmax(softmax_scale · (q @ kvᵀ + q_rope @ ropeᵀ)) @ kv, which is still latent.
 
     `q` and the result are [T, H, R], and `q_rope` is [T, H, S]. All heads share `kv_cache`
     [pages, P, R] and `rope_cache` [pages, P, S], which may be views of one tensor. The caller folds
     the keys' up-projection into `q`, and applies the values' afterwards. The scale has no default,
-    as it comes from the model's own head width. The rest is as in `paged_attention`.
+    as it comes from the model's own head width. Both caches are read times `kv_scale` [1]. The rest
+    is as in `paged_attention`.
     """
-    kv, rope = kv_cache[:, :, None], rope_cache[:, :, None]
-    return sequences.attend(
-        torch.cat([q, q_rope], dim=2), [kv, rope], kv, cu_seqlens_q, seqused_k, block_table,
-        scale=softmax_scale, window=sequences.sides(causal),
+    return sequences.attend(_problem(**locals()))
+
+
+def _problem(
+    q: Tensor, q_rope: Tensor, kv_cache: Tensor, rope_cache: Tensor, cu_seqlens_q: Tensor,
+    seqused_k: Tensor, block_table: Tensor, softmax_scale: float, causal: bool, kv_scale: Any,
+) -> Problem:  # fmt: skip
+    return Problem(
+        q, kv_cache[:, :, None], None, cu_seqlens_q, seqused_k, block_table, softmax_scale,
+        sequences.sides(causal), k_scale=kv_scale, v_scale=kv_scale, q_rope=q_rope,
+        ropes=rope_cache[:, :, None],
     )  # fmt: skip
 
 
@@ -53,8 +65,10 @@ def _(q: Tensor, q_rope: Tensor, kv_cache: Tensor, rope_cache: Tensor, **rest: A
     shapes = Shapes()
     shapes.expect("q", q, "tokens heads latent", FLOATS)
     shapes.expect("q_rope", q_rope, "tokens heads rope", "q")
-    shapes.expect("kv_cache", kv_cache, "pages page_size latent", FLOATS)
+    shapes.expect("kv_cache", kv_cache, "pages page_size latent", (*FLOATS, FP8))
     shapes.expect("rope_cache", rope_cache, "pages page_size rope", "kv_cache")
+    shapes.define("key_heads", 1, "the one latent that all heads share")
+    shapes.expect("kv_scale", rest["kv_scale"], "key_heads", FLOATS)
     for name, axis in (("q", "heads"), ("q", "latent"), ("q_rope", "rope")):
         at_least(f"the {axis} of {name}", shapes[axis], 1)
     sequences.expect_batch(shapes, **rest)
@@ -70,28 +84,22 @@ def _(kv_cache: Tensor, seqused_k: Tensor, block_table: Tensor, **_: Any) -> Ite
 def _(
     kv_cache: Tensor, cu_seqlens_q: Tensor, seqused_k: Tensor, block_table: Tensor, **_: Any
 ) -> None:
-    sequences.check_pages(kv_cache, cu_seqlens_q, seqused_k, block_table, launchers.UNBOUNDED)
+    sequences.check_pages(kv_cache, cu_seqlens_q, seqused_k, block_table, UNBOUNDED)
 
 
-@paged_mla.kernel(
-    "triton",
-    requires=[
-        gpu(),
-        dtypes(*KERNEL_FLOATS),
-        same_dtype("q", "kv_cache"),
-        at_most("q", 2, launchers.WIDEST_LATENT),
-        at_most("q_rope", 2, launchers.WIDEST_ROPE),
-    ],
-    replay=True,
-)
-def _(
-    q: Tensor, q_rope: Tensor, kv_cache: Tensor, rope_cache: Tensor, cu_seqlens_q: Tensor,
-    seqused_k: Tensor, block_table: Tensor, softmax_scale: float, causal: bool,
-) -> Tensor:  # fmt: skip
-    return launchers.attend(
-        q, kv_cache[:, :, None], None, cu_seqlens_q, seqused_k, block_table, scale=softmax_scale,
-        window=sequences.sides(causal), q_rope=q_rope, ropes=rope_cache[:, :, None],
-    )  # fmt: skip
+_NARROW = at_most("q", 2, launchers.WIDEST_LATENT), at_most("q_rope", 2, launchers.WIDEST_ROPE)
+_ALIGNED = multiple_of("q", 2, 16), multiple_of("q_rope", 2, 16)
+_HOPPER = sequences.fits_hopper("kv_cache", *_NARROW, *_ALIGNED)
+
+
+@paged_mla.kernel("triton", requires=[*sequences.readable("kv_cache"), *_NARROW], replay=True)
+def _(**arguments: Any) -> Tensor:
+    return launchers.attend(_problem(**arguments))
+
+
+@paged_mla.kernel("hopper", requires=[_HOPPER], replay=True)
+def _(**arguments: Any) -> Tensor:
+    return hopper.attend(_problem(**arguments), always=is_pinned(paged_mla.name))
 
 
 def _sample(
@@ -115,6 +123,9 @@ def _(make: Any) -> Iterator[Any]:
     yield _sample(make, (2, 0, 1), (9, 2, 270), 7, 5, 50, 24)
     yield _sample(make, (1,), (330,), 64, 16, 512, 64)
     yield _sample(make, (4,), (70,), 16, 20, 512, 64)
+    small = _sample(make, (1, 2), (300, 9), 16, 4, 128, 32)
+    small |= {name: to_fp8(50 * small[name]) for name in _CACHES}
+    yield small | {"kv_scale": (1 + make(1).float().abs()) / 70}
     yield _sample(make, (0,), (3,), 1, 2, 8, 8)
 
 

@@ -28,12 +28,12 @@ def slots_of(
     return slots_at(cache, page, position)
 
 
-def read(cache: Tensor, slots: Tensor) -> Tensor:
+def read(cache: Tensor, slots: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The rows at `slots`, and zeros for a slot outside the cache."""
     pages, page_size = cache.shape[:2]
     inside = (slots >= 0) & (slots < pages * page_size)
     slots = torch.where(inside, slots, 0)
-    rows = cache[slots // page_size, slots % page_size]
+    rows = cache[slots // page_size, slots % page_size].to(dtype)
     return rows.masked_fill(~inside.view(-1, *[1] * (rows.ndim - 1)), 0)
 
 

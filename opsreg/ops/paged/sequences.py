@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 from opsreg.errors import ArgumentError
-from opsreg.kernels.paged.attention.launchers import UNBOUNDED
+from opsreg.kernels.paged.attention.hopper.pages import LEAST_BOX
+from opsreg.kernels.paged.attention.problem import UNBOUNDED, Problem
 from opsreg.ops.expect import INTEGERS, Shapes, at_least
+from opsreg.ops.fp8 import FLOATS_OR_FP8, FP8
 from opsreg.ops.jagged.rows import Tiling
 from opsreg.ops.paged.rows import read, slots_at
-from opsreg.ops.ranges import roomy
+from opsreg.ops.ranges import roomy, widened
 from opsreg.registry.entry import Bound
+from opsreg.registry.requirements import (
+    Requirement,
+    gpu,
+    multiple_of,
+    on_hopper,
+)
 
 
 def sides(causal: bool, window_size: Sequence[int] | None = None) -> tuple[int, int]:
@@ -21,12 +29,11 @@ def sides(causal: bool, window_size: Sequence[int] | None = None) -> tuple[int, 
     return left, 0 if causal else right
 
 
-def attend(
-    q: Tensor, key_caches: Sequence[Tensor], value_cache: Tensor,
-    offsets: Tensor, lengths: Tensor, table: Tensor, *,
-    scale: float, window: tuple[int, int], softcap: float = 0.0, slopes: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """A key is its rows of `key_caches`, side by side. Each cache is [pages, P, heads, width]."""
+def attend(p: Problem) -> Tensor:
+    q, offsets, lengths, table, window = p.q, p.offsets, p.lengths, p.table, p.window
+    key_caches, value_cache = [p.keys], p.keys if p.values is None else p.values
+    if p.q_rope is not None:
+        q, key_caches = torch.cat([q, p.q_rope], dim=2), [p.keys, p.ropes]
     tiles, (page_size, key_heads) = Tiling.of(offsets, q.shape[0]), value_cache.shape[1:3]
     key = torch.arange(table.shape[1] * page_size, device=q.device)
     length = lengths[tiles.sequence, None].clamp(0, key.shape[0])
@@ -34,22 +41,47 @@ def attend(
     needed = (key < length) & (key >= first - window[0])
     slots = slots_at(value_cache, table[tiles.sequence][:, key // page_size], key)
     *parts, v = (
-        read(cache, slots.where(needed, -1).flatten()).unflatten(0, slots.shape).to(q.dtype)
+        read(cache, slots.where(needed, -1).flatten(), q.dtype).unflatten(0, slots.shape)
         for cache in (*key_caches, value_cache)
     )
     grouped = tiles.pad(q).unflatten(2, (key_heads, -1))
     scores = torch.einsum("tihgd,tjhd->thgij", roomy(grouped), roomy(torch.cat(parts, dim=3)))
-    scores = scale * scores.to(torch.promote_types(q.dtype, torch.float32))
-    if softcap > 0:
-        scores = softcap * torch.tanh(scores / softcap)
+    scores = p.scale * widened(scores)
+    if p.k_scale is not None:
+        scores = scores * p.k_scale[:, None, None, None]
+    if p.softcap > 0:
+        scores = p.softcap * torch.tanh(scores / p.softcap)
     behind = ((first + tiles.position)[:, :, None] - key)[:, None, None]
-    if slopes is not None:
-        scores = scores - slopes.reshape(key_heads, -1, 1, 1) * behind.abs()
+    if p.slopes is not None:
+        scores = scores - p.slopes.reshape(key_heads, -1, 1, 1) * behind.abs()
     seen = (behind <= window[0]) & (behind >= -window[1]) & needed[:, None, None, None]
     blind = ~seen.any(4, keepdim=True)
-    weights = scores.masked_fill(~seen, -torch.inf).masked_fill(blind, 0).softmax(4)
-    out = torch.einsum("thgij,tjhd->tihgd", weights.masked_fill(blind, 0).to(q.dtype), v)
+    scores = scores.masked_fill(~seen, -torch.inf).masked_fill(blind, 0)
+    weights = scores.softmax(4).masked_fill(blind, 0)
+    if p.sinks is not None:
+        above_sink = scores.logsumexp(4, keepdim=True) - p.sinks.reshape(key_heads, -1, 1, 1)
+        weights = weights * above_sink.sigmoid()
+    out = torch.einsum("thgij,tjhd->tihgd", weights.to(q.dtype), v)
+    if p.v_scale is not None:
+        out = (widened(out) * p.v_scale[:, None, None]).to(q.dtype)
     return tiles.unpad(out.flatten(2, 3)).contiguous()
+
+
+def readable(cache: str) -> list[Requirement]:
+    """What the Triton kernel needs."""
+    return [
+        gpu(),
+        *FLOATS_OR_FP8,
+        Requirement(
+            lambda call: call[cache].dtype in (call["q"].dtype, FP8),
+            f"{cache} has another dtype than q",
+            f"keep {cache} in q's dtype, or in float8_e4m3fn",
+        ),
+    ]
+
+
+def fits_hopper(cache: str, *more: Requirement) -> Requirement:
+    return on_hopper("q", *readable(cache), multiple_of(cache, 1, LEAST_BOX), *more)
 
 
 def expect_batch(

@@ -13,12 +13,13 @@ from opsreg import _torch
 from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.pair.multiplication import launchers
+from opsreg.kernels.pair.multiplication.hopper.launchers import HopperProblem
 from opsreg.kernels.products import PASSES
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, one_of
 from opsreg.ops.pair import spellings
 from opsreg.ops.pair.norm import normalize
 from opsreg.ops.ranges import roomy
-from opsreg.registry.requirements import Requirement, at_most, dtypes, gpu
+from opsreg.registry.requirements import Requirement, at_most, dtypes, gpu, multiple_of, on_hopper
 
 _NORMS = ("norm_in_weight", "norm_in_bias", "norm_out_weight", "norm_out_bias")
 _STACKED = ("p_in_weight", "g_in_weight", "p_in_bias", "g_in_bias")
@@ -158,15 +159,25 @@ def _(x: Tensor, mask: Tensor | None, p_out_weight: Tensor, **rest: Any) -> Tens
     return p_out_weight.new_empty(x.shape)
 
 
-def _split_forward(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Tensor, Tensor]:
-    return launchers.forward(needs_grad, **stacked(arguments))
+def _add_routes(name: str, kind: type[launchers.Problem], requires: list[Requirement]) -> None:
+    def forward(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Tensor, Tensor]:
+        return launchers.forward(kind.of(**arguments), needs_grad)
 
+    def backward(grad: Tensor, t: Tensor, needs_grad: tuple[str, ...], **kept: Any) -> Any:
+        return launchers.backward(kind.of(**kept), grad, t, needs_grad)
 
-def _split_backward(grad: Tensor, needs_grad: tuple[str, ...], **kept: Any) -> dict[str, Any]:
-    grads = launchers.backward(grad, needs_grad=needs_grad, **stacked(kept))
-    for name in (name for name in _STACKED if grads[name] is not None):
-        grads.update(zip(_halves(name), grads[name].chunk(2), strict=True))
-    return grads
+    def split_forward(needs_grad: tuple[str, ...], **arguments: Any) -> tuple[Tensor, Tensor]:
+        return forward(needs_grad, **stacked(arguments))
+
+    def split_backward(grad: Tensor, needs_grad: tuple[str, ...], **kept: Any) -> Any:
+        grads = backward(grad, needs_grad=needs_grad, **stacked(kept))
+        for both in (both for both in _STACKED if grads[both] is not None):
+            grads.update(zip(_halves(both), grads[both].chunk(2), strict=True))
+        return grads
+
+    same: Any = {"requires": requires, "saves": ["t"], "replay": True}
+    triangle_multiplication.kernel(name, backward=backward, **same)(forward)
+    triangle_multiplication_split.kernel(name, backward=split_backward, **same)(split_forward)
 
 
 _TRITON = [
@@ -179,12 +190,9 @@ _TRITON = [
         lambda call: min(call["p_out_weight"].shape) >= 8, "it needs both widths to be at least 8"
     ),
 ]
-triangle_multiplication.kernel(
-    "triton", requires=_TRITON, backward=launchers.backward, saves=["t"], replay=True
-)(launchers.forward)
-triangle_multiplication_split.kernel(
-    "triton", requires=_TRITON, backward=_split_backward, saves=["t"], replay=True
-)(_split_forward)
+_WHOLE_TILES = (multiple_of("p_out_weight", axis, 64) for axis in (0, 1))
+_add_routes("triton", launchers.Problem, _TRITON)
+_add_routes("hopper", HopperProblem, [on_hopper("p_out_weight", *_TRITON, *_WHOLE_TILES)])
 
 triangle_multiplication.spelling(spellings.by_einsum)
 for _keeps in (False, True):
@@ -212,6 +220,7 @@ def _samples(make: Any, *, split: bool) -> Iterator[Any]:
     yield _sample(make, (1, 11, 11), 24, 20, split=split, mask=make(1, 11, 11).abs() + 0.5)
     holes = make.randint(0, 4, (2, 9, 9)) > 0
     yield _sample(make, (2, 9, 9), 8, 16, split=split, mask=holes, direction="incoming", eps=1e-3)
+    yield _sample(make, (2, 3, 3), 64, 64, split=split, mask=make.randint(0, 4, (2, 3, 3)) > 0)
 
 
 @triangle_multiplication.samples

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from opsreg import _torch
+from opsreg.kernels.hopper.attention import TILE
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.hstu.attention import launchers as portable
 from opsreg.kernels.hstu.attention.arguments import (
     Output,
     Projection,
-    Rows,
     gradient_outputs,
     output,
 )
 from opsreg.kernels.hstu.attention.hopper.pipeline import (
-    TILE,
     Work,
     hopper_backward_kernel,
     hopper_forward_kernel,
@@ -25,6 +24,7 @@ from opsreg.kernels.hstu.attention.hopper.pipeline import (
 from opsreg.kernels.hstu.attention.mask import group_size
 from opsreg.kernels.hstu.attention.problem import Problem
 from opsreg.kernels.hstu.attention.schedule import schedule_tiles
+from opsreg.kernels.jagged.rows import Rows
 from opsreg.kernels.launch import describable, hint, multiprocessors, varying
 from opsreg.launching import group, launch
 from opsreg.launching.ahead import either

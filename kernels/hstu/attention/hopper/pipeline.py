@@ -1,12 +1,7 @@
-"""A producer, two consumers and a storer, which take items of work until there are none left.
-
-An *item* is one head of one tile of the schedule. Each consumer *holds* 64 of its rows. Both *walk*
-the rows of the other side, so one's activation overlaps the other's products. A consumer leaves its
-results in the slots that it holds, from which they are stored.
+"""HSTU's items of work in `hopper.attention`'s frame. Each is one head of one tile of the schedule.
 
 The backward takes a sequence's tiles of keys and of queries by turns, so that both find its rows in
-the cache. The card is at its power limit here, and a byte saved is time saved. Taking the next item
-a few steps early saves nothing.
+the cache. The card is at its power limit here, and a byte saved is time saved.
 
 It makes the scores twice. Making them once, and adding dq into float32 by TMA, is no faster on any
 workload, takes half as much memory again, and gives other bits each time.
@@ -14,21 +9,19 @@ workload, takes half as much memory again, and gives other bits each time.
 
 from typing import Any, NamedTuple
 
-from opsreg._triton import gl, gluon, hopper
+from opsreg._triton import gl, gluon
 from opsreg.kernels.arithmetic import silu_of_half
-from opsreg.kernels.hopper import jagged, rings
+from opsreg.kernels.hopper import attention, items, jagged, rings
+from opsreg.kernels.hopper.attention import CONSUMERS, TILE
 from opsreg.kernels.hopper.products import ROWS
-from opsreg.kernels.hstu.attention.arguments import Rows
 from opsreg.kernels.hstu.attention.hopper.keys import sum_over_queries
 from opsreg.kernels.hstu.attention.hopper.queries import sum_over_keys
 from opsreg.kernels.hstu.attention.mask import CLEAR, WHOLE, step_count, tile_of_step
 from opsreg.kernels.hstu.attention.schedule import counter_in, read_tile
+from opsreg.kernels.jagged.rows import Rows
 from opsreg.launching import grouped
 
-TILE = 128
-_CONSUMERS, _TILE, _NO_MORE = gl.constexpr(2), gl.constexpr(TILE), gl.constexpr(-1)
-_ELEMENTS = gl.constexpr(112 * 1024)
-"""That fit in shared memory."""
+_TILE = gl.constexpr(TILE)
 
 
 class Work(NamedTuple):
@@ -49,17 +42,6 @@ class Work(NamedTuple):
     WINDOWED: gl.constexpr
 
 
-class _Shared(NamedTuple):
-    held: Any
-    """A ring whose slots the consumers take in turn: one each, or in the backward two."""
-    items: Any
-    """Beside a consumer's first slot of `held`, whose rows those are."""
-    results: Any
-    """The same slots, which are full once the consumer has replaced what it held."""
-    walked: Any
-    """A ring for both consumers, with two slots to a step."""
-
-
 @gluon.jit
 def _is_of_keys(work, item):
     return item // work.HEADS % 2 == 0
@@ -78,10 +60,8 @@ def _read_item(work, item):
 
 @gluon.jit
 def _describe(tensors, work, ring):
-    described = ()
-    for n in gl.static_range(len(tensors)):
-        described += (jagged.describe(tensors[n], work.HEADS, ring),)
-    return described
+    HEIGHT: gl.constexpr = ring.slots.shape[1]
+    return [jagged.describe(x, work.HEADS, work.WIDTH, HEIGHT, work.WIDTH) for x in tensors]
 
 
 @gluon.jit
@@ -104,22 +84,35 @@ def _load(descriptors, head, row, count, ring, turn):
 
 
 @gluon.jit
-def _load_item(work, item, held, walked, before_silu, shared, turns, OF_KEYS: gl.constexpr):
+def _load_side(work, item, held, walked, before_silu, shared, turns, OF_KEYS: gl.constexpr):
     first, start, count, _, walk = _read_item(work, item)
     head, held_turn, turn = item % work.HEADS, turns[0], turns[1]
-    if first < count:
+    for at in range(first, first + _TILE, ROWS):
+        held_turn = _load(held, head, start + at, count - at, shared.held, held_turn)
+    for PART in gl.static_range(WHOLE if OF_KEYS else CLEAR, WHOLE + 1 if OF_KEYS else WHOLE):
+        for step in range(step_count(walk, PART)):
+            at = tile_of_step(walk, step, PART, OF_KEYS)[0] * work.STEP
+            turn = _load(walked, head, start + at, count - at, shared.walked, turn)
+    if len(before_silu) > 0:
         for at in range(first, first + _TILE, ROWS):
-            rings.wait_until_empty(shared.held, held_turn)
-            rings.write_note(shared.items, held_turn, item)
-            held_turn = _load(held, head, start + at, count - at, shared.held, held_turn)
-        for PART in gl.static_range(WHOLE if OF_KEYS else CLEAR, WHOLE + 1 if OF_KEYS else WHOLE):
-            for step in range(step_count(walk, PART)):
-                at = tile_of_step(walk, step, PART, OF_KEYS)[0] * work.STEP
-                turn = _load(walked, head, start + at, count - at, shared.walked, turn)
-        if len(before_silu) > 0:
-            for at in range(first, first + _TILE, ROWS):
-                turn = _load(before_silu, head, start + at, count - at, shared.walked, turn)
+            turn = _load(before_silu, head, start + at, count - at, shared.walked, turn)
     return held_turn, turn
+
+
+@gluon.jit
+def _find(work, descriptors, shared, number):
+    first, _, count = _read_item(work, number)[:3]
+    return first < count, (number,)
+
+
+@gluon.jit
+def _load_item(work, descriptors, shared, item, turns):
+    queries, keys, z = descriptors
+    if work.BACKWARD and _is_of_keys(work, item[0]):
+        turns = _load_side(work, item[0], keys, queries, z[1:], shared, turns, True)
+    else:
+        turns = _load_side(work, item[0], queries, keys, z[:1], shared, turns, False)
+    return turns
 
 
 @gluon.jit
@@ -128,19 +121,10 @@ def _produce(work, query_rows, key_rows, outputs, shared):
     keys, z = _describe(key_rows, work, shared.walked), ()
     if outputs[0].before_silu is not None:
         z = _describe_outputs(outputs, work, shared.walked, True)
-    item, turns = gl.program_id(0), (gl.to_tensor(0), gl.to_tensor(0))
-    while item < work.items:
-        if work.BACKWARD and _is_of_keys(work, item):
-            turns = _load_item(work, item, keys, queries, z[1:], shared, turns, True)
-        else:
-            turns = _load_item(work, item, queries, keys, z[:1], shared, turns, False)
-        taken = gl.atomic_add(counter_in(work.schedule), 1, sem="relaxed")
-        item = gl.num_programs(0) + taken.to(gl.int32)
-    for n in gl.static_range(_CONSUMERS):
-        last = turns[0] + n * len(queries)
-        rings.wait_until_empty(shared.held, last)
-        rings.write_note(shared.items, last, _NO_MORE)
-        rings.mark_full(shared.held, last)
+    items.lead(
+        shared.queue, counter_in(work.schedule), work.items, _find, _load_item,
+        (work, (queries, keys, z), shared), (gl.to_tensor(0), gl.to_tensor(0)),
+    )
 
 
 @gluon.jit
@@ -148,7 +132,7 @@ def _through_silu(grads, ring, turn, NUMBER: gl.constexpr):
     """Times SiLU's slope at its inputs, which follow the walk, a consumer's at a time."""
     LAYOUT: gl.constexpr = grads[0].type.layout
     through = ()
-    for owner in gl.static_range(_CONSUMERS):
+    for owner in gl.static_range(CONSUMERS):
         for n in gl.static_range(len(grads)):
             if owner == NUMBER:
                 z = rings.take(ring, turn, 0, LAYOUT).to(gl.float32)
@@ -160,85 +144,56 @@ def _through_silu(grads, ring, turn, NUMBER: gl.constexpr):
 
 
 @gluon.jit
-def _leave(results, held, outputs, ring, turn, NUMBER: gl.constexpr):
+def _leave(results, outputs, shared, held_turn, turn, NUMBER: gl.constexpr):
     if outputs[0].before_silu is not None:
-        results, turn = _through_silu(results, ring, turn, NUMBER)
-    for n in gl.static_range(len(results)):
-        held[n].store(results[n].to(held[n].dtype))
-    hopper.fence_async_shared()
+        results, turn = _through_silu(results, shared.walked, turn, NUMBER)
+    attention.leave(results, shared, held_turn)
     return turn
 
 
 @gluon.jit
-def _next_item(shared, turn):
-    rings.wait_until_full(shared.held, turn)
-    return rings.read_note(shared.items, turn)
+def _consume(work, query_rows, key_rows, outputs, shared, NUMBER: gl.constexpr, item, turns):
+    HELD: gl.constexpr = 2 if work.BACKWARD else 1
+    ring, held_turn, turn = shared.walked, turns[0], turns[1]
+    first, start, count, sequence, walk = _read_item(work, item[0])
+    first, after_walk = first + NUMBER * ROWS, turn + 2 * step_count(walk, WHOLE)
+    held = ()
+    for n in gl.static_range(HELD):
+        held += (rings.wait_until_full(shared.held, held_turn + n),)
+    if work.BACKWARD and _is_of_keys(work, item[0]):
+        of_keys = sum_over_queries(work, held, first, sequence, walk, ring, turn)
+        turn = _leave(of_keys, outputs, shared, held_turn, after_walk, NUMBER)
+    else:
+        own = sum_over_keys(work, held, first, start, count, sequence, walk, ring, turn)
+        turn = _leave((own,), outputs, shared, held_turn, after_walk, NUMBER)
+    return held_turn + HELD * CONSUMERS, turn
 
 
 @gluon.jit
-def _consume(work, outputs, shared, NUMBER: gl.constexpr):
+def _store_item(work, described, shared, _, item, turn):
     HELD: gl.constexpr = 2 if work.BACKWARD else 1
-    ring, held_turn, turn = shared.walked, gl.to_tensor(NUMBER * HELD), 0
-    item = _next_item(shared, held_turn)
-    while item >= 0:
-        first, start, count, sequence, walk = _read_item(work, item)
-        first, after_walk = first + NUMBER * ROWS, turn + 2 * step_count(walk, WHOLE)
-        held = ()
-        for n in gl.static_range(HELD):
-            held += (rings.wait_until_full(shared.held, held_turn + n),)
-        if work.BACKWARD and _is_of_keys(work, item):
-            of_keys = sum_over_queries(work, held, first, sequence, walk, ring, turn)
-            turn = _leave(of_keys, held, outputs, ring, after_walk, NUMBER)
+    first, start, count = _read_item(work, item[0])[:3]
+    for at in range(first, first + _TILE, ROWS):
+        corner = jagged.corner(described[0], item[0] % work.HEADS, start + at, count - at)
+        if work.BACKWARD and _is_of_keys(work, item[0]):
+            turn = attention.store(described[1:], corner, shared, turn, HELD)
         else:
-            own = sum_over_keys(work, held, first, start, count, sequence, walk, ring, turn)
-            turn = _leave((own,), held, outputs, ring, after_walk, NUMBER)
-        rings.mark_full(shared.results, held_turn)
-        held_turn += HELD * _CONSUMERS
-        item = _next_item(shared, held_turn)
+            turn = attention.store(described[:1], corner, shared, turn, HELD)
+    return turn
 
 
 @gluon.jit
-def _store(work, outputs, shared):
-    HELD: gl.constexpr = 2 if work.BACKWARD else 1
-    described, turn = _describe_outputs(outputs, work, shared.held, False), gl.to_tensor(0)
-    item = _next_item(shared, turn)
-    while item >= 0:
-        first, start, count = _read_item(work, item)[:3]
-        for at in range(first, first + _TILE, ROWS):
-            slot = rings.wait_until_full(shared.results, turn)
-            corner = jagged.corner(described[0], item % work.HEADS, start + at, count - at)
-            if work.BACKWARD and _is_of_keys(work, item):
-                second = rings.at(shared.held.slots, turn + 1)
-                hopper.tma.async_copy_shared_to_global(described[1], corner, slot)
-                hopper.tma.async_copy_shared_to_global(described[2], corner, second)
-            else:
-                hopper.tma.async_copy_shared_to_global(described[0], corner, slot)
-            hopper.tma.store_wait(0)
-            for n in gl.static_range(HELD):
-                rings.release(shared.held, turn + n)
-            turn += HELD
-        item = _next_item(shared, turn)
+def _store(work, query_rows, key_rows, outputs, shared):
+    described = _describe_outputs(outputs, work, shared.held, False)
+    items.follow(shared.queue, _store_item, (work, described, shared), gl.to_tensor(0))
 
 
 @gluon.jit
 def _run(work, query_rows, key_rows, outputs):
     dtype: gl.constexpr = key_rows[0].start.dtype.element_ty
-    HELD: gl.constexpr = 2 * _CONSUMERS * len(query_rows)
-    WALKED: gl.constexpr = min((_ELEMENTS // work.WIDTH - HELD * ROWS) // work.STEP, 8)
-    held = rings.new_ring(dtype, HELD, ROWS, work.WIDTH, 1)
-    results = rings.Ring(held.slots, rings.new_barriers(HELD, 1), held.empty)
-    walked = rings.new_ring(dtype, WALKED, work.STEP, work.WIDTH, _CONSUMERS)
-    shared = _Shared(held, rings.new_notes(held), results, walked)
-    gl.warp_specialize(
-        [
-            (_consume, (work, outputs, shared, gl.constexpr(0))),
-            (_consume, (work, outputs, shared, gl.constexpr(1))),
-            (_produce, (work, query_rows, key_rows, outputs, shared)),
-            (_store, (work, outputs, shared)),
-        ],
-        worker_num_warps=[4, 1, 1],
-        worker_num_regs=[240, 24, 24],
-    )
+    HELD: gl.constexpr = len(query_rows)
+    shared = attention.new_shared(dtype, 1, 2 * CONSUMERS * HELD, work.STEP, work.WIDTH)
+    attention.run(_produce, _consume, _store, (work, query_rows, key_rows, outputs, shared), HELD)
 
 
 @grouped

@@ -1,0 +1,1 @@
+"""The grouped products' Gluon kernels, for sm90."""

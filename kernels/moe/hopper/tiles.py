@@ -1,0 +1,165 @@
+"""The consumers of both grouped products. Each makes 64 rows of a tile that is 256 columns wide.
+
+An item begins with the tile's first row in the result, how many rows follow that one, its first
+column, and its steps. A consumer that has none of those rows multiplies nothing.
+"""
+
+from typing import Any, NamedTuple
+
+from opsreg._triton import gl, gluon, hopper
+from opsreg.kernels.hopper import items, jagged, products, rings
+from opsreg.kernels.hopper.products import ROWS
+from opsreg.kernels.moe.gates import activate
+
+COLUMNS, HALF = gl.constexpr(256), gl.constexpr(128)
+
+
+class Form(NamedTuple):
+    N: gl.constexpr
+    """The result's width."""
+    STEP: gl.constexpr
+    LEFT_TRANSPOSED: gl.constexpr
+    RIGHT_TRANSPOSED: gl.constexpr
+    ACTIVATION: gl.constexpr
+    """With one, a tile's halves are gates and what they multiply."""
+    CONSUMERS: gl.constexpr
+    STAGES: gl.constexpr
+    EXITS: gl.constexpr
+    PANEL: gl.constexpr
+
+
+class Shared(NamedTuple):
+    queue: Any
+    ring: Any
+    """Of the right factor."""
+    lefts: Any
+    """Each consumer's slots of the left factor, which share the ring's barriers."""
+    exits: Any
+
+
+@gluon.jit
+def new_shared(form, dtype: gl.constexpr, result: gl.constexpr, INTEGERS: gl.constexpr):
+    LEFT: gl.constexpr = (form.STEP, ROWS) if form.LEFT_TRANSPOSED else (ROWS, form.STEP)
+    RIGHT: gl.constexpr = (COLUMNS, form.STEP) if form.RIGHT_TRANSPOSED else (form.STEP, COLUMNS)
+    lefts, exits = (), ()
+    for _ in gl.static_range(form.CONSUMERS):
+        lefts += (rings.new_slots(dtype, form.STAGES, LEFT[0], LEFT[1]),)
+        exits += (rings.new_slots(result, form.EXITS, ROWS, HALF),)
+    ring = rings.new_ring(dtype, form.STAGES, RIGHT[0], RIGHT[1], form.CONSUMERS)
+    return Shared(items.new_queue(INTEGERS, form.CONSUMERS), ring, lefts, exits)
+
+
+@gluon.jit
+def begin_step(form, shared, turn):
+    """Gives the barrier to which the producer owes both factors."""
+    BITS: gl.constexpr = shared.ring.slots.dtype.primitive_bitwidth
+    BYTES: gl.constexpr = (form.CONSUMERS * ROWS + COLUMNS) * form.STEP * BITS // 8
+    return rings.begin_fill(shared.ring, turn, BYTES)
+
+
+@gluon.jit
+def _multiply(form, shared, NUMBER: gl.constexpr, steps, turn):
+    acc = products.zeros(COLUMNS)
+    for step in range(steps):
+        right = rings.wait_until_full(shared.ring, turn + step)
+        left = rings.at(shared.lefts[NUMBER], turn + step)
+        acc = products.start(
+            left.permute((1, 0)) if form.LEFT_TRANSPOSED else left,
+            right.permute((1, 0)) if form.RIGHT_TRANSPOSED else right, acc,
+        )
+        acc = hopper.warpgroup_mma_wait(1, (acc,))
+        rings.release(shared.ring, turn + step - 1, step > 0)
+    acc = hopper.warpgroup_mma_wait(0, (acc,))
+    rings.release(shared.ring, turn + steps - 1, steps > 0)
+    return products.halves(acc)
+
+
+@gluon.jit
+def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
+    """The matrix unit keeps only 14 bits of a sum of FP8, so each step's is added apart."""
+    first, count, column, steps, group = item
+    row = NUMBER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, products.sums_layout(HALF, 8)))
+    of_rows = scales.left + (first + gl.minimum(row, count - 1)).to(gl.int64) * scales.BLOCKS
+    other = gl.minimum(column + HALF, form.N - 1) if form.ACTIVATION == 0 else column + form.N
+    own = scales.right + group.to(gl.int64) * scales.group_stride
+    of_halves = [own + at // HALF * scales.column_stride for at in (column, other)]
+    accs = products.zeros(HALF, 8), products.zeros(HALF, 8)
+    ahead = gl.load(of_rows, steps > 0), [gl.load(at, steps > 0) for at in of_halves]
+    for step in range(steps):
+        factors = [(ahead[0] * x)[:, None] for x in ahead[1]]
+        later = gl.minimum(step + 1, steps - 1)
+        ahead = gl.load(of_rows + later), [gl.load(at + later * scales.stride) for at in of_halves]
+        left, sums = rings.at(shared.lefts[NUMBER], turn + step), ()
+        for n in gl.static_range(2):
+            # The second wait's branch keeps ptxas from starting both halves at once, and spilling.
+            right = rings.wait_until_full(shared.ring, turn + step)
+            part = products.start(left, right.slice(n * HALF, HALF).permute((1, 0)))
+            part = hopper.warpgroup_mma_wait(0, (part,))
+            if n == 1:
+                rings.release(shared.ring, turn + step)
+            sums += (products.computed(accs[n] + part * factors[n]),)
+        accs = sums
+    return accs
+
+
+@gluon.jit
+def _leave(form, descriptor, row, count, column, exits, EXIT: gl.constexpr, tile, part=0):
+    hopper.tma.store_wait(form.EXITS - 1 if form.ACTIVATION == 0 else 0)
+    corner = jagged.corner(descriptor, part, row, count, column)
+    rings.store(descriptor, corner, exits.index(EXIT % form.EXITS), tile)
+
+
+@gluon.jit
+def _make_tile(form, scales, outputs, shared, NUMBER: gl.constexpr, item, turn):
+    row, count, column, steps = item[0] + NUMBER * ROWS, item[1] - NUMBER * ROWS, item[2], item[3]
+    if count > 0:
+        if scales.left is None:
+            left, right = _multiply(form, shared, NUMBER, steps, turn)
+        else:
+            left, right = _multiply_scaled(form, scales, shared, NUMBER, item, turn)
+        exits = shared.exits[NUMBER]
+        if form.ACTIVATION == 0:
+            _leave(form, outputs[0], row, count, column, exits, 0, left)
+            _leave(form, outputs[0], row, count, column + HALF, exits, 1, right)
+        else:
+            if len(outputs) > 1:
+                _leave(form, outputs[1], row, count, column, exits, 0, left)
+                _leave(form, outputs[1], row, count, column, exits, 1, right, 1)
+            gated = activate(left, form.ACTIVATION)[0] * right
+            _leave(form, outputs[0], row, count, column, exits, 0, gated)
+    else:
+        for step in range(steps):
+            rings.pass_over(shared.ring, turn + step)
+    return turn + steps
+
+
+@gluon.jit
+def _consume(form, scales, outputs, shared, NUMBER: gl.constexpr):
+    described, turn = [jagged.describe(x, 2, form.N, ROWS, HALF) for x in outputs], gl.to_tensor(0)
+    items.follow(shared.queue, _make_tile, (form, scales, described, shared), turn, NUMBER)
+    hopper.tma.store_wait(0)
+
+
+@gluon.jit
+def run(PRODUCE: gl.constexpr, context, form, scales, outputs, shared):
+    if form.CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (form, scales, outputs, shared, gl.constexpr(0))),
+                (_consume, (form, scales, outputs, shared, gl.constexpr(1))),
+                (items.call, (PRODUCE, context)),
+            ],
+            worker_num_warps=[4, 1],
+            worker_num_regs=[232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (form, scales, outputs, shared, gl.constexpr(0))),
+                (_consume, (form, scales, outputs, shared, gl.constexpr(1))),
+                (_consume, (form, scales, outputs, shared, gl.constexpr(2))),
+                (items.call, (PRODUCE, context)),
+            ],
+            worker_num_warps=[4, 4, 1],
+            worker_num_regs=[160, 160, 32],
+        )

@@ -1,0 +1,31 @@
+"""The grouped products of which `grouped_mm` and a layer of experts are made, on any GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from opsreg.kernels.moe.outer import grouped_outer
+from opsreg.kernels.moe.product import Factors, grouped_product
+
+
+@dataclass(frozen=True)
+class Products:
+    def choose(self, by_copies: Any, in_place: Any, rows: Any, *matrices: Any) -> Any:
+        """How a layer of experts sorts this many rows. Each way takes the `matrices`."""
+        return in_place
+
+    def product(self, f: Factors, **options: Any) -> tuple[Tensor, Any]:
+        return grouped_product(f, **options)
+
+    def outer(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        return grouped_outer(a, b, ends)
+
+    def times(self, rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        return self.product(Factors(rows, matrices, ends))[0]
+
+    def gradient_like(self, matrices: Tensor, rows: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
+        """Of `matrices` in rows @ matrices[group], in their own layout, which spares a copy."""
+        if matrices.stride(1) == 1 and matrices.stride(2) != 1:
+            return self.outer(grad, rows, ends).mT
+        return self.outer(rows, grad, ends)

@@ -1,0 +1,59 @@
+"""Scales of FP8: one for each 128 columns of a row, and for each 128 by 128 of a group's matrix."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsreg._triton import tl, triton
+from opsreg.kernels.arithmetic import program_range
+from opsreg.kernels.fp8 import LARGEST, to_fp8
+from opsreg.kernels.launch import ceil_div, packed, unit_stride
+from opsreg.launching import group, launch
+
+BLOCK = 128
+LEAST_SCALE = 2.0**-100
+_BLOCK, _LEAST_SCALE, _ROWS = map(tl.constexpr, (BLOCK, LEAST_SCALE, 32))
+
+
+class Scales(NamedTuple):
+    left: Any
+    """[rows, BLOCKS]"""
+    right: Any
+    group_stride: Any
+    stride: Any
+    column_stride: Any
+    BLOCKS: tl.constexpr
+
+
+def scales_of(left: Tensor | None, right: Any) -> Scales:
+    """`right` is [groups, blocks of the depth, blocks of the columns]."""
+    if left is None:
+        return group(Scales, None, None, 0, 0, 0, 0)
+    return group(Scales, packed(left), right, *right.stride(), int(left.shape[1]))
+
+
+@triton.jit(do_not_specialize=["rows", "limit"])
+def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.constexpr):
+    row, column = program_range(0, _ROWS)[:, None], program_range(1, _BLOCK)[None, :]
+    source = row if sources is None else tl.load(sources + row, row < rows, other=-1).to(tl.int64)
+    found = (source >= 0) & (source < limit) & (column < WIDTH)
+    values = tl.load(x + source * stride + column, found, other=0.0).to(tl.float32)
+    # The bits of a magnitude are in its order, with NaN last.
+    largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)
+    scale = largest[:, None] * (1 / LARGEST)
+    scale = tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
+    tl.store(out + row * WIDTH + column, to_fp8(values, scale), (row < rows) & (column < WIDTH))
+    tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < rows)
+
+
+def quantize(x: Tensor, sources: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """x[sources] in FP8, and its scales. A source of -1 is zeros."""
+    x, rows, width = unit_stride(x), (x if sources is None else sources).shape[0], int(x.shape[1])
+    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(rows, ceil_div(width, BLOCK), dtype=torch.float32)
+    launch(
+        _quantize_kernel, (ceil_div(rows, _ROWS.value), ceil_div(width, BLOCK)),
+        x, x.stride(0), sources, out, scales, rows, x.shape[0], WIDTH=width,
+    )
+    return out, scales

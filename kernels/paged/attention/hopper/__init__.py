@@ -1,0 +1,1 @@
+"""Paged attention's Gluon kernels, for sm90."""

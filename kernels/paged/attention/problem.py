@@ -1,0 +1,68 @@
+"""One call of paged attention or of MLA, and its arguments as kernels take them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from opsreg.kernels.launch import hint, packed, unit_stride, varying
+from opsreg.kernels.paged.attention.arguments import Batch, Queries, Scoring
+from opsreg.launching import group
+
+UNBOUNDED = 2**30
+"""A side of a window that is no limit. No sequence may have more keys."""
+FEW_ROWS = 32
+"""With no more in the mean sequence, the time is that of reading the cache."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Caches are [pages, P, heads, width]. Without `values`, the keys are the values."""
+
+    q: Tensor
+    keys: Tensor
+    values: Any
+    offsets: Tensor
+    lengths: Tensor
+    table: Tensor
+    scale: float
+    window: tuple[int, int]
+    softcap: float = 0.0
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    q_rope: Any = None
+    ropes: Any = None
+
+    @property
+    def group(self) -> int:
+        return int(self.q.shape[1]) // int(self.keys.shape[2])
+
+    @property
+    def capacity(self) -> Any:
+        return self.table.shape[1] * int(self.keys.shape[1])
+
+    @property
+    def has_few_rows(self) -> bool:
+        return hint(self.q.shape[0]) * self.group <= FEW_ROWS * hint(self.lengths.shape[0])
+
+    def new_result(self) -> Tensor:
+        width = (self.keys if self.values is None else self.values).shape[3]
+        return self.q.new_empty(*self.q.shape[:2], width)
+
+    def batch(self) -> Batch:
+        sizes = self.lengths.shape[0], self.q.shape[0], self.capacity
+        return Batch(packed(self.offsets), packed(self.lengths), *sizes)
+
+    def queries(self) -> tuple[Queries | None, ...]:
+        given = (x if x is None else unit_stride(x) for x in (self.q, self.q_rope))
+        return tuple(
+            x if x is None else group(Queries, x, *x.stride()[:2], int(x.shape[2])) for x in given
+        )
+
+    def scoring(self) -> Scoring:
+        return group(
+            Scoring, varying(self.scale), float(self.softcap), packed(self.slopes),
+            packed(self.sinks), bool(self.softcap > 0), bool(self.scale > 0),
+        )

@@ -1,0 +1,103 @@
+"""The update on the Gluon stages.
+
+The stage before the product also makes the output's gate, while it has y in its registers. So each
+stage holds one operand, and the result is written over that gate.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsreg.kernels.launch import ceil_div, is_multiple, multiprocessors
+from opsreg.kernels.pair.multiplication.hopper import after, before
+from opsreg.kernels.pair.multiplication.hopper.frame import COLUMNS, SIDE, Form
+from opsreg.kernels.pair.multiplication.launchers import Layer, Problem
+from opsreg.kernels.pair.multiplication.pixels import norm_into
+from opsreg.launching import group, launch
+
+_ROOM = 28
+"""Tiles that fit in shared memory. A slot of weights takes two."""
+V = {"lag": 3, "resident": True}
+
+
+def _aligned(x: Any) -> Any:
+    """TMA needs it."""
+    return x if x is None or is_multiple(x.storage_offset(), 8) else x.clone()
+
+
+def _weighed(layer: Layer) -> tuple[Any, Any]:
+    return _aligned(layer.weight), layer.bias
+
+
+@dataclass(frozen=True)
+class HopperProblem(Problem):
+    def planes_and_rows(self) -> tuple[Tensor, Tensor]:
+        out = self.p_out.weight.new_empty(self.x.shape)
+        y = None if self.x.dtype == out.dtype else self._normed(self.rows())
+        return self._before(y, planes=self.planes(self.p_in.weight.shape[0]), gates=out), out
+
+    def result(self, gates: Tensor, t: Tensor, *, keeps_t: bool) -> Tensor:
+        self._after(t, None, gates)
+        return gates
+
+    def output_gradients(self, t: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+        y, u, grad_p, grad_g = self.rows(), self.planes(t.shape[0]), self.rows(), self.rows()
+        if self.x.dtype == y.dtype:
+            self._before(None, keep=y, gates=grad_g)
+        else:
+            self._before(self._normed(y), gates=grad_g)
+        self._after(t, u, grad_g, _aligned(grad), grad_p)
+        return y, u, grad_p, grad_g
+
+    def side(self, y: Tensor, *, grad: Any = None, grad_mask: Any = None) -> Tensor:
+        if grad_mask is not None or (grad is not None and grad.dtype != y.dtype):
+            return super().side(y, grad=grad, grad_mask=grad_mask)
+        channels = self.p_in.weight.shape[0] * (1 if grad is None else 2)
+        return self._before(y, planes=self.planes(channels), grad=grad)
+
+    def _normed(self, y: Tensor) -> Tensor:
+        return norm_into(y, self.x, self.norm_in, self.batch, self.n, self.eps)
+
+    def _before(
+        self, y: Any, *, keep: Any = None, planes: Any = None, grad: Any = None, gates: Any = None
+    ) -> Any:
+        channels, width = map(int, self.p_in.weight.shape)
+        given = group(
+            before.Given, _aligned(self.x) if y is None else y, tuple(self.norm_in), keep,
+            *map(_weighed, (self.p_in, self.g_in, self.g_out)), self.mask, planes, grad, gates,
+            channels, self.mask is None or self.mask.dtype == torch.bool,
+            gates is not None and gates.ndim == 2,
+        )
+        columns = 2 * channels * (planes is not None) + width * (gates is not None)
+        written = ["given.y", "given.planes", "given.gates"]
+        self._launch(before.before_kernel, given, width, columns, y is None, written)
+        return planes
+
+    def _after(self, t: Tensor, u: Any, gates: Tensor, grad: Any = None, grad_p: Any = None) -> None:
+        (width, channels), normalizes = map(int, self.p_out.weight.shape), t.dtype == gates.dtype
+        if not normalizes:
+            u = self.planes(channels) if u is None else u
+            t, u = norm_into(u, t, self.norm_out, self.batch, self.n, self.eps), None
+        given = group(
+            after.Given, t, tuple(self.norm_out), u, _weighed(self.p_out), gates, grad, grad_p, width
+        )
+        written = ["given.u", "given.gates", "given.grad_p"]
+        self._launch(after.after_kernel, given, channels, width, normalizes, written)
+
+    def _launch(
+        self, kernel: Any, given: Any, depth: int, columns: int, normalizes: bool, writes: Any
+    ) -> None:
+        tiles = depth // SIDE.value
+        every = tiles * ceil_div(columns, COLUMNS.value)
+        resident = every + tiles + 2 <= _ROOM // 2 and V["resident"]
+        exits = 2 if tiles <= 4 or (given.grad is not None and tiles <= 6) else 1
+        weights = every if resident else min(_ROOM // 2 - tiles - exits, 7 if kernel is before.before_kernel else 6)
+        held = min(_ROOM // 2 - weights - exits, 8)
+        form = group(
+            Form, self.batch, self.n, self.eps, tiles, tiles, normalizes, weights, resident, held,
+            exits, min(V["lag"], tiles, weights - 4),
+        )
+        programs = torch.sym_min(self.pixels // (2 * SIDE.value), multiprocessors(self.x.device))
+        launch(kernel, (programs,), form, given, writes=writes)
