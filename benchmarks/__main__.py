@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, equivariant, llm, pair, rewriting, single_ops, stack
+from benchmarks import attention, equivariant, llm, pair, pairformer, rewriting, single_ops, stack
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, measure
 from opsreg.tuning.timing import ceilings
 
@@ -20,6 +20,7 @@ WORKLOADS: dict[str, Any] = (
     | single_ops.WORKLOADS
     | rewriting.WORKLOADS
     | pair.WORKLOADS
+    | pairformer.WORKLOADS
     | llm.WORKLOADS
     | equivariant.WORKLOADS
 )

@@ -25,6 +25,14 @@ def _matrix(rows: int, columns: int, dtype: torch.dtype = torch.bfloat16) -> Ten
     return _leaf(rows, columns, scale=columns**-0.5, dtype=dtype)
 
 
+def peers_library() -> Any:
+    try:
+        importlib.import_module("cuequivariance_ops_torch")
+    except ImportError:
+        return None
+    return importlib.import_module("cuequivariance_torch")
+
+
 def _workload(
     call: Call,
     args: tuple[Tensor, ...],
@@ -36,11 +44,9 @@ def _workload(
     """`call` takes a library and `args`. `exact` gives the result's first rows in float32."""
 
     def peer() -> Run | None:
-        try:
-            importlib.import_module("cuequivariance_ops_torch")
-        except ImportError:
+        if (library := peers_library()) is None:
             return None
-        theirs = partial(call, importlib.import_module("cuequivariance_torch"))
+        theirs = partial(call, library)
         torch.compiler.reset()
         return partial(torch.compile(theirs) if compile_peer else theirs, *args)
 

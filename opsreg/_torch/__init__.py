@@ -159,6 +159,11 @@ def writes_to(x: torch.Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """The host does not wait for it."""
+    torch._assert_async(condition, message)
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opsreg._triton import gl, gluon, hopper
 from opsreg.kernels.arithmetic import silu_of_half
-from opsreg.kernels.hopper import matrices, normed, products, rings
+from opsreg.kernels.hopper import matrices, products, rings
 from opsreg.kernels.hopper.matrices import Matrix, matrix
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.hstu.norm import Norm, inverse_deviation_of
@@ -26,7 +26,7 @@ class _Sizes(NamedTuple):
     rows: Any
     eps: Any
     slots: Any
-    """That a row of x fills."""
+    """That a row of x fills. As a constant it would unroll the norm, out of the code's cache."""
     K: gl.constexpr
     N: gl.constexpr
 
@@ -64,15 +64,52 @@ def _produce(sizes, x_matrix, weight_matrix, ring):
 
 
 @gluon.jit
+def _moments(sizes, ring, turn, NUMBER: gl.constexpr):
+    """The mean and the inverse deviation of the consumer's rows, merged from slot to slot."""
+    LAYOUT: gl.constexpr = products.sums_layout(_TILE)
+    mean = gl.full([ROWS, 1], 0, gl.float32, LAYOUT)
+    variance = mean
+    for n in range(gl.cast(sizes.slots, gl.int32)):
+        x = rings.wait_until_full(ring, turn + n).slice(NUMBER * ROWS, ROWS).load(LAYOUT)
+        own = gl.sum(x.to(gl.float32), 1)[:, None] * (1.0 / _TILE)
+        spread = gl.sum((x - own) * (x - own), 1)[:, None] * (1.0 / _TILE)
+        share, shift = 1.0 / gl.cast(n + 1, gl.float32), own - mean
+        variance = (1.0 - share) * (variance + share * shift * shift) + share * spread
+        mean += share * shift
+    return mean, inverse_deviation_of(variance, sizes.eps)
+
+
+@gluon.jit
 def _normalize(sizes, affine, ring, turn, NUMBER: gl.constexpr):
     """The consumer's rows are normalised in their slots, and then taken into registers."""
-    mean, variance = normed.moments(ring, turn, sizes.slots, NUMBER * ROWS)
-    factor = inverse_deviation_of(variance, sizes.eps)
-    normed.normalize(ring, turn, sizes.slots, mean, factor, affine, NUMBER * ROWS)
+    mean, inverse_deviation = _moments(sizes, ring, turn, NUMBER)
+    for n in range(gl.cast(sizes.slots, gl.int32)):
+        own = rings.at(ring.slots, turn + n).slice(NUMBER * ROWS, ROWS)
+        normed = (own.load(mean.type.layout) - mean) * inverse_deviation
+        if affine[0] is not None:
+            normed *= products.load_columns(affine[0] + n * _TILE, _TILE)
+        if affine[1] is not None:
+            normed += products.load_columns(affine[1] + n * _TILE, _TILE)
+        own.store(normed.to(own.dtype))
     pieces = ()
     for n in gl.static_range(sizes.K // _TILE):
         pieces += (rings.take(ring, turn + n, NUMBER * ROWS, products.operand_layout(_TILE)),)
     return pieces
+
+
+@gluon.jit
+def _multiply(pieces, ring, turn):
+    """Each slot is released while the next one's product runs."""
+    SLOTS: gl.constexpr = len(pieces)
+    acc = None
+    for n in gl.static_range(SLOTS):
+        acc = products.start(pieces[n], rings.wait_until_full(ring, turn + n), acc)
+        if n > 0:
+            acc = hopper.warpgroup_mma_wait(1, (acc,))
+            rings.release(ring, turn + n - 1)
+    acc = hopper.warpgroup_mma_wait(0, (acc,))
+    rings.release(ring, turn + SLOTS - 1)
+    return acc
 
 
 @gluon.jit
@@ -90,7 +127,7 @@ def _consume(sizes, affine, bias, z, activated, ring, exits, NUMBER: gl.constexp
         for column in range(left, right, _TILE):
             if bias is not None:
                 added = products.load_columns(bias + column, _TILE)
-            acc = normed.multiply(pieces, ring, turn)
+            acc = _multiply(pieces, ring, turn)
             turn += sizes.K // _TILE
             if bias is not None:
                 acc += added

@@ -22,7 +22,7 @@ from opsreg.launching.ahead import either
 
 _NARROW = 192
 """Under this width, too much of a tile would be empty."""
-V = {"product": (2, 4, 1, 16, 64), "outer": (2, 4, 1, 16, 64)}
+V = {"product": (2, 4, 1, 16, 64), "outer": (2, 6, 2, 8, 32)}
 
 
 @dataclass(frozen=True)

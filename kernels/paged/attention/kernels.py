@@ -57,7 +57,7 @@ def _products(q, k, factor, TF32: tl.constexpr):
 @triton.jit(do_not_specialize=["batch", "page_table", "splits", "window"])
 def attention_kernel(
     q, q_rope, k_cache, v_cache, ropes, scales, batch, page_table, window, scoring, out, splits,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, HOLES: tl.constexpr,
     SPLIT: tl.constexpr, TF32: tl.constexpr, PEEL: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_V: tl.constexpr,
 ):
@@ -65,7 +65,7 @@ def attention_kernel(
     `scales` has those of the keys and of the values.
 
     With PEEL the tiles that need no mask have a loop of their own. Only they can use TMA, which
-    would load whatever unused slots hold.
+    would load whatever unused slots hold. With HOLES the keys of a missing page are hidden.
     """
     WIDTH: tl.constexpr = q.WIDTH
     VALUE_WIDTH: tl.constexpr = WIDTH if v_cache is None else v_cache.WIDTH
@@ -144,6 +144,8 @@ def attention_kernel(
             seen = across < (tl.minimum(position + right + 1, length) - first)[:, None]
             seen &= across >= (tl.maximum(position - left, 0) - first)[:, None]
             scores = tl.where(seen, scores, -float("inf"))
+        if HOLES:
+            scores = tl.where(tl.trans(found), scores, -float("inf"))
         state = _add_keys(state, scores, factor, v.to(q_tile[0].dtype), TF32)
 
     share, log_sum = finish_row(state[0], state[1], sink_of(scoring, head, split == 0))

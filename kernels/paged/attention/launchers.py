@@ -90,7 +90,7 @@ def attend(p: Problem) -> Tensor:
     c, other = tunable.choose(target, **key), tunable.look_up(target, **key | {"few": not few})
 
     def constants(c: Config) -> dict[str, Any]:
-        peel = bool(c["PEEL"]) and values is not None
+        peel = bool(c["PEEL"]) and values is not None and not p.skip_missing_pages
         tma = c["TMA"] and peel and page % c["BLOCK_N"] == 0 and _has_plain_tiles(keys, values)
         tile = {"BLOCK_M": c["BLOCK_M"], "BLOCK_N": c["BLOCK_N"], "PEEL": peel, "TMA": bool(tma)}
         options = {"num_warps": c["num_warps"], "num_stages": c["num_stages"]}
@@ -103,7 +103,7 @@ def attend(p: Problem) -> Tensor:
         attention_kernel, (tiles * splits.programs * key_heads,),
         *p.queries(), *map(cache_of, (keys, values, p.ropes)), scales_of(p.k_scale, p.v_scale),
         p.batch(), table_of(p.table, keys), p.window, p.scoring(), out, splits,
-        KEY_HEADS=key_heads, GROUP=p.group, TF32=uses_tf32(out),
+        KEY_HEADS=key_heads, GROUP=p.group, HOLES=p.skip_missing_pages, TF32=uses_tf32(out),
         SPLIT=may_split(target) and values is not None, BLOCK_V=power_of_two(out.shape[2], 16),
         **constants(c), ahead=[constants(other)], writes=["out", "splits.parts", "splits.log_sums"],
     )

@@ -32,6 +32,7 @@ class Problem:
     sinks: Tensor | None = None
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    skip_missing_pages: bool = False
     q_rope: Any = None
     ropes: Any = None
 

@@ -16,7 +16,7 @@ from opsreg.ops.paged import sequences
 from opsreg.ops.paged.write import CACHES, SCALES
 from opsreg.registry.entry import Bound
 from opsreg.registry.pins import is_pinned
-from opsreg.registry.requirements import Requirement, at_most, multiple_of
+from opsreg.registry.requirements import Requirement, at_most, equals, multiple_of
 
 
 @op(
@@ -41,6 +41,7 @@ def paged_attention(
     sinks: Tensor | None = None,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    skip_missing_pages: bool = False,
 ) -> Tensor:
     """softmax(scores) @ v for `q` [T, H, D], whose sequences `cu_seqlens_q` [B + 1] divides.
 
@@ -50,7 +51,8 @@ def paged_attention(
 
     The last query has the last key's position. One at p sees the keys from p - `window_size[0]` to
     p + `window_size[1]`, where -1 is no limit, and if `causal` none past p. Without any it gives
-    zero. Slots that no query sees may hold anything, and their pages may be -1.
+    zero. Slots that no query sees may hold anything, and their pages may be -1. With
+    `skip_missing_pages` any page may be -1, which hides its keys.
 
     A score is s = `softmax_scale` · q · k, by default over √D. A `softcap` c > 0 makes it
     c · tanh(s / c), and `alibi_slopes` [H] then takes slope · |p - j| off. Each of `sinks` [H] is
@@ -102,7 +104,8 @@ def _(key_cache: Tensor, seqused_k: Tensor, block_table: Tensor, **_: Any) -> It
 @paged_attention.check_values
 def _(key_cache: Tensor, causal: bool, window_size: Any, **rest: Any) -> None:
     batch = rest["cu_seqlens_q"], rest["seqused_k"], rest["block_table"]
-    sequences.check_pages(key_cache, *batch, sequences.sides(causal, window_size)[0])
+    if not rest["skip_missing_pages"]:
+        sequences.check_pages(key_cache, *batch, sequences.sides(causal, window_size)[0])
 
 
 _NARROW = at_most("q", 2, launchers.WIDEST), at_most("value_cache", 3, launchers.WIDEST)
@@ -118,6 +121,7 @@ _HOPPER = sequences.fits_hopper(
         lambda call: call["key_cache"].dtype == FP8 or all(call[x] is None for x in SCALES),
         "it takes scales only for FP8",
     ),
+    equals("skip_missing_pages", False),
 )
 
 
@@ -155,6 +159,8 @@ def _(make: Any) -> Iterator[Any]:
     small = _sample(make, (1, 19), (600, 70), 16, (6, 2), (64, 64), sinks=make(6))
     small |= {name: to_fp8(50 * small[name]) for name in CACHES}
     yield small | {name: (1 + make(2).float().abs()) / 70 for name in SCALES}
+    holes = _sample(make, (33, 1), (70, 300), 2, (2, 1), (16, 16), skip_missing_pages=True)
+    yield holes | {"block_table": holes["block_table"].where(holes["block_table"] % 3 > 0, -1)}
     yield _sample(make, (), (), 16, (2, 2), (8, 8), spare=1)
     yield _sample(make, (0, 0), (4, 0), 16, (2, 2), (8, 8))
 

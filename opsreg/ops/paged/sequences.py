@@ -40,6 +40,8 @@ def attend(p: Problem) -> Tensor:
     first = length - offsets.diff()[tiles.sequence, None]
     needed = (key < length) & (key >= first - window[0])
     slots = slots_at(value_cache, table[tiles.sequence][:, key // page_size], key)
+    if p.skip_missing_pages:
+        needed = needed & (slots >= 0)
     *parts, v = (
         read(cache, slots.where(needed, -1).flatten(), q.dtype).unflatten(0, slots.shape)
         for cache in (*key_caches, value_cache)

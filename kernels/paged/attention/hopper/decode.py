@@ -296,5 +296,5 @@ def decode_kernel(work, pages, scoring, splits, given, first, second, out):
             (_produce, (work, pages, splits, first, second, shared)),
         ],
         worker_num_warps=[1],
-        worker_num_regs=[40],
+        worker_num_regs=[32 if work.TILE == 8 else 40],
     )

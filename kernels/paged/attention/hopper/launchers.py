@@ -21,7 +21,7 @@ from opsreg.launching.ahead import either
 
 _FEW_ITEMS = 64
 """With fewer, it pays to split their keys among programs, as the Triton kernel does."""
-V = 0
+V = {}
 
 
 def attend(p: Problem, *, always: bool) -> Tensor:
@@ -41,7 +41,7 @@ def _prefill(p: Problem) -> Tensor:
     items = count_tiles(q.shape[0], p.lengths.shape[0], pack, TILE) * (heads // pack)
     work = group(
         prefill.Work, p.batch(), q.new_zeros(1, dtype=torch.int32), items, p.window, heads, p.group,
-        pack, width, block, bool(p.window[0] < UNBOUNDED), V,
+        pack, width, block, bool(p.window[0] < UNBOUNDED),
     )
     launch(
         prefill.prefill_kernel, (torch.sym_min(items, multiprocessors(q.device)),), work,
@@ -60,8 +60,7 @@ def _decode(p: Problem) -> Tensor:
     chunks = sum(ceil_div(width * size, 128) for width in widths)
     programs_per_sm = 3 if chunks <= 2 else 2 if chunks <= 5 and tile == 16 else 1
     stages = 3 if chunks <= 4 else 2
-    if V:
-        programs_per_sm, stages = V % 10, V // 10
+    programs_per_sm, stages, tile = V.get("p", programs_per_sm), V.get("s", stages), V.get("t", tile)
     slots = multiprocessors(out.device) * programs_per_sm
     busy = torch.sym_max(tokens * p.group // tile, batch) * key_heads
     splits = split_keys(out, busy, p.capacity, programs_per_sm, softmax=True)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from opsreg._triton import gl, gluon
 from opsreg.kernels.arithmetic import sigmoid
 from opsreg.kernels.hopper import products
-from opsreg.kernels.pair.multiplication.hopper import frame
-from opsreg.kernels.pair.multiplication.hopper.frame import COLUMNS, SIDE
+from opsreg.kernels.pair.multiplication.hopper import frame, tiles
+from opsreg.kernels.pair.multiplication.hopper.tiles import CHANNELS
 from opsreg.launching import grouped
 
 
@@ -28,65 +28,80 @@ class Given(NamedTuple):
 
 
 @gluon.jit
-def _load_weights(form, given, ring):
-    p, turn = frame.describe_weights(given.p[0], given.WIDTH, form), 0
-    for _ in range(frame.passes_of_weights(form)):
-        for column in range(0, given.WIDTH, COLUMNS):
-            turn = frame.load_weights(form, ring, turn, p, column, p, column + SIDE)
+def _describe_gates(form, given):
+    return tiles.describe_rows(given.gates, form, given.WIDTH, given.grad is not None)
 
 
 @gluon.jit
-def _load_tiles(form, given, ring, NUMBER: gl.constexpr):
-    source = frame.describe_planes(given.source, form, form.DEPTH * SIDE)
-    gates = frame.describe_rows(given.gates, form, given.WIDTH, given.grad is not None)
+def _produce(form, given, shared):
+    source = tiles.describe_planes(given.source, form, form.DEPTH)
+    gates, turn = _describe_gates(form, given), 0
     if given.grad is not None:
-        grad = frame.describe_rows(given.grad, form, given.WIDTH, False)
-    start, stop, step = frame.tiles_of(form, NUMBER)
-    turn = 0
+        grad = tiles.describe_rows(given.grad, form, given.WIDTH, False)
+    if form.RESIDENT == 0:
+        weights = tiles.describe_weights(given.p[0], given.WIDTH, form.DEPTH)
+    start, stop, step = frame.own_pixels(form)
     for first in range(start, stop, step):
-        pixels = frame.pixels_at(form, first)
-        for channel in range(0, form.DEPTH * SIDE, SIDE):
-            turn = frame.load(ring, turn, source, pixels, channel)
-        for column in range(0, given.WIDTH, SIDE):
-            turn = frame.load(ring, turn, gates, pixels, column)
+        pixels = tiles.pixels_at(form, first)
+        turn = frame.load_factor(form, shared.ring, turn, source, pixels)
+        for column in range(0, given.WIDTH, CHANNELS):
+            if form.RESIDENT == 0:
+                turn = frame.load_weights(form, shared.ring, turn, weights, column)
+            turn = frame.load(shared.ring, turn, gates, pixels, column)
             if given.grad is not None:
-                turn = frame.load(ring, turn, grad, pixels, column)
+                turn = frame.load(shared.ring, turn, grad, pixels, column)
 
 
 @gluon.jit
-def _gate(form, given, own, turn, outputs, pixels, column, p, SECOND: gl.constexpr):
-    gate = sigmoid(frame.take(own, turn, False, products.sums_layout(SIDE)).to(gl.float32), True)
-    p = frame.biased(p, given.p[1], column, given.WIDTH)
-    if given.grad is None:
-        frame.leave(form, own, outputs[0], pixels, column, gate * p, SECOND)
-    else:
-        grad_p = gate * frame.take(own, turn + 1, False, products.sums_layout(SIDE)).to(gl.float32)
-        frame.leave(form, own, outputs[1], pixels, column, grad_p)
-        frame.leave(form, own, outputs[0], pixels, column, grad_p * p * (1.0 - gate), True)
-    return turn + len(outputs)
+def _prepare(form, given, shared):
+    if form.RESIDENT:
+        weights, turn = tiles.describe_weights(given.p[0], given.WIDTH, form.DEPTH), 0
+        for column in range(0, given.WIDTH, CHANNELS):
+            turn = frame.load_weights(form, shared.weights, turn, weights, column)
 
 
 @gluon.jit
-def _consume(form, given, own, NUMBER: gl.constexpr):
-    u = () if given.u is None else (frame.describe_planes(given.u, form, form.DEPTH * SIDE),)
-    outputs = (frame.describe_rows(given.gates, form, given.WIDTH, given.grad is not None),)
+def _store(form, given, exits):
+    if given.u is not None:
+        u = tiles.describe_planes(given.u, form, form.DEPTH)
+    gates, turn = _describe_gates(form, given), 0
     if given.grad is not None:
-        outputs += (frame.describe_rows(given.grad_p, form, given.WIDTH, True),)
-    start, stop, step = frame.tiles_of(form, NUMBER)
-    turn, weights = 0, 0
+        grad_p = tiles.describe_rows(given.grad_p, form, given.WIDTH, True)
+    start, stop, step = frame.own_pixels(form)
     for first in range(start, stop, step):
-        pixels, real = frame.pixels_at(form, first), frame.places(form, first)[1]
-        pieces = frame.operand(form, own, turn, given.norm, u, pixels, real, True)
-        turn += form.DEPTH
-        for column in range(0, given.WIDTH, COLUMNS):
-            left, right = frame.multiply(form, own, pieces, weights, NUMBER)
-            turn = _gate(form, given, own, turn, outputs, pixels, column, left, False)
-            if given.WIDTH % COLUMNS == 0 or column + SIDE < given.WIDTH:
-                turn = _gate(form, given, own, turn, outputs, pixels, column + SIDE, right, True)
-            weights += form.DEPTH
+        pixels = tiles.pixels_at(form, first)
+        if given.u is not None:
+            turn = frame.store_all(exits, turn, u, pixels, form.DEPTH)
+        for column in range(0, given.WIDTH, CHANNELS):
+            if given.grad is not None:
+                turn = frame.store(exits, turn, grad_p, pixels, column)
+            turn = frame.store(exits, turn, gates, pixels, column)
+
+
+@gluon.jit
+def _consume(form, given, shared):
+    TAKEN: gl.constexpr = 1 if given.grad is None else 2
+    start, stop, step = frame.own_pixels(form)
+    turn, exit_turn = 0, 0
+    for _ in range(start, stop, step):
+        pieces, turn, exit_turn = frame.left_factor(
+            form, shared, turn, exit_turn, given.norm, given.u is not None, True
+        )
+        for nth in range(given.WIDTH // CHANNELS):
+            started = frame.start(form, shared, pieces, nth, turn)
+            taken, later = frame.take(shared.ring, frame.after_weights(form, turn), TAKEN, False)
+            gate = products.computed(sigmoid(taken[0].to(gl.float32), True))
+            p = frame.finish(form, shared, pieces, started, turn)
+            p, turn = frame.biased(p, given.p[1], nth * CHANNELS), later
+            if given.grad is None:
+                results = (gate * p,)
+            else:
+                grad_p = gate * taken[1].to(gl.float32)
+                results = grad_p, grad_p * p * (1.0 - gate)
+            exit_turn = frame.leave(shared.exits, exit_turn, results, False)
 
 
 @grouped
 @gluon.jit(do_not_specialize=["form"])
 def after_kernel(form, given):
-    frame.run(_consume, _load_tiles, _load_weights, form, given)
+    frame.run(_consume, _store, _produce, _prepare, form, given)

@@ -1,244 +1,223 @@
-"""What both stages share. Two consumers each take 64 pixels at a time, and keep them in registers.
+"""What both stages share. A consumer keeps 128 normalised pixels in its registers.
 
-A warp for each consumer loads its *tiles*, of 64 pixels by 64 channels. A third loads the weights,
-128 rows by 64 to a slot. If all of them fit they stay. Otherwise they stream by, and the second
-consumer gets a slot when the first is done with it. So one's gate overlaps the other's products.
+Its products have 64 columns, and each runs beside the arithmetic on the one before. The weights
+stay in shared memory if they all fit, and otherwise share the ring of the pixels.
+
+The consumer is two warpgroups in step. Two or three that went their own ways would each have a copy
+of the code, and wait a third of their time for the cache of instructions.
 """
 
 from typing import Any, NamedTuple
 
 from opsreg._triton import gl, gluon, hopper
-from opsreg.kernels.hopper import items, matrices, normed, products, rings
-from opsreg.kernels.hopper.products import ROWS
-from opsreg.kernels.pair.multiplication.pixels import coordinates, pixel_space, place_of
+from opsreg.kernels.hopper import items, products, rings
+from opsreg.kernels.pair.multiplication.hopper import tiles
+from opsreg.kernels.pair.multiplication.hopper.tiles import CHANNELS, PIXELS
+from opsreg.kernels.pair.multiplication.pixels import pixel_space
 
-SIDE, COLUMNS = gl.constexpr(64), gl.constexpr(128)
-"""Of a tile, and of one product."""
-_RUN = gl.constexpr(16)
-"""This many pixels are always of one line."""
+_LEAST_VARIANCE = gl.constexpr(1e-37)
+"""With an `eps` of 0 it keeps the padding finite."""
 
 
 class Form(NamedTuple):
     batch: Any
     n: Any
     eps: Any
-    tiles: Any
-    """DEPTH, as `hopper.normed` takes it."""
     DEPTH: gl.constexpr
-    """The tiles of the operand of the products."""
+    """The width of the products' left factor."""
     NORMALIZES: gl.constexpr
-    WEIGHTS: gl.constexpr
+    SLOTS: gl.constexpr
     RESIDENT: gl.constexpr
-    HELD: gl.constexpr
     EXITS: gl.constexpr
-    LAG: gl.constexpr
+    """These three count the slots of the ring, of the weights that stay, and of the results."""
 
 
-class Own(NamedTuple):
-    """A consumer's shared memory."""
-
-    tiles: Any
+class Shared(NamedTuple):
+    ring: Any
     weights: Any
+    """The ring itself, unless they stay."""
     exits: Any
+    masks: Any
 
 
 @gluon.jit
-def tiles_of(form, NUMBER: gl.constexpr):
-    """The start, stop and step of a consumer's first pixels."""
+def own_pixels(form):
+    """The start, stop and step of the program's first pixels."""
     pixels = pixel_space(form.batch, form.n)[2].to(gl.int32)
-    return (2 * gl.program_id(0) + NUMBER) * ROWS, pixels, 2 * ROWS * gl.num_programs(0)
-
-
-@gluon.jit
-def describe_rows(start, form, WIDTH: gl.constexpr, PADDED: gl.constexpr):
-    n = pixel_space(form.batch, form.n)[1 if PADDED else 0]
-    line = n.to(gl.int64) * WIDTH
-    return hopper.tma.make_tensor_descriptor(
-        start, [gl.cast(form.batch, gl.int32), n, n, WIDTH], [n * line, line, WIDTH, 1],
-        [1, 1, _RUN, SIDE], gl.NVMMASharedLayout(128, 16, 4),
-    )
-
-
-@gluon.jit
-def describe_planes(start, form, CHANNELS: gl.constexpr):
-    pixels = pixel_space(form.batch, form.n)[2]
-    return hopper.tma.make_tensor_descriptor(
-        start, [CHANNELS, pixels.to(gl.int32)], [pixels, 1], [SIDE, ROWS],
-        gl.NVMMASharedLayout(128, 16, 2),
-    )
-
-
-@gluon.jit
-def describe_weights(start, COUNT: gl.constexpr, form):
-    WIDTH: gl.constexpr = form.DEPTH * SIDE
-    return matrices.describe_many(start, (1, COUNT, WIDTH), (COUNT * WIDTH, WIDTH), SIDE, SIDE)
-
-
-@gluon.jit
-def pixels_at(form, first):
-    """The first pixel, its coordinates, and the length of a line."""
-    space = pixel_space(form.batch, form.n)
-    entry, i, j = coordinates(space, first.to(gl.int64), 0)
-    return first, entry, i, j, space[1]
-
-
-@gluon.jit
-def _move(descriptor, pixels, channel, slots, turn, full):
-    """Starts to load a tile for the barrier `full`, or without one to store it."""
-    first, entry, i, j, side = pixels
-    if len(descriptor.block_shape) == 2:
-        _copy(descriptor, (channel, first), rings.at(slots, turn), full)
-    else:
-        runs = rings.as_boxes(slots, _RUN)
-        for n in gl.static_range(ROWS // _RUN):
-            _copy(descriptor, (entry, i, j, channel), rings.at(runs, ROWS // _RUN * turn + n), full)
-            is_last = j + _RUN == side
-            i, j = i + is_last.to(gl.int32), gl.where(is_last, 0, j + _RUN)
-
-
-@gluon.jit
-def _copy(descriptor, corner, slot, full):
-    if full is None:
-        hopper.tma.async_copy_shared_to_global(descriptor, corner, slot)
-    else:
-        hopper.tma.async_copy_global_to_shared(descriptor, corner, full, slot)
+    return PIXELS * gl.program_id(0), pixels, PIXELS * gl.num_programs(0)
 
 
 @gluon.jit
 def load(ring, turn, descriptor, pixels, channel):
-    """Gives the next turn."""
-    full = rings.begin_fill(ring, turn, 2 * ROWS * SIDE)
-    _move(descriptor, pixels, channel, ring.slots, turn, full)
+    """Gives the next turn, as the functions below do too."""
+    full = rings.begin_fill(ring, turn, 2 * PIXELS * CHANNELS)
+    tiles.move(descriptor, pixels, channel, ring.slots, turn, full)
     return turn + 1
 
 
 @gluon.jit
-def load_weights(form, ring, turn, upper, top, lower, bottom):
-    """Those of one product: the rows from `top` of one matrix, over those from `bottom`."""
-    halves = rings.as_boxes(ring.slots, SIDE)
-    for k in range(0, form.DEPTH * SIDE, SIDE):
-        full = rings.begin_fill(ring, turn, 2 * COLUMNS * SIDE)
-        _copy(upper, (0, top, k), rings.at(halves, 2 * turn), full)
-        _copy(lower, (0, bottom, k), rings.at(halves, 2 * turn + 1), full)
-        turn += 1
+def load_factor(form, ring, turn, descriptor, pixels):
+    for channel in range(0, form.DEPTH, CHANNELS):
+        turn = load(ring, turn, descriptor, pixels, channel)
     return turn
 
 
 @gluon.jit
-def passes_of_weights(form):
-    start, stop, step = tiles_of(form, 0)
-    return 1 if form.RESIDENT else gl.cdiv(stop - start, step)
+def load_weights(form, ring, turn, descriptor, row):
+    for column in range(0, form.DEPTH, PIXELS):
+        turn = load(ring, turn, descriptor, (column,), row)
+    return turn
 
 
 @gluon.jit
-def take(own, turn, PLANES: gl.constexpr, LAYOUT: gl.constexpr):
-    """A tile as [pixels, channels], after which its slot is released."""
-    slot = rings.wait_until_full(own.tiles, turn)
-    tile = (slot.permute((1, 0)) if PLANES else slot).load(LAYOUT)
-    hopper.fence_async_shared()  # As in `rings.take`.
-    rings.release(own.tiles, turn)
-    return tile
+def store(exits, turn, descriptor, pixels, channel):
+    """What `leave` has left."""
+    rings.wait_until_full(exits, turn)
+    tiles.move(descriptor, pixels, channel, exits.slots, turn)
+    hopper.tma.store_wait(0)
+    rings.release(exits, turn)
+    return turn + 1
 
 
 @gluon.jit
-def leave(form, own, descriptor, pixels, channel, tile, SECOND: gl.constexpr = False):
-    """The SECOND of two in a row has an exit of its own, if there is room for one."""
-    EXIT: gl.constexpr = form.EXITS - 1 if SECOND else 0
-    if EXIT == 0:
-        hopper.tma.store_wait(0)
-    slot = own.exits.index(EXIT)
-    (slot.permute((1, 0)) if len(descriptor.block_shape) == 2 else slot).store(tile.to(slot.dtype))
-    hopper.fence_async_shared()
-    _move(descriptor, pixels, channel, own.exits, EXIT, None)
+def store_all(exits, turn, descriptor, pixels, WIDTH: gl.constexpr):
+    for channel in range(0, WIDTH, CHANNELS):
+        turn = store(exits, turn, descriptor, pixels, channel)
+    return turn
 
 
 @gluon.jit
-def places(form, first):
-    """A column of where the caller's tensors hold a tile's pixels, and one of whether they do."""
-    pixel = gl.arange(0, ROWS, gl.SliceLayout(1, products.sums_layout(SIDE)))[:, None]
-    return place_of(pixel_space(form.batch, form.n), first.to(gl.int64), pixel)
-
-
-@gluon.jit
-def operand(form, own, turn, affine, kept, pixels, real, PLANES: gl.constexpr):
-    """The pieces of the left factor. If `kept` has a descriptor, they are stored there too."""
-    if form.NORMALIZES:
-        mean, variance = normed.moments(own.tiles, turn, form.tiles, 0, PLANES)
-        factor = gl.where(real, gl.rsqrt(variance + gl.cast(form.eps, gl.float32)), 0.0)
-        normed.normalize(own.tiles, turn, form.tiles, mean, factor, affine, 0, PLANES)
-    if len(kept) > 0:
-        hopper.fence_async_shared()
-        for n in range(form.DEPTH):
-            _move(kept[0], pixels, n * SIDE, own.tiles.slots, turn + n, None)
-        hopper.tma.store_wait(0)
-    pieces = ()
-    for piece in gl.static_range(form.DEPTH):
-        pieces += (take(own, turn + piece, PLANES, products.operand_layout(COLUMNS)),)
-    return pieces
-
-
-@gluon.jit
-def multiply(form, own, pieces, turn, NUMBER: gl.constexpr):
-    """The two halves of a product."""
-    if form.RESIDENT:
-        acc = None
-        for n in gl.static_range(form.DEPTH):
-            weights = rings.at(own.weights.slots, turn + n)
-            acc = products.start(pieces[n], weights.permute((1, 0)), acc)
-        acc = hopper.warpgroup_mma_wait(0, (acc,) + pieces)[0]
+def _slot(ring, turn, PLANES: gl.constexpr):
+    """As [pixels, channels]."""
+    if PLANES:
+        return rings.at(tiles.as_planes(ring.slots), turn).permute((1, 0))
     else:
-        if NUMBER == 1 and form.LAG > 1:
-            rings.wait_until_full(own.weights, turn + form.LAG - 1)
-        acc = normed.multiply(pieces, own.weights, turn, True)
-    return products.halves(acc)
+        return rings.at(ring.slots, turn)
 
 
 @gluon.jit
-def biased(x, bias, first, COUNT: gl.constexpr):
+def take(ring, turn, COUNT: gl.constexpr, PLANES: gl.constexpr):
+    """The tiles of the next slots, which it releases."""
+    taken = ()
+    for n in gl.static_range(COUNT):
+        rings.wait_until_full(ring, turn + n)
+        taken += (_slot(ring, turn + n, PLANES).load(products.sums_layout(CHANNELS, 16, PIXELS)),)
+    hopper.fence_async_shared()  # As in `rings.take`.
+    for n in gl.static_range(COUNT):
+        rings.release(ring, turn + n)
+    return taken, turn + COUNT
+
+
+@gluon.jit
+def leave(exits, turn, results, PLANES: gl.constexpr):
+    """One tile or two, for the storer."""
+    results = [x.to(exits.slots.dtype) for x in results]
+    for n in gl.static_range(len(results)):
+        rings.wait_until_empty(exits, turn + n)
+        _slot(exits, turn + n, PLANES).store(results[n])
+    hopper.fence_async_shared()
+    for n in gl.static_range(len(results)):
+        rings.mark_full(exits, turn + n)
+    return turn + len(results)
+
+
+@gluon.jit
+def biased(x, bias, first):
     if bias is not None:
-        x += products.load_columns(bias + gl.minimum(first, COUNT - SIDE), SIDE)
+        x += products.load_columns(bias + first, CHANNELS, PIXELS)
     return x
 
 
 @gluon.jit
-def _consume(CONSUME: gl.constexpr, form, given, own, NUMBER: gl.constexpr):
-    if form.RESIDENT:
-        for turn in range(form.WEIGHTS):
-            rings.wait_until_full(own.weights, turn)
-    CONSUME(form, given, own, NUMBER)
-    hopper.tma.store_wait(0)
+def _mean(pieces):
+    total = gl.sum(pieces[0], 1)
+    for n in gl.static_range(1, len(pieces)):
+        total += gl.sum(pieces[n], 1)
+    return total[:, None] * (1.0 / (CHANNELS * len(pieces)))
 
 
 @gluon.jit
-def _load_tiles(LOAD: gl.constexpr, form, given, ring, NUMBER: gl.constexpr):
-    LOAD(form, given, ring, NUMBER)
+def _normalized(form, pieces, affine):
+    wide = [x.to(gl.float32) for x in pieces]
+    mean = _mean(wide)
+    wide = [x - mean for x in wide]
+    variance = _mean([x * x for x in wide]) + gl.cast(form.eps, gl.float32)
+    factor, normed = gl.rsqrt(gl.maximum(variance, _LEAST_VARIANCE)), ()
+    for n in gl.static_range(len(wide)):
+        y = wide[n] * factor
+        if affine[0] is not None:
+            y *= products.load_columns(affine[0] + n * CHANNELS, CHANNELS, PIXELS)
+        normed += (biased(y, affine[1], n * CHANNELS).to(pieces[0].dtype),)
+    return normed
 
 
 @gluon.jit
-def _new_own(dtype: gl.constexpr, form, weights):
-    tiles = rings.new_ring(dtype, form.HELD, ROWS, SIDE, 1)
-    return Own(tiles, weights, rings.new_slots(dtype, form.EXITS, ROWS, SIDE))
+def left_factor(form, shared, turn, exit_turn, affine, KEEP: gl.constexpr, PLANES: gl.constexpr):
+    """Its pieces, and the next turns."""
+    pieces, turn = take(shared.ring, turn, form.DEPTH // CHANNELS, PLANES)
+    if form.NORMALIZES:
+        pieces = _normalized(form, pieces, affine)
+    for n in gl.static_range(len(pieces) if KEEP else 0):
+        exit_turn = leave(shared.exits, exit_turn, (pieces[n],), PLANES)
+    return [products.as_operand(x, x.dtype, CHANNELS) for x in pieces], turn, exit_turn
 
 
 @gluon.jit
-def run(CONSUME: gl.constexpr, TILES: gl.constexpr, WEIGHTS: gl.constexpr, form, given):
+def start(form, shared, pieces, nth, turn):
+    """Starts a tile's `nth` product, whose weights are at `turn` unless they stay."""
+    SLOTS: gl.constexpr = (len(pieces) + 1) // 2
+    halves, acc = rings.as_boxes(shared.weights.slots, CHANNELS), None
+    first = nth * SLOTS if form.RESIDENT else turn
+    for n in gl.static_range(0 if form.RESIDENT else SLOTS):
+        rings.wait_until_full(shared.weights, first + n)
+    for n in gl.static_range(len(pieces)):
+        acc = products.start(pieces[n], rings.at(halves, 2 * first + n).permute((1, 0)), acc)
+    return acc
+
+
+@gluon.jit
+def finish(form, shared, pieces, acc, turn):
+    """The product that was started at `turn`."""
+    SLOTS: gl.constexpr = 0 if form.RESIDENT else (len(pieces) + 1) // 2
+    # This wait is over, but its branch keeps ptxas from waiting for the product any earlier.
+    rings.wait_until_full(shared.weights, 0 if form.RESIDENT else turn)
+    acc = hopper.warpgroup_mma_wait(0, (acc,) + pieces)[0]
+    for n in gl.static_range(SLOTS):
+        rings.release(shared.ring, turn + n)
+    return acc
+
+
+@gluon.jit
+def after_weights(form, turn):
+    return turn if form.RESIDENT else turn + (form.DEPTH + PIXELS - 1) // PIXELS
+
+
+@gluon.jit
+def _consume(CONSUME: gl.constexpr, form, given, shared):
+    for turn in range(form.RESIDENT):
+        rings.wait_until_full(shared.weights, turn)
+    CONSUME(form, given, shared)
+
+
+@gluon.jit
+def run(
+    CONSUME: gl.constexpr, STORE: gl.constexpr, PRODUCE: gl.constexpr, PREPARE: gl.constexpr,
+    form, given,
+):
+    """PREPARE loads the weights that stay, and then the masks."""
     dtype: gl.constexpr = given.source.dtype.element_ty
-    if form.RESIDENT or form.LAG == 0:
-        ring = rings.new_ring(dtype, form.WEIGHTS, COLUMNS, SIDE, 2)
-        first, second = _new_own(dtype, form, ring), _new_own(dtype, form, ring)
-    else:
-        ring = rings.new_ring(dtype, form.WEIGHTS, COLUMNS, SIDE, 1)
-        passed = rings.new_barriers(form.WEIGHTS, 1)
-        first = _new_own(dtype, form, rings.Ring(ring.slots, ring.full, passed))
-        second = _new_own(dtype, form, rings.Ring(ring.slots, passed, ring.empty))
+    ring = rings.new_ring(dtype, form.SLOTS, PIXELS, CHANNELS, 1)
+    weights = rings.new_ring(dtype, form.RESIDENT, PIXELS, CHANNELS, 1) if form.RESIDENT else ring
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    masks = rings.ring_of(gl.allocate_shared_memory(gl.float32, [2, PIXELS], LAYOUT), 1)
+    shared = Shared(ring, weights, rings.new_ring(dtype, form.EXITS, PIXELS, CHANNELS, 1), masks)
     gl.warp_specialize(
         [
-            (_consume, (CONSUME, form, given, first, gl.constexpr(0))),
-            (_consume, (CONSUME, form, given, second, gl.constexpr(1))),
-            (_load_tiles, (TILES, form, given, first.tiles, gl.constexpr(0))),
-            (_load_tiles, (TILES, form, given, second.tiles, gl.constexpr(1))),
-            (items.call, (WEIGHTS, (form, given, ring))),
+            (_consume, (CONSUME, form, given, shared)),
+            (items.call, (STORE, (form, given, shared.exits))),
+            (items.call, (PRODUCE, (form, given, shared))),
+            (items.call, (PREPARE, (form, given, shared))),
         ],
-        worker_num_warps=[4, 1, 1, 1],
-        worker_num_regs=[232, 40, 40, 40],
+        worker_num_warps=[1, 1, 1],
+        worker_num_regs=[40, 40, 40],
     )

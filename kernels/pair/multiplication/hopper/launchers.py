@@ -12,14 +12,15 @@ from torch import Tensor
 
 from opsreg.kernels.launch import ceil_div, is_multiple, multiprocessors
 from opsreg.kernels.pair.multiplication.hopper import after, before
-from opsreg.kernels.pair.multiplication.hopper.frame import COLUMNS, SIDE, Form
+from opsreg.kernels.pair.multiplication.hopper.frame import Form
+from opsreg.kernels.pair.multiplication.hopper.tiles import CHANNELS, PIXELS
 from opsreg.kernels.pair.multiplication.launchers import Layer, Problem
 from opsreg.kernels.pair.multiplication.pixels import norm_into
 from opsreg.launching import group, launch
 
-_ROOM = 28
-"""Tiles that fit in shared memory. A slot of weights takes two."""
-V = {"lag": 3, "resident": True}
+_ROOM = 14
+"""The slots that fit in shared memory."""
+V = {"resident": True, "exits": 4}
 
 
 def _aligned(x: Any) -> Any:
@@ -89,15 +90,13 @@ class HopperProblem(Problem):
     def _launch(
         self, kernel: Any, given: Any, depth: int, columns: int, normalizes: bool, writes: Any
     ) -> None:
-        tiles = depth // SIDE.value
-        every = tiles * ceil_div(columns, COLUMNS.value)
-        resident = every + tiles + 2 <= _ROOM // 2 and V["resident"]
-        exits = 2 if tiles <= 4 or (given.grad is not None and tiles <= 6) else 1
-        weights = every if resident else min(_ROOM // 2 - tiles - exits, 7 if kernel is before.before_kernel else 6)
-        held = min(_ROOM // 2 - weights - exits, 8)
+        factor = depth // CHANNELS.value
+        every = columns // CHANNELS.value * ceil_div(depth, PIXELS.value)
+        resident = every if every + max(factor, 2) + 2 <= _ROOM and V["resident"] else 0
+        exits = V["exits"] if _ROOM - resident - V["exits"] >= factor + 4 else 2
         form = group(
-            Form, self.batch, self.n, self.eps, tiles, tiles, normalizes, weights, resident, held,
-            exits, min(V["lag"], tiles, weights - 4),
+            Form, self.batch, self.n, self.eps, depth, normalizes, _ROOM - resident - exits,
+            resident, exits,
         )
-        programs = torch.sym_min(self.pixels // (2 * SIDE.value), multiprocessors(self.x.device))
-        launch(kernel, (programs,), form, given, writes=writes)
+        programs = torch.sym_min(self.pixels // PIXELS.value, multiprocessors(self.x.device))
+        launch(kernel, (programs,), form, given, writes=writes, num_warps=8)
