@@ -104,7 +104,9 @@ def stepping_from_a_package(model: Any, ids: Tensor, mask: Tensor, new: Tensor) 
     paged, config, columns = Paged(model), model.config, -(-(LONGEST + NEW) // PAGE)
     table = torch.randperm(PROMPTS * columns, device=DEVICE).view(PROMPTS, columns)
     shape = table.numel(), PAGE, config.num_key_value_heads, config.head_dim
-    caches = [torch.zeros(shape, device=DEVICE, dtype=DTYPE) for _ in range(2 * len(paged.body.layers))]
+    caches = [
+        torch.zeros(shape, device=DEVICE, dtype=DTYPE) for _ in range(2 * len(paged.body.layers))
+    ]
     lengths, each = mask.sum(1), torch.arange(PROMPTS + 1, device=DEVICE)
 
     def request(ids: Tensor, sequence: Tensor, position: Tensor, *batch: Tensor) -> tuple[Any, ...]:

@@ -92,7 +92,9 @@ def experts_fp8(
 
     def exact() -> Tensor:
         with opsreg.pin("reference"):
-            return ops.moe_experts_fp8(args[0][-16:].float(), indices[-16:], weights[-16:], *args[3:])
+            return ops.moe_experts_fp8(
+                args[0][-16:].float(), indices[-16:], weights[-16:], *args[3:]
+            )
 
     return _workload(
         ops.moe_experts_fp8, args, {}, exact, flops=6 * tokens * k * width * inner,
@@ -168,12 +170,14 @@ def attention(
         call, (q.flatten(0, 1), *(x.to(stored) for x in caches), offsets, lengths, table, *scales),
         {name: partial(partial, sdpa, backend, *dense) for name, backend in backends.items()},
         lambda: sdpa(SDPBackend.MATH, *(x[-1:].float() for x in dense))[0],
-        flops=4 * q.numel() * (keys - (queries - 1) / 2), 
+        flops=4 * q.numel() * (keys - (queries - 1) / 2),
         moved=2 * (q.nbytes + k.numel() * stored.itemsize),
     )  # fmt: skip
 
 
-def mla(batch: int, keys: int, page: int, heads: int = 16, stored: torch.dtype = torch.bfloat16) -> Workload:
+def mla(
+    batch: int, keys: int, page: int, heads: int = 16, stored: torch.dtype = torch.bfloat16
+) -> Workload:
     q, kv = _normal(batch, heads, 576), _normal(batch, keys, 576).to(stored).bfloat16()
     cache, *integers = _paged([kv], 1, page)
 

@@ -39,14 +39,6 @@ def sigmoid(x, FAST: tl.constexpr = False):
 
 
 @triton.jit
-def fast_inverse(x):
-    """As exact as 1 / x, but 0 where that is subnormal."""
-    return tl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1
-    )
-
-
-@triton.jit
 def _fast_tanh(x):
     return tl.inline_asm_elementwise(
         "tanh.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1

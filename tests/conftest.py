@@ -46,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("hopper") and not (
+            torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+        ):
+            item.add_marker(pytest.mark.skip(reason="needs Hopper"))
 
 
 @pytest.fixture(autouse=True)

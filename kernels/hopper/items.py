@@ -26,7 +26,7 @@ def new_queue(INTEGERS: gl.constexpr, FOLLOWERS: gl.constexpr):
     notes = ()
     for _ in gl.static_range(INTEGERS):
         notes += (gl.allocate_shared_memory(gl.int32, [_DEPTH, 1], LAYOUT),)
-    return Queue(rings.ring_of(notes[0], FOLLOWERS), notes)
+    return Queue(rings.ring_of(notes[0], FOLLOWERS), notes)  # type: ignore[misc]
 
 
 @gluon.jit

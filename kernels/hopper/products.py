@@ -12,33 +12,33 @@ ROWS = gl.constexpr(64)
 
 
 @gluon.constexpr_function
-def sums_layout(columns, bits=16, rows=64):
-    """Of a product of factors with this many bits. Two warpgroups in step have 128 rows."""
-    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 256 // bits])
+def sums_layout(columns, bits=16):
+    """Of a product of factors with this many bits."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def operand_layout(columns, rows=64):
+def operand_layout(columns):
     """Of the left factor, in registers, of a product with this many columns."""
-    return gl.DotOperandLayout(0, sums_layout(columns, 16, rows), 2)
+    return gl.DotOperandLayout(0, sums_layout(columns), 2)
 
 
 @gluon.jit
-def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16, HEIGHT: gl.constexpr = ROWS):
-    return gl.full([HEIGHT, COLUMNS], 0, gl.float32, sums_layout(COLUMNS, BITS, HEIGHT))
+def zeros(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16):
+    return gl.full([ROWS, COLUMNS], 0, gl.float32, sums_layout(COLUMNS, BITS))
 
 
 @gluon.jit
 def as_operand(x, dtype: gl.constexpr, COLUMNS: gl.constexpr):
     """Sums as the left factor of the next product, which moves no data."""
-    return gl.convert_layout(x.to(dtype), operand_layout(COLUMNS, x.shape[0]), assert_trivial=True)
+    return gl.convert_layout(x.to(dtype), operand_layout(COLUMNS), assert_trivial=True)
 
 
 @gluon.jit
 def start(a, b, acc=None):
     """Starts `acc + a @ b`. Registers that hold `a` must be handed to the wait that ends it."""
     if acc is None:
-        acc = zeros(b.shape[1], b.dtype.primitive_bitwidth, a.shape[0])
+        acc = zeros(b.shape[1], b.dtype.primitive_bitwidth)
         return hopper.warpgroup_mma(a, b, acc, use_acc=False, is_async=True)
     else:
         return hopper.warpgroup_mma(a, b, acc, is_async=True)
@@ -51,9 +51,9 @@ def product(a, b, acc=None):
 
 
 @gluon.jit
-def load_columns(pointer, COLUMNS: gl.constexpr, HEIGHT: gl.constexpr = ROWS):
+def load_columns(pointer, COLUMNS: gl.constexpr):
     """A value for each column of the sums."""
-    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, sums_layout(COLUMNS, 16, HEIGHT)))
+    column = gl.arange(0, COLUMNS, gl.SliceLayout(0, sums_layout(COLUMNS)))
     return gl.load(pointer + column)[None, :].to(gl.float32)
 
 

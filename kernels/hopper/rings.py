@@ -6,6 +6,7 @@ A *turn* counts the fills. It names a slot, and the phase of that slot's two bar
 from typing import Any, NamedTuple
 
 from opsreg._triton import gl, gluon, hopper
+from opsreg.kernels.hopper import products
 from opsreg.kernels.hopper.products import ROWS
 
 
@@ -31,10 +32,10 @@ def new_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def ring_of(slots, READERS: gl.constexpr):
+def ring_of(slots, READERS: gl.constexpr, WRITERS: gl.constexpr = 1):
     """Further arrays of as many slots may share its barriers."""
     SLOTS: gl.constexpr = slots.shape[0]
-    return Ring(slots, new_barriers(SLOTS, 1), new_barriers(SLOTS, READERS))
+    return Ring(slots, new_barriers(SLOTS, WRITERS), new_barriers(SLOTS, READERS))
 
 
 @gluon.jit
@@ -121,3 +122,19 @@ def store(descriptor, corner, slot, tile):
     slot.store(tile.to(slot.dtype))
     hopper.fence_async_shared()
     hopper.tma.async_copy_shared_to_global(descriptor, corner, slot)
+
+
+@gluon.jit
+def multiply(pieces, ring, turn, TRANSPOSED: gl.constexpr = False):
+    """Pieces in registers, by a slot each. A slot is released while the next one's product runs."""
+    SLOTS: gl.constexpr = len(pieces)
+    acc = None
+    for n in gl.static_range(SLOTS):
+        slot = wait_until_full(ring, turn + n)
+        acc = products.start(pieces[n], slot.permute((1, 0)) if TRANSPOSED else slot, acc)
+        if n > 0:
+            acc = hopper.warpgroup_mma_wait(1, (acc,))
+            release(ring, turn + n - 1)
+    acc = hopper.warpgroup_mma_wait(0, (acc,) + pieces)[0]
+    release(ring, turn + SLOTS - 1)
+    return acc

@@ -206,7 +206,8 @@ def grouped_product(
     Row r of the result goes to `destinations[r]`, times that row's `weights`.
     """
     by_column = f.b.stride(1) == 1 and f.b.stride(2) != 1
-    a, b, unit = unit_stride(f.a), f.b if by_column else unit_stride(f.b), max(16 // f.a.itemsize, 8)
+    a, b = unit_stride(f.a), f.b if by_column else unit_stride(f.b)
+    unit = max(16 // a.itemsize, 8)
     strides = a.stride(0), b.stride(0), b.stride(2 if by_column else 1)
     groups, k, n = b.shape[0], int(b.shape[1]), int(b.shape[2]) // (2 if activation else 1)
     rows, target = (a if sources is None else sources).shape[0], targets.of(a.device)

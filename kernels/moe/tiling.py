@@ -16,15 +16,15 @@ from opsreg.launching import launch
 
 
 @triton.jit
-def _extent(before, end, rows, size):
+def _extent(before, end, rows, log_size):
     """A group's start, stop and count of tiles, from its own end and the one before."""
     start = clamp(before, 0, rows).to(tl.int32)
     stop = clamp(end, start, rows).to(tl.int32)
-    return start, stop, tl.cdiv((stop - start).to(tl.int64), size)
+    return start, stop, (((stop - start).to(tl.int64) - 1) >> log_size) + 1
 
 
-@triton.jit(do_not_specialize=["groups", "rows", "room", "size"])
-def _schedule_kernel(ends, schedule, groups, rows, room, size, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["groups", "rows", "room", "log_size"])
+def _schedule_kernel(ends, schedule, groups, rows, room, log_size, BLOCK: tl.constexpr):
     own, earlier = tl.program_id(0), tl.zeros((BLOCK,), tl.int64)
     before = tl.load(ends + own - 1, own > 0, other=0)
     end = tl.load(ends + own, own < groups, other=0)
@@ -32,8 +32,8 @@ def _schedule_kernel(ends, schedule, groups, rows, room, size, BLOCK: tl.constex
         group = block_range(first, BLOCK)
         starts = tl.load(ends + group - 1, (group > 0) & (group < own), other=0)
         stops = tl.load(ends + group, group < own, other=0)
-        earlier += _extent(starts, stops, rows, size)[2]
-    start, stop, count = _extent(before, tl.where(own < groups, end, rows), rows, size)
+        earlier += _extent(starts, stops, rows, log_size)[2]
+    start, stop, count = _extent(before, tl.where(own < groups, end, rows), rows, log_size)
     begin = tl.minimum(tl.sum(earlier), room)
     finish = tl.minimum(begin + count, room)
     if own == groups:
@@ -73,6 +73,6 @@ def schedule_tiles(ends: Tensor, rows: Any, size: int) -> Tensor:
     schedule = ends.new_empty(4 + 4 * room, dtype=torch.int32)
     launch(
         _schedule_kernel, (ends.shape[0] + 1,),
-        packed(ends), schedule, ends.shape[0], rows, room, size, BLOCK=256,
+        packed(ends), schedule, ends.shape[0], rows, room, size.bit_length() - 1, BLOCK=256,
     )
     return schedule

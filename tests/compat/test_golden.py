@@ -115,12 +115,10 @@ ATTENTION = [x for x in FILES if x.match("hstu/attention_*") or x.match("hstu/nv
 
 
 @needs_files
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("path", ATTENTION or [None], ids=lambda path: path and path.stem)
 def test_attention_on_hopper_matches_the_peer(path):
     """That route needs 16 bits, and heads that zeros have made 64 wide."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     op, args, tensors = read(path, "cuda")
     keys = ["out.0", "grad.q", "grad.k", "grad.v"]
 
@@ -137,3 +135,39 @@ def test_attention_on_hopper_matches_the_peer(path):
 
     for key, got, rounded in zip(keys, passes("hopper"), passes("reference"), strict=True):
         opsreg.testing.assert_accurate(got, rounded, widened(key, torch.float64), key)
+
+
+TRIANGLES = [x for x in FILES if x.match("pair/trimul_*")]
+
+
+def doubled(name, x):
+    """With every channel twice, the norms and the result are the same."""
+    if name == "mask":
+        return x
+    if name.startswith(("p_in", "g_in")):
+        x = torch.cat([side for side in x.chunk(2) for _ in range(2)])
+    elif name != "x":
+        x = torch.cat([x, x])
+    return x if x.ndim == 1 else torch.cat([x, x], -1) / (1 if name == "x" else 2)
+
+
+@needs_files
+@pytest.mark.hopper
+@pytest.mark.parametrize("path", TRIANGLES or [None], ids=lambda path: path and path.stem)
+def test_triangle_multiplication_on_hopper_matches_the_peer(path):
+    op, args, tensors = read(path, "cuda")
+    inputs, grads = within(tensors, "in."), within(tensors, "grad.")
+
+    def passes(route):
+        leaves = {name: x.half().requires_grad_(name in grads) for name, x in inputs.items()}
+        wide = {name: doubled(name, x) for name, x in leaves.items()}
+        with opsreg.pin(route), simulation.recorded() as launches:
+            out = run(op, wide, args, {}, "cuda")[0][0].chunk(2, -1)[0]
+            out.backward(tensors["grad_out.0"].half())
+        assert any("before" in x.kernel.__name__ for x in launches) == (route == "hopper")
+        return {"out.0": out} | {f"grad.{name}": leaves[name].grad for name in grads}
+
+    rounded = passes("reference")
+    torch.testing.assert_close(rounded["out.0"].float(), tensors["out.0"], atol=0.02, rtol=0.02)
+    for key, got in passes("hopper").items():
+        opsreg.testing.assert_accurate(got, rounded[key], tensors[key].double(), key)

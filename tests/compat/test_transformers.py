@@ -179,8 +179,13 @@ def test_fp8_experts_are_their_weights_times_their_scales(limit):
     from transformers.integrations import finegrained_fp8 as fp8
 
     sizes = SIZES | EXPERTS | {"hidden_size": 256, "intermediate_size": 128}
-    module = fp8.FP8Experts(AutoConfig.for_model("mixtral", **sizes, swiglu_limit=limit), (128, 128))
-    whole = {name: torch.randn(getattr(module, name).shape) / 12 for name in ("gate_up_proj", "down_proj")}
+    module = fp8.FP8Experts(
+        AutoConfig.for_model("mixtral", **sizes, swiglu_limit=limit), (128, 128)
+    )
+    whole = {
+        name: torch.randn(getattr(module, name).shape) / 12
+        for name in ("gate_up_proj", "down_proj")
+    }
     for name, weight in whole.items():
         rounded = opsreg.ops.quantize_fp8(weight, block_rows=128)
         getattr(module, name).data, getattr(module, f"{name}_scale_inv").data = rounded

@@ -98,21 +98,6 @@ def _normalize(sizes, affine, ring, turn, NUMBER: gl.constexpr):
 
 
 @gluon.jit
-def _multiply(pieces, ring, turn):
-    """Each slot is released while the next one's product runs."""
-    SLOTS: gl.constexpr = len(pieces)
-    acc = None
-    for n in gl.static_range(SLOTS):
-        acc = products.start(pieces[n], rings.wait_until_full(ring, turn + n), acc)
-        if n > 0:
-            acc = hopper.warpgroup_mma_wait(1, (acc,))
-            rings.release(ring, turn + n - 1)
-    acc = hopper.warpgroup_mma_wait(0, (acc,))
-    rings.release(ring, turn + SLOTS - 1)
-    return acc
-
-
-@gluon.jit
 def _consume(sizes, affine, bias, z, activated, ring, exits, NUMBER: gl.constexpr):
     if z is not None:
         z_tiles = matrices.describe(z, sizes.rows, sizes.N, exits)
@@ -127,7 +112,7 @@ def _consume(sizes, affine, bias, z, activated, ring, exits, NUMBER: gl.constexp
         for column in range(left, right, _TILE):
             if bias is not None:
                 added = products.load_columns(bias + column, _TILE)
-            acc = _multiply(pieces, ring, turn)
+            acc = rings.multiply(pieces, ring, turn)
             turn += sizes.K // _TILE
             if bias is not None:
                 acc += added

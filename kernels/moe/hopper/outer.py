@@ -7,9 +7,11 @@ from opsreg.kernels.arithmetic import clamp
 from opsreg.kernels.hopper import items, jagged, rings
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.moe.hopper import tiles
-from opsreg.kernels.moe.hopper.tiles import COLUMNS
+from opsreg.kernels.moe.hopper.tiles import COLUMNS, CONSUMERS, TILE
 from opsreg.kernels.scheduling import swizzled
 from opsreg.launching import grouped
+
+_PANEL = gl.constexpr(8)
 
 
 class Work(NamedTuple):
@@ -28,8 +30,8 @@ def _find(work, form, descriptors, shared, number):
     group, within = number // (work.DOWN * work.ACROSS), number % (work.DOWN * work.ACROSS)
     start = clamp(gl.load(work.ends + group - 1, group > 0, other=0), 0, work.rows).to(gl.int32)
     count = clamp(gl.load(work.ends + group), start, work.rows).to(gl.int32) - start
-    down, across = swizzled(within, work.DOWN, work.ACROSS, form.PANEL, True)
-    m, steps = down * (form.CONSUMERS * ROWS), gl.cdiv(count, form.STEP)
+    down, across = swizzled(within, work.DOWN, work.ACROSS, _PANEL, True)
+    m, steps = down * TILE, gl.cdiv(count, form.STEP)
     return True, (group * work.M + m, work.M - m, across * COLUMNS, steps, start, count)
 
 
@@ -39,7 +41,7 @@ def _load(work, form, descriptors, shared, item, turn):
     below, column, start, count = item[1], item[2], item[4], item[5]
     for k in range(0, count, form.STEP):
         full = tiles.begin_step(form, shared, turn)
-        for n in gl.static_range(form.CONSUMERS):
+        for n in gl.static_range(CONSUMERS):
             corner = jagged.corner(a, 0, start + k, count - k, work.M - below + n * ROWS)
             hopper.tma.async_copy_global_to_shared(a, corner, full, rings.at(shared.lefts[n], turn))
         corner = jagged.corner(b, 0, start + k, count - k, column)

@@ -9,10 +9,12 @@ from opsreg._triton import gl, gluon, hopper
 from opsreg.kernels.hopper import items, jagged, matrices, rings
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.moe.hopper import tiles
-from opsreg.kernels.moe.hopper.tiles import COLUMNS, HALF
+from opsreg.kernels.moe.hopper.tiles import COLUMNS, CONSUMERS, HALF, TILE
 from opsreg.kernels.moe.tiling import counter_in, tile_at, tile_counts
 from opsreg.kernels.scheduling import swizzled
 from opsreg.launching import grouped
+
+_PANEL = gl.constexpr(12)
 
 
 class Work(NamedTuple):
@@ -25,10 +27,9 @@ class Work(NamedTuple):
 
 @gluon.jit
 def _find(work, form, descriptors, shared, number):
-    TILE: gl.constexpr = form.CONSUMERS * ROWS
     group, start, stop, nth = tile_at(work.schedule, number // work.ACROSS)
     within, height = nth * work.ACROSS + number % work.ACROSS, gl.cdiv(stop - start, TILE)
-    down, across = swizzled(within, height, work.ACROSS, form.PANEL, False)
+    down, across = swizzled(within, height, work.ACROSS, _PANEL, False)
     row, steps = start + down * TILE, gl.where(group < work.groups, gl.cdiv(work.K, form.STEP), 0)
     return True, (row, stop - row, across * (HALF if form.ACTIVATION else COLUMNS), steps, group)
 
@@ -42,7 +43,7 @@ def _load(work, form, descriptors, shared, item, turn):
     )
     for k in range(0, steps * form.STEP, form.STEP):
         full = tiles.begin_step(form, shared, turn)
-        for n in gl.static_range(form.CONSUMERS):
+        for n in gl.static_range(CONSUMERS):
             corner = jagged.corner(a, 0, row + n * ROWS, count - n * ROWS, k)
             hopper.tma.async_copy_global_to_shared(a, corner, full, rings.at(shared.lefts[n], turn))
         for n in gl.static_range(2):

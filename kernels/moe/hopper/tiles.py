@@ -2,6 +2,9 @@
 
 An item begins with the tile's first row in the result, how many rows follow that one, its first
 column, and its steps. A consumer that has none of those rows multiplies nothing.
+
+Large products run at the card's power limit. Multicast would save some of that power, but Gluon has
+none in Triton 3.6.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +14,7 @@ from opsreg.kernels.hopper import items, jagged, products, rings
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.moe.gates import activate
 
-COLUMNS, HALF = gl.constexpr(256), gl.constexpr(128)
+CONSUMERS, TILE, COLUMNS, HALF = map(gl.constexpr, (2, 128, 256, 128))
 
 
 class Form(NamedTuple):
@@ -22,10 +25,9 @@ class Form(NamedTuple):
     RIGHT_TRANSPOSED: gl.constexpr
     ACTIVATION: gl.constexpr
     """With one, a tile's halves are gates and what they multiply."""
-    CONSUMERS: gl.constexpr
     STAGES: gl.constexpr
     EXITS: gl.constexpr
-    PANEL: gl.constexpr
+    """Each consumer's, of half a tile's columns."""
 
 
 class Shared(NamedTuple):
@@ -42,18 +44,18 @@ def new_shared(form, dtype: gl.constexpr, result: gl.constexpr, INTEGERS: gl.con
     LEFT: gl.constexpr = (form.STEP, ROWS) if form.LEFT_TRANSPOSED else (ROWS, form.STEP)
     RIGHT: gl.constexpr = (COLUMNS, form.STEP) if form.RIGHT_TRANSPOSED else (form.STEP, COLUMNS)
     lefts, exits = (), ()
-    for _ in gl.static_range(form.CONSUMERS):
+    for _ in gl.static_range(CONSUMERS):
         lefts += (rings.new_slots(dtype, form.STAGES, LEFT[0], LEFT[1]),)
         exits += (rings.new_slots(result, form.EXITS, ROWS, HALF),)
-    ring = rings.new_ring(dtype, form.STAGES, RIGHT[0], RIGHT[1], form.CONSUMERS)
-    return Shared(items.new_queue(INTEGERS, form.CONSUMERS), ring, lefts, exits)
+    ring = rings.new_ring(dtype, form.STAGES, RIGHT[0], RIGHT[1], CONSUMERS)
+    return Shared(items.new_queue(INTEGERS, CONSUMERS), ring, lefts, exits)
 
 
 @gluon.jit
 def begin_step(form, shared, turn):
     """Gives the barrier to which the producer owes both factors."""
     BITS: gl.constexpr = shared.ring.slots.dtype.primitive_bitwidth
-    BYTES: gl.constexpr = (form.CONSUMERS * ROWS + COLUMNS) * form.STEP * BITS // 8
+    BYTES: gl.constexpr = (TILE + COLUMNS) * form.STEP * BITS // 8
     return rings.begin_fill(shared.ring, turn, BYTES)
 
 
@@ -142,24 +144,12 @@ def _consume(form, scales, outputs, shared, NUMBER: gl.constexpr):
 
 @gluon.jit
 def run(PRODUCE: gl.constexpr, context, form, scales, outputs, shared):
-    if form.CONSUMERS == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (form, scales, outputs, shared, gl.constexpr(0))),
-                (_consume, (form, scales, outputs, shared, gl.constexpr(1))),
-                (items.call, (PRODUCE, context)),
-            ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (form, scales, outputs, shared, gl.constexpr(0))),
-                (_consume, (form, scales, outputs, shared, gl.constexpr(1))),
-                (_consume, (form, scales, outputs, shared, gl.constexpr(2))),
-                (items.call, (PRODUCE, context)),
-            ],
-            worker_num_warps=[4, 4, 1],
-            worker_num_regs=[160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_consume, (form, scales, outputs, shared, gl.constexpr(0))),
+            (_consume, (form, scales, outputs, shared, gl.constexpr(1))),
+            (items.call, (PRODUCE, context)),
+        ],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[232, 40],
+    )

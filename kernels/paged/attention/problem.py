@@ -41,6 +41,14 @@ class Problem:
         return int(self.q.shape[1]) // int(self.keys.shape[2])
 
     @property
+    def second_cache(self) -> Tensor:
+        return self.ropes if self.values is None else self.values
+
+    @property
+    def is_windowed(self) -> bool:
+        return bool(self.window[0] < UNBOUNDED)
+
+    @property
     def capacity(self) -> Any:
         return self.table.shape[1] * int(self.keys.shape[1])
 
@@ -56,14 +64,16 @@ class Problem:
         sizes = self.lengths.shape[0], self.q.shape[0], self.capacity
         return Batch(packed(self.offsets), packed(self.lengths), *sizes)
 
-    def queries(self) -> tuple[Queries | None, ...]:
-        given = (x if x is None else unit_stride(x) for x in (self.q, self.q_rope))
-        return tuple(
-            x if x is None else group(Queries, x, *x.stride()[:2], int(x.shape[2])) for x in given
-        )
+    def queries(self) -> tuple[Queries, Queries | None]:
+        return _queries(self.q), None if self.q_rope is None else _queries(self.q_rope)
 
     def scoring(self) -> Scoring:
         return group(
             Scoring, varying(self.scale), float(self.softcap), packed(self.slopes),
             packed(self.sinks), bool(self.softcap > 0), bool(self.scale > 0),
         )
+
+
+def _queries(q: Tensor) -> Queries:
+    q = unit_stride(q)
+    return group(Queries, q, *q.stride()[:2], int(q.shape[2]))

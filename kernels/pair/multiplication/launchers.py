@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -74,10 +74,14 @@ class Problem:
             return torch.bmm(left, right, out_dtype=torch.float32).view(a.shape)
         return torch.bmm(left.float(), right.float()).view(a.shape)
 
+    def sides(self) -> list[Self]:
+        """The same problem with only a's projections, and with only b's."""
+        return [replace(self, p_in=self.p_in.half(n), g_in=self.g_in.half(n)) for n in (0, 1)]
+
     def planes_and_rows(self) -> tuple[Tensor, Any]:
         """The planes of a and b, and what `result` needs of x."""
         y = self.rows() if stages.is_wide(self.p_in.weight) else None
-        return self._input_stage(y, normalize=True), y
+        return self.input_stage(y, normalize=True), y
 
     def result(self, y: Any, t: Tensor, *, keeps_t: bool) -> Tensor:
         keeps_t = keeps_t or t.dtype != self.p_out.weight.dtype
@@ -86,17 +90,23 @@ class Problem:
         self._output_stage(y, t, u, out, normalize=y is None)
         return out
 
-    def output_gradients(self, t: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-        """y, u, and the gradients of the output's two projections."""
+    def output_gradients(self, t: Tensor, grad: Tensor) -> tuple[Any, ...]:
+        """y, u, the gradients of the output's two projections, and b if that comes cheap."""
         y, u, grad_p, grad_g = self.rows(), self.planes(t.shape[0]), self.rows(), self.rows()
         self._output_stage(y, t, u, grad_p, normalize=True, grad=grad, grad_g=grad_g)
-        return y, u, grad_p, grad_g
+        return y, u, grad_p, grad_g, None
 
-    def side(self, y: Tensor, *, grad: Any = None, grad_mask: Any = None) -> Tensor:
-        """The planes again, or given their gradient those of their two projections."""
-        return self._input_stage(y, grad=grad, grad_mask=grad_mask)
+    def product_gradients(self, t: Tensor, grad_u: Tensor) -> tuple[Tensor, ...]:
+        """Those of t, and of its norm's weight and bias."""
+        return norm_backward(t, self.norm_out.weight, [grad_u], self.batch, self.n, self.eps)
 
-    def _input_stage(
+    def side_gradients(
+        self, y: Tensor, grad: Tensor, grad_mask: Any, *, remakes: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Those of a side's two projections. If it `remakes`, the side may replace `grad`."""
+        return self.input_stage(y, grad=grad, grad_mask=grad_mask), None
+
+    def input_stage(
         self, y: Tensor | None, *, normalize: bool = False, grad: Any = None, grad_mask: Any = None
     ) -> Tensor:
         channels, width = map(int, self.p_in.weight.shape)
@@ -146,14 +156,14 @@ def _largest(x: Tensor) -> Tensor:
 
 def backward(p: Problem, grad: Tensor, t: Tensor, needs_grad: Any) -> dict[str, Any]:
     """Each buffer is let go once it is read for the last time, which sets the peak of memory."""
-    (y, u, grad_p, grad_g), layers = p.output_gradients(t, grad.contiguous()), {}
+    (y, u, grad_p, grad_g, remade), layers = p.output_gradients(t, grad.contiguous()), {}
     layers["p_out"] = p.layer_gradients(p.p_out, grad_p.T, u.T)
     layers["g_out"] = p.layer_gradients(p.g_out, grad_g.T, y)
     del u
     grad_u = product(p.p_out.weight.T, grad_p.T, p.passes)
     grads_y = [product(grad_g, p.g_out.weight, p.passes)]
     del grad_p, grad_g
-    grad_t, *sums = norm_backward(t, p.norm_out.weight, [grad_u], p.batch, p.n, p.eps)
+    grad_t, *sums = p.product_gradients(t, grad_u)
     layers["norm_out"] = Layer(*sums)
     del grad_u
     unit = None
@@ -161,11 +171,11 @@ def backward(p: Problem, grad: Tensor, t: Tensor, needs_grad: Any) -> dict[str, 
         unit = _largest(grad_t).log2().floor().exp2() / 2**12
         grad_t = (grad_t / unit).to(y.dtype)
 
-    sides = [replace(p, p_in=p.p_in.half(side), g_in=p.g_in.half(side)) for side in (0, 1)]
+    sides = p.sides()
     grad_masks: list[Any] = []
     halves = []
     for is_b, side in enumerate(sides):
-        other = sides[1 - is_b].side(y)
+        other, remade = sides[1 - is_b].input_stage(y) if remade is None else remade, None
         if p.outgoing:
             grad_side = p.multiply(grad_t, other, (bool(is_b), False))
         else:
@@ -176,7 +186,7 @@ def backward(p: Problem, grad: Tensor, t: Tensor, needs_grad: Any) -> dict[str, 
             del grad_t
         wanted = "mask" in needs_grad
         grad_masks += [p.x.new_empty(p.x.shape[:-1], dtype=torch.float32) if wanted else None]
-        grad_pg = side.side(y, grad=grad_side, grad_mask=grad_masks[-1])
+        grad_pg, remade = side.side_gradients(y, grad_side, grad_masks[-1], remakes=not is_b)
         del grad_side
         biased = side.g_in if side.p_in.bias is None else side.p_in
         halves.append(p.layer_gradients(biased, grad_pg, y))

@@ -269,6 +269,6 @@ def norm_backward(
     launch(
         _norm_backward_kernel, (programs,),
         x, weight, *[*grads, None, None][:3], grad_x, partial, batch, n, float(eps),
-        ROWS=rows, WIDTH=width, PLANES=planes, num_warps=8 if rows * columns > 4096 else 4,
+        ROWS=rows, WIDTH=width, PLANES=planes, num_warps=8 if rows * width > 6144 else 4,
     )
     return grad_x, *partial.sum(0).unbind()

@@ -76,7 +76,11 @@ def _updated(layer: int, key: Tensor, value: Tensor, options: dict[str, Any]) ->
         x[kind] if isinstance(x, dict) else x
         for x in (options["cu_seq_lens_k"], options["max_seqlen_k"])
     )
-    own = {"cu_seq_lens_k": starts, "max_length_k": longest, "sliding_window": window * (window > 1)}
+    own = {
+        "cu_seq_lens_k": starts,
+        "max_length_k": longest,
+        "sliding_window": window * (window > 1),
+    }
     if options.get("block_table") is None:
         k, v = cache.update(key, value, layer, options["read_index"], options["write_index"])
         return k, v, options | own

@@ -67,7 +67,9 @@ def forward_in_fp8(
     copies, rows, offs = ops.moe_permute(hidden_states, top_k_index, up[0].shape[0])
 
     def linear(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-        return ops.grouped_mm_fp8(*ops.quantize_fp8(x), weight.mT, scales.mT, offs, out_dtype=x.dtype)
+        return ops.grouped_mm_fp8(
+            *ops.quantize_fp8(x), weight.mT, scales.mT, offs, out_dtype=x.dtype
+        )
 
     inner = (module._apply_gate if module.has_gate else module.act_fn)(linear(copies, *up))
     return ops.moe_unpermute(linear(inner, *down), rows, top_k_weights)

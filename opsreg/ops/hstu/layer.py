@@ -158,7 +158,9 @@ _NARROW_HEADS = Requirement(
 _FITTING = [at_most("x", 1, norm.WIDEST), _NARROW_HEADS]
 _FITTING_BIAS = [at_most("time_bias", 0, tiles.MOST_BUCKETS), atomic_gradients(*TABLES)]
 _TRITON = [gpu(), dtypes(*KERNEL_FLOATS), *_FITTING, *_FITTING_BIAS, _as_shipped("triton")]
-_HOPPER = fits_hopper(lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper"))
+_HOPPER = fits_hopper(
+    lambda c: (c["qk_width"], c["v_width"]), "x", *_FITTING, _as_shipped("hopper")
+)
 
 
 def _backward(

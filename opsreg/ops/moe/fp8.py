@@ -33,7 +33,9 @@ def quantize_fp8(x: Tensor, *, block_rows: int = 1) -> tuple[Tensor, Tensor]:
     magnitude times 1 / 448, but at least 2^-100. Each element is divided by that in float32, and
     rounded to the nearest. The scales are [..., ⌈M / block_rows⌉, ⌈K / 128⌉].
     """
-    padded = F.pad(x.detach().float().abs(), (0, -x.shape[-1] % BLOCK, 0, -x.shape[-2] % block_rows))
+    padded = F.pad(
+        x.detach().float().abs(), (0, -x.shape[-1] % BLOCK, 0, -x.shape[-2] % block_rows)
+    )
     blocks = padded.unflatten(-1, (ceil_div(x.shape[-1], BLOCK), BLOCK)).amax(-1)
     largest = blocks.unflatten(-2, (ceil_div(x.shape[-2], block_rows), block_rows)).amax(-2)
     scales = (largest * (1 / LARGEST)).clamp(min=LEAST_SCALE).contiguous()

@@ -102,7 +102,9 @@ def _backward(
     return {name: make() for name, make in zip("ab", gradients, strict=True) if name in needs_grad}
 
 
-_GROUPED = Requirement(lambda call: call["offs"] is not None, "without offs it is a batched product")
+_GROUPED = Requirement(
+    lambda call: call["offs"] is not None, "without offs it is a batched product"
+)
 _TRITON, _BY_TRITON = [dtypes(*KERNEL_FLOATS), _GROUPED], Products()
 
 

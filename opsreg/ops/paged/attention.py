@@ -125,7 +125,9 @@ _HOPPER = sequences.fits_hopper(
 )
 
 
-@paged_attention.kernel("triton", requires=[*sequences.readable("key_cache"), *_NARROW], replay=True)
+@paged_attention.kernel(
+    "triton", requires=[*sequences.readable("key_cache"), *_NARROW], replay=True
+)
 def _(**arguments: Any) -> Tensor:
     return launchers.attend(_problem(**arguments))
 

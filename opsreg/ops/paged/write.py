@@ -102,4 +102,6 @@ def _(make: Any) -> Iterator[Any]:
     yield make(1, 4, 8), make(1, 4, 8), make(0, 8), make(0, 8), make.integers()
 
 
-paged_write.shard("heads", {"key_cache": 2, "value_cache": 2, "k": 1, "v": 1, "k_scale": 0, "v_scale": 0})
+paged_write.shard(
+    "heads", {"key_cache": 2, "value_cache": 2, "k": 1, "v": 1, "k_scale": 0, "v_scale": 0}
+)

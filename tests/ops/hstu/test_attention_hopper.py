@@ -17,8 +17,6 @@ GLUON, TRITON = "hopper_forward_kernel", "attention_query_kernel"
 
 @pytest.fixture
 def hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
     with opsreg.pin("hopper"), simulation.recorded() as launches:
         yield launches
     assert GLUON in {one.kernel.__name__ for one in launches}
@@ -114,7 +112,7 @@ MASKS = {
 }
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize(("width", "dtype"), [(64, torch.float16), (128, torch.bfloat16)])
 def test_each_mask_is_right_beside_rows_of_nan(hopper, width, dtype, mask):
@@ -151,7 +149,7 @@ def test_each_mask_is_right_beside_rows_of_nan(hopper, width, dtype, mask):
         )  # fmt: skip
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_thousand_passes_give_the_same_bits(hopper):
     offsets = torch.randint(1500, (41,), device="cuda").cumsum(0)
     rows = torch.randn(3, int(offsets[-1]), 4, 128, device="cuda").bfloat16().requires_grad_()

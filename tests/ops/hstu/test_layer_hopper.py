@@ -89,16 +89,10 @@ def test_building_the_portable_products_multiplies_nothing(monkeypatch):
     assert not names & {"aten::mm", "aten::addmm"}
 
 
-@pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-
-
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("rows", "dtype"), [(70, torch.float16), (40_001, torch.bfloat16)])
-def test_each_form_is_right(hopper, form, rows, dtype):
+def test_each_form_is_right(form, rows, dtype):
     def draw():
         return {name: x.to(dtype) for name, x in tensors(form, rows).items()}
 
@@ -112,26 +106,26 @@ def test_each_form_is_right(hopper, form, rows, dtype):
         opsreg.testing.assert_accurate(got, *pair, others=lambda n=n: [x[n] for x in others()])
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("form", FORMS)
-def test_repeated_passes_give_the_same_bits(hopper, form):
+def test_repeated_passes_give_the_same_bits(form):
     given = {name: x.cuda() for name, x in tensors(form, 40_001).items()}
     first = passes(form, given, "hopper", torch.bfloat16)
     for _ in range(30):
         assert all(map(torch.equal, passes(form, given, "hopper", torch.bfloat16), first))
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("form", ["production", "grouped"])
-def test_with_dropout_it_gives_what_the_triton_route_does(hopper, form):
+def test_with_dropout_it_gives_what_the_triton_route_does(form):
     given = {name: x.bfloat16() for name, x in tensors(form, 3000).items()}
     ways = ("hopper", torch.bfloat16), ("triton", torch.bfloat16), ("triton", torch.float32)
     for results in zip(*(passes(form, given, *way, dropout=0.3) for way in ways), strict=True):
         opsreg.testing.assert_accurate(*results)
 
 
-@pytest.mark.gpu
-def test_rows_past_two_billion_elements_are_right(hopper):
+@pytest.mark.hopper
+def test_rows_past_two_billion_elements_are_right():
     """The conformance suite's check of that needs Triton's interpreter."""
     given = {name: x.cuda().bfloat16() for name, x in tensors("production", 333).items()}
     many = given | {"x": given["x"].repeat(3200, 1)}

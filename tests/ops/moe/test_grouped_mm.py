@@ -90,7 +90,8 @@ def test_hoppers_tiles_load_through_descriptors(by_column, device):
         torch.randn(2, 72, 40).to(device, torch.half),
     )
     b, offs = b.mT.contiguous().mT if by_column else b, torch.tensor([150, 190], device=device)
-    with simulation.recorded() if device == "cuda" else simulation.simulated("sm90") as launches:
+    watching = simulation.recorded() if device == "cuda" else simulation.simulated("sm90")
+    with opsreg.pin("triton"), watching as launches:
         got = ops.grouped_mm(a, b, offs)
     assert launches[-1].arguments["TMA"]
     with opsreg.pin("reference"):

@@ -64,6 +64,34 @@ def test_a_mixed_batch_is_sdpa_whatever_unused_slots_hold(
         torch.testing.assert_close(out, expected.transpose(0, 1).nan_to_num().float())
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_sink_is_one_more_key_whose_value_is_zero(route, routed, device):
+    q, k, v, sinks = (torch.randn(s, device=device) for s in [(3, 2, 8), *[(700, 1, 8)] * 2, 2])
+    (key_cache, table), (value_cache, _) = (paged([x], 16) for x in (k, v))
+    batch = *counts([3], [700], device), table
+    with routed(route):
+        got = ops.paged_attention(q, key_cache, value_cache, *batch, sinks=sinks + 6)
+    scores = torch.cat([q @ k[:, 0].T / 8**0.5, (sinks + 6).expand(3, 2)[..., None]], -1)
+    torch.testing.assert_close(got, scores.softmax(-1)[..., :-1] @ v[:, 0])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_fp8_cache_rounds_once_and_is_read_exactly(route, routed, device):
+    q, k, v = (torch.randn(n, 2, 16, device=device) for n in (3, 40, 40))
+    k[0, 0, :3], slots = q.new_tensor([1e4, -1e4, 0.265625]), torch.arange(40, device=device)
+    scales = {"k_scale": q.new_tensor([2**-6, 0.03]), "v_scale": q.new_tensor([0.02, 0.5])}
+    caches = [q.new_full((3, 16, 2, 16), torch.nan).to(torch.float8_e4m3fn) for _ in "kv"]
+    with routed(route):
+        ops.paged_write(*caches, k, v, slots, **scales)
+        got = ops.paged_attention(q, *caches, *counts([3], [40], device), slots[None, :3], **scales)
+    stored = [x.flatten(0, 1)[:40].float() for x in caches]
+    assert stored[0][0, 0, :3].tolist() == [448, -448, 16]  # 17 is a tie.
+    read = [x * scale[:, None] for x, scale in zip(stored, scales.values(), strict=True)]
+    torch.testing.assert_close(read[1], v, rtol=2**-4, atol=2**-10)
+    expected = F.scaled_dot_product_attention(*(x.transpose(0, 1).double() for x in (q, *read)))
+    torch.testing.assert_close(got, expected.transpose(0, 1).float())
+
+
 @pytest.fixture
 def decode(device):
     caches = (torch.randn(40, 16, 1, 8, device=device) for _ in range(2))
@@ -74,7 +102,7 @@ def decode(device):
 def test_a_long_context_is_split_among_programs(on_kernels, decode):
     with on_kernels() as launches:
         got = ops.paged_attention(*decode)
-    assert launches[1].arguments["splits"].programs == 3
+    assert launches[0].arguments["splits"].programs == 3
     with opsreg.pin("reference"):
         torch.testing.assert_close(got, ops.paged_attention(*decode))
 
@@ -187,14 +215,14 @@ def test_hoppers_whole_tiles_in_long_pages_load_through_descriptors(device, widt
     floats, batch = (q, key_cache, value_cache), (*counts([40], [300], device), table)
     watching = simulation.recorded() if device == "cuda" else simulation.simulated("sm90")
     with opsreg.checked(False):
-        with watching as launches:
+        with opsreg.pin("triton"), watching as launches:
             got = ops.paged_attention(*floats, *batch, causal=True)
         with opsreg.pin("reference"):
             expected = [
                 ops.paged_attention(*(x.to(dtype) for x in floats), *batch, causal=True)
                 for dtype in (torch.half, torch.double)
             ]
-    assert launches[1].arguments["TMA"]
+    assert launches[0].arguments["TMA"]
     opsreg.testing.assert_accurate(got, *expected)
 
 
@@ -224,7 +252,7 @@ def test_more_pages_than_the_kernel_can_count_are_refused(decode):
 def test_four_programs_of_decode_fit_a_multiprocessors_registers(page):
     q, cache = (torch.empty(shape).bfloat16() for shape in ((2, 32, 128), (9, page, 8, 128)))
     offsets, table = torch.arange(3).int(), torch.zeros(2, 4, dtype=torch.int32)
-    with simulation.built_for("sm90") as binaries, opsreg.checked(False):
+    with opsreg.pin("triton"), simulation.built_for("sm90") as binaries, opsreg.checked(False):
         ops.paged_attention(q, cache, cache, offsets, offsets[1:].clone(), table, causal=True)
     (sass,) = (registers.disassembly(x) for x in binaries if x.name == "attention_kernel")
     assert max(map(int, re.findall(r"\bR(\d+)", sass))) < 128

@@ -12,7 +12,7 @@ from opsreg.kernels.launch import ceil_div, describable, hint, multiprocessors, 
 from opsreg.kernels.paged.attention import launchers as portable
 from opsreg.kernels.paged.attention.hopper import decode, prefill
 from opsreg.kernels.paged.attention.hopper.pages import can_gather, pages_of, rows_of
-from opsreg.kernels.paged.attention.problem import UNBOUNDED, Problem
+from opsreg.kernels.paged.attention.problem import Problem
 from opsreg.kernels.paged.attention.tiles import count_tiles
 from opsreg.kernels.paged.pages import scales_of
 from opsreg.kernels.splitting import join, split_keys
@@ -21,11 +21,12 @@ from opsreg.launching.ahead import either
 
 _FEW_ITEMS = 64
 """With fewer, it pays to split their keys among programs, as the Triton kernel does."""
-V = {}
+_CHUNKS = 28
+"""Of decode, that fit in shared memory."""
 
 
 def attend(p: Problem, *, always: bool) -> Tensor:
-    if not can_gather(p.keys, p.ropes if p.values is None else p.values):
+    if not can_gather(p.keys, p.second_cache):
         return portable.attend(p)
     if p.values is None or p.keys.dtype != p.q.dtype:
         gluon, pays = _decode, p.has_few_rows
@@ -41,7 +42,7 @@ def _prefill(p: Problem) -> Tensor:
     items = count_tiles(q.shape[0], p.lengths.shape[0], pack, TILE) * (heads // pack)
     work = group(
         prefill.Work, p.batch(), q.new_zeros(1, dtype=torch.int32), items, p.window, heads, p.group,
-        pack, width, block, bool(p.window[0] < UNBOUNDED),
+        pack, width, block, p.is_windowed,
     )
     launch(
         prefill.prefill_kernel, (torch.sym_min(items, multiprocessors(q.device)),), work,
@@ -53,28 +54,26 @@ def _prefill(p: Problem) -> Tensor:
 
 
 def _decode(p: Problem) -> Tensor:
-    out, second, is_latent = p.new_result(), p.ropes if p.values is None else p.values, p.values is None
+    out, second, size = p.new_result(), p.second_cache, p.keys.element_size()
     tokens, batch, key_heads = p.q.shape[0], p.lengths.shape[0], int(p.keys.shape[2])
-    widths, size = (int(p.keys.shape[3]), int(second.shape[3])), p.keys.element_size()
-    tile = 16 if p.group <= 16 else 32
+    widths, tile = (int(p.keys.shape[3]), int(second.shape[3])), min(power_of_two(p.group, 8), 32)
     chunks = sum(ceil_div(width * size, 128) for width in widths)
-    programs_per_sm = 3 if chunks <= 2 else 2 if chunks <= 5 and tile == 16 else 1
-    stages = 3 if chunks <= 4 else 2
-    programs_per_sm, stages, tile = V.get("p", programs_per_sm), V.get("s", stages), V.get("t", tile)
-    slots = multiprocessors(out.device) * programs_per_sm
+    per_sm = 4 if chunks * tile <= 16 else 2 if chunks * tile <= 80 and chunks <= 5 else 1
+    room = _CHUNKS // per_sm - ceil_div((2 // size * chunks + 1) * tile, ROWS.value)
     busy = torch.sym_max(tokens * p.group // tile, batch) * key_heads
-    splits = split_keys(out, busy, p.capacity, programs_per_sm, softmax=True)
+    splits = split_keys(out, busy, p.capacity, per_sm, softmax=True)
     items = count_tiles(tokens, batch, p.group, tile) * splits.programs * key_heads
     work = group(
-        decode.Work, p.batch(), items, p.window, key_heads, p.group, tile, *widths, is_latent,
-        2 // size, stages, bool(p.window[0] < UNBOUNDED),
+        decode.Work, p.batch(), items, p.window, key_heads, p.group, tile, *widths,
+        p.values is None, 2 // size, min(room // chunks, 5), p.is_windowed,
     )
     # The card deals out the busy items. Those after them are mostly idle, and are passed over.
-    programs = torch.sym_min(items, torch.sym_max(busy * splits.programs, slots))
+    programs = torch.sym_max(busy * splits.programs, multiprocessors(out.device) * per_sm)
     launch(
-        decode.decode_kernel, (programs,), work, pages_of(p.table, p.keys, ROWS.value), p.scoring(),
-        splits, decode.Given(*p.queries(), scales_of(p.k_scale, p.v_scale)), rows_of(p.keys),
+        decode.decode_kernel, (torch.sym_min(programs, items),), work,
+        pages_of(p.table, p.keys, ROWS.value), p.scoring(), splits,
+        decode.Given(*p.queries(), scales_of(p.k_scale, p.v_scale)), rows_of(p.keys),
         rows_of(second), out, writes=["out", "splits.parts", "splits.log_sums"],
-        maxnreg=min(256 // programs_per_sm // 8 * 8, 144),
+        maxnreg=min(256 // per_sm, 144),
     )
     return join(splits, out)

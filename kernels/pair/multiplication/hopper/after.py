@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from opsreg._triton import gl, gluon
 from opsreg.kernels.arithmetic import sigmoid
-from opsreg.kernels.hopper import products
 from opsreg.kernels.pair.multiplication.hopper import frame, tiles
-from opsreg.kernels.pair.multiplication.hopper.tiles import CHANNELS
+from opsreg.kernels.pair.multiplication.hopper.frame import BOTH
+from opsreg.kernels.pair.multiplication.hopper.tiles import SIDE
 from opsreg.launching import grouped
 
 
@@ -39,29 +39,30 @@ def _produce(form, given, shared):
     if given.grad is not None:
         grad = tiles.describe_rows(given.grad, form, given.WIDTH, False)
     if form.RESIDENT == 0:
-        weights = tiles.describe_weights(given.p[0], given.WIDTH, form.DEPTH)
+        weights = tiles.describe_matrix(given.p[0], given.WIDTH, form.DEPTH)
     start, stop, step = frame.own_pixels(form)
     for first in range(start, stop, step):
         pixels = tiles.pixels_at(form, first)
         turn = frame.load_factor(form, shared.ring, turn, source, pixels)
-        for column in range(0, given.WIDTH, CHANNELS):
+        for column in range(0, given.WIDTH, BOTH):
             if form.RESIDENT == 0:
-                turn = frame.load_weights(form, shared.ring, turn, weights, column)
-            turn = frame.load(shared.ring, turn, gates, pixels, column)
-            if given.grad is not None:
-                turn = frame.load(shared.ring, turn, grad, pixels, column)
+                turn = frame.load_factor(form, shared.ring, turn, weights, (column,))
+            for at in range(column, column + min(BOTH, given.WIDTH), SIDE):
+                turn = frame.load(shared.ring, turn, gates, pixels, at)
+                if given.grad is not None:
+                    turn = frame.load(shared.ring, turn, grad, pixels, at)
 
 
 @gluon.jit
 def _prepare(form, given, shared):
     if form.RESIDENT:
-        weights, turn = tiles.describe_weights(given.p[0], given.WIDTH, form.DEPTH), 0
-        for column in range(0, given.WIDTH, CHANNELS):
-            turn = frame.load_weights(form, shared.weights, turn, weights, column)
+        weights, turn = tiles.describe_matrix(given.p[0], given.WIDTH, form.DEPTH), 0
+        for row in range(0, given.WIDTH, BOTH):
+            turn = frame.load_factor(form, shared.weights, turn, weights, (row,))
 
 
 @gluon.jit
-def _store(form, given, exits):
+def _store(form, given, exits, NUMBER: gl.constexpr):
     if given.u is not None:
         u = tiles.describe_planes(given.u, form, form.DEPTH)
     gates, turn = _describe_gates(form, given), 0
@@ -69,36 +70,48 @@ def _store(form, given, exits):
         grad_p = tiles.describe_rows(given.grad_p, form, given.WIDTH, True)
     start, stop, step = frame.own_pixels(form)
     for first in range(start, stop, step):
-        pixels = tiles.pixels_at(form, first)
+        pixels = tiles.pixels_at(form, first + NUMBER * SIDE)
         if given.u is not None:
             turn = frame.store_all(exits, turn, u, pixels, form.DEPTH)
-        for column in range(0, given.WIDTH, CHANNELS):
-            if given.grad is not None:
-                turn = frame.store(exits, turn, grad_p, pixels, column)
-            turn = frame.store(exits, turn, gates, pixels, column)
+        if given.grad is None:
+            turn = frame.store_all(exits, turn, gates, pixels, given.WIDTH)
+        else:
+            for column in range(0, given.WIDTH, BOTH):
+                for at in range(column, column + min(BOTH, given.WIDTH), SIDE):
+                    turn = frame.store(exits, turn, (grad_p, gates), pixels, (at, at))
 
 
 @gluon.jit
-def _consume(form, given, shared):
-    TAKEN: gl.constexpr = 1 if given.grad is None else 2
+def _gate(given, shared, turn, exit_turn, halves, NUMBER: gl.constexpr):
+    HALVES: gl.constexpr = min(given.WIDTH // SIDE, 2)
+    if given.grad is None:
+        gates, turn = frame.take(shared.ring, turn, HALVES, False, NUMBER)
+        results = ()
+        for n in gl.static_range(HALVES):
+            results += (halves[n] * sigmoid(gates[n].to(gl.float32), True),)
+        exit_turn = frame.leave(shared.exits, exit_turn, results, False)
+    else:
+        for n in gl.static_range(HALVES):
+            both, turn = frame.take(shared.ring, turn, 2, False, NUMBER)
+            gate = sigmoid(both[0].to(gl.float32), True)
+            grad_p = gate * both[1].to(gl.float32)
+            grads = grad_p, grad_p * halves[n] * (1.0 - gate)
+            exit_turn = frame.leave(shared.exits, exit_turn, grads, False)
+    return turn, exit_turn
+
+
+@gluon.jit
+def _consume(form, given, shared, NUMBER: gl.constexpr):
     start, stop, step = frame.own_pixels(form)
     turn, exit_turn = 0, 0
     for _ in range(start, stop, step):
         pieces, turn, exit_turn = frame.left_factor(
-            form, shared, turn, exit_turn, given.norm, given.u is not None, True
+            form, shared, turn, exit_turn, given.norm, given.u is not None, True, NUMBER
         )
-        for nth in range(given.WIDTH // CHANNELS):
-            started = frame.start(form, shared, pieces, nth, turn)
-            taken, later = frame.take(shared.ring, frame.after_weights(form, turn), TAKEN, False)
-            gate = products.computed(sigmoid(taken[0].to(gl.float32), True))
-            p = frame.finish(form, shared, pieces, started, turn)
-            p, turn = frame.biased(p, given.p[1], nth * CHANNELS), later
-            if given.grad is None:
-                results = (gate * p,)
-            else:
-                grad_p = gate * taken[1].to(gl.float32)
-                results = grad_p, grad_p * p * (1.0 - gate)
-            exit_turn = frame.leave(shared.exits, exit_turn, results, False)
+        for nth in range(gl.cdiv(given.WIDTH, BOTH)):
+            halves, turn = frame.multiply(form, shared, pieces, nth, turn)
+            halves = frame.both_biased(halves, given.p[1], nth * BOTH, given.WIDTH)
+            turn, exit_turn = _gate(given, shared, turn, exit_turn, halves, NUMBER)
 
 
 @grouped

@@ -1,10 +1,12 @@
-"""What both stages share. A consumer keeps 128 normalised pixels in its registers.
+"""What both stages share. Two consumers each keep 64 normalised pixels in their registers.
 
-Its products have 64 columns, and each runs beside the arithmetic on the one before. The weights
-stay in shared memory if they all fit, and otherwise share the ring of the pixels.
+A slot has two tiles: one for each consumer, or 128 rows of weights. The weights stay if they all
+fit. Otherwise they share the ring of the pixels, and the second consumer gets a slot when the first
+is done with it. So one's norm and gate overlap the other's products. Each has a warp that stores.
 
-The consumer is two warpgroups in step. Two or three that went their own ways would each have a copy
-of the code, and wait a third of their time for the cache of instructions.
+Each consumer has its own copy of the code, and waits up to a fifth of its time for the cache of
+instructions. So a third consumer is no faster. Two warpgroups in step share their code, but overlap
+little, as a product in registers holds up its warp: at width 384 they take a fifth longer.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +14,12 @@ from typing import Any, NamedTuple
 from opsreg._triton import gl, gluon, hopper
 from opsreg.kernels.hopper import items, products, rings
 from opsreg.kernels.pair.multiplication.hopper import tiles
-from opsreg.kernels.pair.multiplication.hopper.tiles import CHANNELS, PIXELS
+from opsreg.kernels.pair.multiplication.hopper.tiles import SIDE
 from opsreg.kernels.pair.multiplication.pixels import pixel_space
 
-_LEAST_VARIANCE = gl.constexpr(1e-37)
+BOTH = gl.constexpr(128)
+"""The rows of a slot, and the columns of a product."""
+LEAST_VARIANCE = gl.constexpr(1e-37)
 """With an `eps` of 0 it keeps the padding finite."""
 
 
@@ -29,13 +33,14 @@ class Form(NamedTuple):
     SLOTS: gl.constexpr
     RESIDENT: gl.constexpr
     EXITS: gl.constexpr
-    """These three count the slots of the ring, of the weights that stay, and of the results."""
+    """These three count the slots of the ring, of the weights that stay, and of each consumer."""
 
 
 class Shared(NamedTuple):
+    """As one warp or one consumer sees it."""
+
     ring: Any
     weights: Any
-    """The ring itself, unless they stay."""
     exits: Any
     masks: Any
 
@@ -44,36 +49,31 @@ class Shared(NamedTuple):
 def own_pixels(form):
     """The start, stop and step of the program's first pixels."""
     pixels = pixel_space(form.batch, form.n)[2].to(gl.int32)
-    return PIXELS * gl.program_id(0), pixels, PIXELS * gl.num_programs(0)
+    return BOTH * gl.program_id(0), pixels, BOTH * gl.num_programs(0)
 
 
 @gluon.jit
 def load(ring, turn, descriptor, pixels, channel):
-    """Gives the next turn, as the functions below do too."""
-    full = rings.begin_fill(ring, turn, 2 * PIXELS * CHANNELS)
-    tiles.move(descriptor, pixels, channel, ring.slots, turn, full)
+    """Both consumers' tiles. Gives the next turn, as the functions below do too."""
+    full = rings.begin_fill(ring, turn, 2 * BOTH * SIDE)
+    tiles.move(descriptor, pixels, channel, ring.slots, 2 * turn, full, 2)
     return turn + 1
 
 
 @gluon.jit
 def load_factor(form, ring, turn, descriptor, pixels):
-    for channel in range(0, form.DEPTH, CHANNELS):
+    """Every channel of some pixels, or every column of some rows of weights."""
+    for channel in range(0, form.DEPTH, SIDE):
         turn = load(ring, turn, descriptor, pixels, channel)
     return turn
 
 
 @gluon.jit
-def load_weights(form, ring, turn, descriptor, row):
-    for column in range(0, form.DEPTH, PIXELS):
-        turn = load(ring, turn, descriptor, (column,), row)
-    return turn
-
-
-@gluon.jit
-def store(exits, turn, descriptor, pixels, channel):
+def store(exits, turn, descriptors, pixels, channels):
     """What `leave` has left."""
     rings.wait_until_full(exits, turn)
-    tiles.move(descriptor, pixels, channel, exits.slots, turn)
+    for n in gl.static_range(len(channels)):
+        tiles.move(descriptors[n], pixels, channels[n], exits.slots, 2 * turn + n)
     hopper.tma.store_wait(0)
     rings.release(exits, turn)
     return turn + 1
@@ -81,27 +81,27 @@ def store(exits, turn, descriptor, pixels, channel):
 
 @gluon.jit
 def store_all(exits, turn, descriptor, pixels, WIDTH: gl.constexpr):
-    for channel in range(0, WIDTH, CHANNELS):
-        turn = store(exits, turn, descriptor, pixels, channel)
+    for at in range(0, WIDTH, BOTH):
+        channels = (at, at + SIDE) if WIDTH > SIDE else (at,)
+        turn = store(exits, turn, (descriptor, descriptor), pixels, channels)
     return turn
 
 
 @gluon.jit
-def _slot(ring, turn, PLANES: gl.constexpr):
+def _half(slots, half, PLANES: gl.constexpr):
     """As [pixels, channels]."""
-    if PLANES:
-        return rings.at(tiles.as_planes(ring.slots), turn).permute((1, 0))
-    else:
-        return rings.at(ring.slots, turn)
+    tile = rings.at(rings.as_boxes(slots, SIDE), half)
+    return tile.permute((1, 0)) if PLANES else tile
 
 
 @gluon.jit
-def take(ring, turn, COUNT: gl.constexpr, PLANES: gl.constexpr):
-    """The tiles of the next slots, which it releases."""
+def take(ring, turn, COUNT: gl.constexpr, PLANES: gl.constexpr, NUMBER: gl.constexpr):
+    """The consumer's tiles of the next slots, which it releases."""
     taken = ()
     for n in gl.static_range(COUNT):
         rings.wait_until_full(ring, turn + n)
-        taken += (_slot(ring, turn + n, PLANES).load(products.sums_layout(CHANNELS, 16, PIXELS)),)
+        own = _half(ring.slots, 2 * (turn + n) + NUMBER, PLANES)
+        taken += (own.load(products.sums_layout(SIDE)),)
     hopper.fence_async_shared()  # As in `rings.take`.
     for n in gl.static_range(COUNT):
         rings.release(ring, turn + n)
@@ -112,20 +112,25 @@ def take(ring, turn, COUNT: gl.constexpr, PLANES: gl.constexpr):
 def leave(exits, turn, results, PLANES: gl.constexpr):
     """One tile or two, for the storer."""
     results = [x.to(exits.slots.dtype) for x in results]
+    rings.wait_until_empty(exits, turn)
     for n in gl.static_range(len(results)):
-        rings.wait_until_empty(exits, turn + n)
-        _slot(exits, turn + n, PLANES).store(results[n])
+        _half(exits.slots, 2 * turn + n, PLANES).store(results[n])
     hopper.fence_async_shared()
-    for n in gl.static_range(len(results)):
-        rings.mark_full(exits, turn + n)
-    return turn + len(results)
+    rings.mark_full(exits, turn)
+    return turn + 1
 
 
 @gluon.jit
-def biased(x, bias, first):
+def biased(x, bias, first, COUNT: gl.constexpr):
+    """A tile past the last of COUNT columns is never stored."""
     if bias is not None:
-        x += products.load_columns(bias + first, CHANNELS, PIXELS)
+        x += products.load_columns(bias + gl.minimum(first, COUNT - SIDE), SIDE)
     return x
+
+
+@gluon.jit
+def both_biased(halves, bias, first, COUNT: gl.constexpr):
+    return biased(halves[0], bias, first, COUNT), biased(halves[1], bias, first + SIDE, COUNT)
 
 
 @gluon.jit
@@ -133,7 +138,7 @@ def _mean(pieces):
     total = gl.sum(pieces[0], 1)
     for n in gl.static_range(1, len(pieces)):
         total += gl.sum(pieces[n], 1)
-    return total[:, None] * (1.0 / (CHANNELS * len(pieces)))
+    return total[:, None] * (1.0 / (SIDE * len(pieces)))
 
 
 @gluon.jit
@@ -142,61 +147,54 @@ def _normalized(form, pieces, affine):
     mean = _mean(wide)
     wide = [x - mean for x in wide]
     variance = _mean([x * x for x in wide]) + gl.cast(form.eps, gl.float32)
-    factor, normed = gl.rsqrt(gl.maximum(variance, _LEAST_VARIANCE)), ()
+    factor, normed = gl.rsqrt(gl.maximum(variance, LEAST_VARIANCE)), ()
     for n in gl.static_range(len(wide)):
         y = wide[n] * factor
         if affine[0] is not None:
-            y *= products.load_columns(affine[0] + n * CHANNELS, CHANNELS, PIXELS)
-        normed += (biased(y, affine[1], n * CHANNELS).to(pieces[0].dtype),)
+            y *= products.load_columns(affine[0] + n * SIDE, SIDE)
+        normed += (biased(y, affine[1], n * SIDE, form.DEPTH).to(pieces[0].dtype),)
     return normed
 
 
 @gluon.jit
-def left_factor(form, shared, turn, exit_turn, affine, KEEP: gl.constexpr, PLANES: gl.constexpr):
+def left_factor(
+    form, shared, turn, exit_turn, affine, KEEP: gl.constexpr, PLANES: gl.constexpr,
+    NUMBER: gl.constexpr,
+):
     """Its pieces, and the next turns."""
-    pieces, turn = take(shared.ring, turn, form.DEPTH // CHANNELS, PLANES)
+    COUNT: gl.constexpr = form.DEPTH // SIDE
+    pieces, turn = take(shared.ring, turn, COUNT, PLANES, NUMBER)
     if form.NORMALIZES:
         pieces = _normalized(form, pieces, affine)
-    for n in gl.static_range(len(pieces) if KEEP else 0):
-        exit_turn = leave(shared.exits, exit_turn, (pieces[n],), PLANES)
-    return [products.as_operand(x, x.dtype, CHANNELS) for x in pieces], turn, exit_turn
+    for n in gl.static_range(0, COUNT if KEEP else 0, 2):
+        both = pieces[n], pieces[min(n + 1, COUNT - 1)]
+        exit_turn = leave(shared.exits, exit_turn, both, PLANES)
+    return [products.as_operand(x, x.dtype, BOTH) for x in pieces], turn, exit_turn
 
 
 @gluon.jit
-def start(form, shared, pieces, nth, turn):
-    """Starts a tile's `nth` product, whose weights are at `turn` unless they stay."""
-    SLOTS: gl.constexpr = (len(pieces) + 1) // 2
-    halves, acc = rings.as_boxes(shared.weights.slots, CHANNELS), None
-    first = nth * SLOTS if form.RESIDENT else turn
-    for n in gl.static_range(0 if form.RESIDENT else SLOTS):
-        rings.wait_until_full(shared.weights, first + n)
-    for n in gl.static_range(len(pieces)):
-        acc = products.start(pieces[n], rings.at(halves, 2 * first + n).permute((1, 0)), acc)
-    return acc
+def multiply(form, shared, pieces, nth, turn):
+    """The two halves of a tile's `nth` product, and the next turn."""
+    if form.RESIDENT == 0:
+        return products.halves(rings.multiply(pieces, shared.ring, turn, True)), turn + len(pieces)
+    else:
+        acc = None
+        for n in gl.static_range(len(pieces)):
+            weights = shared.weights.slots.index(nth * len(pieces) + n)
+            acc = products.start(pieces[n], weights.permute((1, 0)), acc)
+        return products.halves(hopper.warpgroup_mma_wait(0, (acc,) + pieces)[0]), turn
 
 
 @gluon.jit
-def finish(form, shared, pieces, acc, turn):
-    """The product that was started at `turn`."""
-    SLOTS: gl.constexpr = 0 if form.RESIDENT else (len(pieces) + 1) // 2
-    # This wait is over, but its branch keeps ptxas from waiting for the product any earlier.
-    rings.wait_until_full(shared.weights, 0 if form.RESIDENT else turn)
-    acc = hopper.warpgroup_mma_wait(0, (acc,) + pieces)[0]
-    for n in gl.static_range(SLOTS):
-        rings.release(shared.ring, turn + n)
-    return acc
-
-
-@gluon.jit
-def after_weights(form, turn):
-    return turn if form.RESIDENT else turn + (form.DEPTH + PIXELS - 1) // PIXELS
-
-
-@gluon.jit
-def _consume(CONSUME: gl.constexpr, form, given, shared):
+def _consume(CONSUME: gl.constexpr, form, given, shared, NUMBER: gl.constexpr):
     for turn in range(form.RESIDENT):
         rings.wait_until_full(shared.weights, turn)
-    CONSUME(form, given, shared)
+    CONSUME(form, given, shared, NUMBER)
+
+
+@gluon.jit
+def _store(STORE: gl.constexpr, form, given, exits, NUMBER: gl.constexpr):
+    STORE(form, given, exits, NUMBER)
 
 
 @gluon.jit
@@ -206,18 +204,28 @@ def run(
 ):
     """PREPARE loads the weights that stay, and then the masks."""
     dtype: gl.constexpr = given.source.dtype.element_ty
-    ring = rings.new_ring(dtype, form.SLOTS, PIXELS, CHANNELS, 1)
-    weights = rings.new_ring(dtype, form.RESIDENT, PIXELS, CHANNELS, 1) if form.RESIDENT else ring
+    ring = rings.new_ring(dtype, form.SLOTS, BOTH, SIDE, 2 if form.RESIDENT else 1)
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    masks = rings.ring_of(gl.allocate_shared_memory(gl.float32, [2, PIXELS], LAYOUT), 1)
-    shared = Shared(ring, weights, rings.new_ring(dtype, form.EXITS, PIXELS, CHANNELS, 1), masks)
+    masks = rings.ring_of(gl.allocate_shared_memory(gl.float32, [2, BOTH], LAYOUT), 2)
+    exits = rings.new_ring(dtype, form.EXITS, BOTH, SIDE, 1)
+    other_exits = rings.new_ring(dtype, form.EXITS, BOTH, SIDE, 1)
+    if form.RESIDENT:
+        weights, leading, trailing = rings.new_ring(dtype, form.RESIDENT, BOTH, SIDE, 1), ring, ring
+    else:
+        weights, passed = ring, rings.new_barriers(form.SLOTS, 1)
+        leading = rings.Ring(ring.slots, ring.full, passed)
+        trailing = rings.Ring(ring.slots, passed, ring.empty)
+    whole, first = Shared(ring, weights, exits, masks), Shared(leading, weights, exits, masks)
+    second = Shared(trailing, weights, other_exits, masks)
     gl.warp_specialize(
         [
-            (_consume, (CONSUME, form, given, shared)),
-            (items.call, (STORE, (form, given, shared.exits))),
-            (items.call, (PRODUCE, (form, given, shared))),
-            (items.call, (PREPARE, (form, given, shared))),
+            (_consume, (CONSUME, form, given, first, gl.constexpr(0))),
+            (_consume, (CONSUME, form, given, second, gl.constexpr(1))),
+            (_store, (STORE, form, given, exits, gl.constexpr(0))),
+            (_store, (STORE, form, given, other_exits, gl.constexpr(1))),
+            (items.call, (PRODUCE, (form, given, whole))),
+            (items.call, (PREPARE, (form, given, whole))),
         ],
-        worker_num_warps=[1, 1, 1],
-        worker_num_regs=[40, 40, 40],
+        worker_num_warps=[4, 1, 1, 1, 1],
+        worker_num_regs=[232, 40, 40, 40, 40],
     )

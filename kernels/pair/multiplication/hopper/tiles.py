@@ -1,45 +1,38 @@
-"""TMA on *tiles* of 128 pixels by 64 channels, in planes, in our rows or in the caller's.
-
-Weights are like planes: a tile has 128 columns of 64 of their rows.
-"""
+"""TMA on *tiles* of 64 pixels by 64 channels, in planes, in our rows or in the caller's."""
 
 from opsreg._triton import gl, gluon, hopper
 from opsreg.kernels.hopper import matrices, rings
 from opsreg.kernels.pair.multiplication.pixels import coordinates, pixel_space
 
-PIXELS, CHANNELS = gl.constexpr(128), gl.constexpr(64)
+SIDE = gl.constexpr(64)
 _RUN = gl.constexpr(16)
 """This many pixels are always of one line."""
 
 
 @gluon.jit
-def as_planes(slots):
-    return slots._reinterpret(slots.dtype, [slots.shape[0], CHANNELS, PIXELS], slots.layout)
-
-
-@gluon.jit
-def describe_weights(start, rows, columns):
+def describe_planes(start, form, COUNT: gl.constexpr):
+    pixels = pixel_space(form.batch, form.n)[2]
     return hopper.tma.make_tensor_descriptor(
-        start, [rows, gl.cast(columns, gl.int32)], [gl.cast(columns, gl.int64), 1],
-        [CHANNELS, PIXELS], gl.NVMMASharedLayout(128, 16, 2),
+        start, [COUNT, pixels.to(gl.int32)], [pixels, 1], [SIDE, SIDE],
+        gl.NVMMASharedLayout(128, 16, 2),
     )
 
 
 @gluon.jit
-def describe_planes(start, form, COUNT: gl.constexpr):
-    return describe_weights(start, COUNT, pixel_space(form.batch, form.n)[2])
+def describe_matrix(start, rows, WIDTH: gl.constexpr):
+    return matrices.describe_many(start, (1, rows, WIDTH), (WIDTH, WIDTH), SIDE, SIDE)
 
 
 @gluon.jit
 def describe_rows(start, form, WIDTH: gl.constexpr, OURS: gl.constexpr):
     n, _, pixels = pixel_space(form.batch, form.n)
     if OURS:
-        return matrices.describe_many(start, (1, pixels, WIDTH), (WIDTH, WIDTH), PIXELS, CHANNELS)
+        return describe_matrix(start, pixels, WIDTH)
     else:
         line = n.to(gl.int64) * WIDTH
         return hopper.tma.make_tensor_descriptor(
             start, [gl.cast(form.batch, gl.int32), n, n, WIDTH], [n * line, line, WIDTH, 1],
-            [1, 1, _RUN, CHANNELS], gl.NVMMASharedLayout(128, 16, 4),
+            [1, 1, _RUN, SIDE], gl.NVMMASharedLayout(128, 16, 4),
         )
 
 
@@ -60,16 +53,22 @@ def _copy(descriptor, corner, slot, full):
 
 
 @gluon.jit
-def move(descriptor, pixels, channel, slots, turn, full=None):
-    """Starts to load a tile for the barrier `full`, or without one to store it."""
-    if len(descriptor.block_shape) == 2:
-        _copy(descriptor, (channel, pixels[0]), rings.at(as_planes(slots), turn), full)
-    elif len(descriptor.block_shape) == 3:
-        _copy(descriptor, (0, pixels[0], channel), rings.at(slots, turn), full)
+def move(descriptor, pixels, channel, slots, half, full=None, TILES: gl.constexpr = 1):
+    """Starts to load tiles of consecutive pixels for the barrier `full`, or without one to store
+    them. They are in the slots from that `half` of one on.
+
+    A matrix of weights counts as our rows, of which `pixels` has only the first.
+    """
+    if len(descriptor.block_shape) < 4:
+        for n in gl.static_range(TILES):
+            at, tile = pixels[0] + n * SIDE, rings.at(rings.as_boxes(slots, SIDE), half + n)
+            corner = (channel, at) if len(descriptor.block_shape) == 2 else (0, at, channel)
+            _copy(descriptor, corner, tile, full)
     else:
         runs, entry, i, j = rings.as_boxes(slots, _RUN), pixels[1], pixels[2], pixels[3]
-        first = turn % slots.shape[0] * (PIXELS // _RUN)
-        for n in range(first, first + PIXELS // _RUN):
-            _copy(descriptor, (entry, i, j, channel), runs.index(n), full)
+        run = half % (2 * slots.shape[0]) * (SIDE // _RUN)
+        stop = run + TILES * SIDE // _RUN
+        while run < stop:
+            _copy(descriptor, (entry, i, j, channel), runs.index(run), full)
             is_last = j + _RUN == pixels[4]
-            i, j = i + is_last.to(gl.int32), gl.where(is_last, 0, j + _RUN)
+            run, i, j = run + 1, i + is_last.to(gl.int32), gl.where(is_last, 0, j + _RUN)
