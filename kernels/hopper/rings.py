@@ -32,10 +32,10 @@ def new_barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def ring_of(slots, READERS: gl.constexpr, WRITERS: gl.constexpr = 1):
+def ring_of(slots, READERS: gl.constexpr):
     """Further arrays of as many slots may share its barriers."""
     SLOTS: gl.constexpr = slots.shape[0]
-    return Ring(slots, new_barriers(SLOTS, WRITERS), new_barriers(SLOTS, READERS))
+    return Ring(slots, new_barriers(SLOTS, 1), new_barriers(SLOTS, READERS))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Finds races that Triton's pipeliner builds on sm90, and that results show only now and then."""
+"""Finds races that Triton builds on sm90, and that results show only now and then."""
 
 import re
 from collections import Counter
@@ -23,6 +23,11 @@ def found_in(binary: Any) -> str | None:
         return (
             "prefetches into a buffer that an unfinished tl.dot is reading. That happens where a "
             f"loop loads an operand that has other readers too; {_REMEDY}"
+        )
+    if has_unused_barrier(ttgir):
+        return (
+            "initialises a barrier that it never uses. Triton gives that memory to another buffer, "
+            "which the barrier then corrupts; leave it out"
         )
     may_overwrite = _PRODUCT_OF_REGISTERS.search(ttgir)
     if may_overwrite and registers.overwrites_an_operand(registers.disassembly(binary)):
@@ -60,3 +65,19 @@ def has_race(ttgir: str) -> bool:
             if copies[ring] > slots[ring] and any(ring in read for read in unfinished):
                 return True
     return False
+
+
+def has_unused_barrier(ttgir: str) -> bool:
+    """Workers name their values anew, and are not read. To be passed to them is a use."""
+    array_of: dict[str, str] = {}
+    initialised, used = set[str](), set[str]()
+    for line in ttgir.partition("partition0(")[0].splitlines():
+        values = re.findall(_VALUE, line)
+        if "= ttg.local_alloc" in line:
+            array_of[values[0]] = values[0]
+        elif "= ttg.memdesc_" in line and values[1] in array_of:
+            array_of[values[0]] = array_of[values[1]]
+        else:
+            arrays = {array_of[value] for value in values if value in array_of}
+            (initialised if "ttng.init_barrier" in line else used).update(arrays)
+    return bool(initialised - used)

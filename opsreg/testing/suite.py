@@ -216,8 +216,9 @@ def _costly_checks(trial: Trial, full: bool) -> Iterator[Check]:
         if has_values and not entry.jagged:
             yield edges.few_rows
         wide = replace(trial, dtype=torch.float64)
-        has_floats = any(x.is_floating_point() for x in tensors)
-        if has_floats and wide.accepts(wide.arguments()):
+        widened = wide.arguments()
+        has_float64 = any(x.dtype == torch.float64 for x in tensors_among(widened).values())
+        if has_float64 and wide.accepts(widened):
             yield edges.float64
         if any(not x.is_floating_point() for x in tensors):
             yield input_checks.empty

@@ -17,7 +17,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 
 def assert_accurate(op, given, *kernels):
     trial, launches = Trial(op, "hopper", 0, BF16, "cuda", on_triton=True), []
-    trial.assert_accurate(lambda x: trial.run(x, listing=launches), lambda _: op._entry.bind((), given))
+    given = op._entry.bind((), given)
+    trial.assert_accurate(lambda x: trial.run(x, listing=launches), lambda _: given)
     assert {x.kernel.__name__ for x in launches} >= {f"{name}_kernel" for name in kernels}
 
 
@@ -123,6 +124,7 @@ def test_experts_fp8():
         (BF16, (3, 101, 101), 384, 256, "float", "incoming"),
         (FP16, (2, 130, 130), 192, 64, "bool", "incoming"),
         (torch.float32, (190, 190), 64, 192, None, "outgoing"),
+        (FP16, (1, 70, 70), 192, 192, "float", "outgoing"),
         (BF16, (1, 150, 150), 256, 320, None, "outgoing"),
     ],
 )

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -24,3 +25,18 @@ def test_the_race_is_found_in_a_build_and_its_remedy_is_not():
         for at_once in (False, True):
             summing_kernel[(1,)](a, a, out, out, 8, at_once, num_stages=3)
     assert [races.has_race(binary.asm["ttgir"]) for binary in binaries] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("use", "is_unused"),
+    [("", True), ("ttng.wait_barrier %0, %c0", False), ("ttg.warp_specialize(%full)", False)],
+)
+def test_a_barrier_that_is_only_initialised_is_found(use, is_unused):
+    ttgir = f"""
+        %full = ttg.local_alloc : () -> !ttg.memdesc<2x1xi64>
+        %0 = ttg.memdesc_index %full[%c0] : !ttg.memdesc<2x1xi64>
+        ttng.init_barrier %0, 1 : !ttg.memdesc<1xi64>
+        {use}
+        partition0(%arg1: i32) num_warps(1) {{ ttng.wait_barrier %0 }}
+    """
+    assert races.has_unused_barrier(ttgir) == is_unused

@@ -70,7 +70,7 @@ class _Shared(NamedTuple):
 
 
 @gluon.jit
-def _find(work, pages, splits, cache, ring, number):
+def _find(work, pages, splits, descriptors, shared, number):
     tile = number // work.KEY_HEADS // gl.cast(splits.programs, gl.int32)
     place, sequence, q_start, queries, length = find_tile(work.batch, tile, work.GROUP, work.TILE)
     first, within = (place // work.GROUP).to(gl.int32), (place % work.GROUP).to(gl.int32)
@@ -102,8 +102,8 @@ def _walk(work, splits, item):
 
 
 @gluon.jit
-def _load(work, pages, splits, cache, ring, fields, turn):
-    """`cache` has a descriptor, and then its chunks."""
+def _load(work, pages, splits, descriptors, shared, fields, turn):
+    BYTES: gl.constexpr = 2 * ROWS * COLUMNS * (len(shared.first) + len(shared.second))
     item = _Item(*fields)
     low, high = _walk(work, splits, item)
     begin, head = low - low % pages.BOX, item.number % work.KEY_HEADS
@@ -111,31 +111,25 @@ def _load(work, pages, splits, cache, ring, fields, turn):
     for first in range(begin, high, ROWS):
         boxes = paging.locate(pages, ahead, first, low, high)
         ahead = paging.look_up(pages, item.sequence, first + ROWS, high)
-        full = rings.begin_fill(ring, turn, 2 * ROWS * COLUMNS * len(cache[1]))
-        for n in gl.static_range(len(cache[1])):
-            paging.gather(cache[1][n], turn, full, cache[0], boxes, head, n * COLUMNS)
+        full = rings.begin_fill(shared.ring, turn, BYTES)
+        for n in gl.static_range(len(shared.first)):
+            paging.gather(shared.first[n], turn, full, descriptors[0], boxes, head, n * COLUMNS)
+        for n in gl.static_range(len(shared.second)):
+            paging.gather(shared.second[n], turn, full, descriptors[1], boxes, head, n * COLUMNS)
         turn += 1
     return turn
 
 
 @gluon.jit
-def _load_second(work, pages, splits, cache, ring, _, fields, turn):
-    return _load(work, pages, splits, cache, ring, fields, turn)
-
-
-@gluon.jit
-def _produce(work, pages, splits, rows, shared, IS_FIRST: gl.constexpr):
-    """Each cache has a warp, since making a descriptor takes over a microsecond."""
-    WIDTH: gl.constexpr = work.WIDTH if IS_FIRST else work.SECOND_WIDTH
-    chunks, turn = shared.first if IS_FIRST else shared.second, gl.to_tensor(0)
-    cache = paging.describe(rows, pages, work.KEY_HEADS, WIDTH), chunks
-    if IS_FIRST:
-        items.lead(
-            shared.queue, None, work.items, _find, _load, (work, pages, splits, cache, shared.ring),
-            turn,
-        )
-    else:
-        items.follow(shared.queue, _load_second, (work, pages, splits, cache, shared.ring), turn)
+def _produce(work, pages, splits, first, second, shared):
+    descriptors = (
+        paging.describe(first, pages, work.KEY_HEADS, work.WIDTH),
+        paging.describe(second, pages, work.KEY_HEADS, work.SECOND_WIDTH),
+    )
+    items.lead(
+        shared.queue, None, work.items, _find, _load, (work, pages, splits, descriptors, shared),
+        gl.to_tensor(0),
+    )
 
 
 @gluon.jit
@@ -292,17 +286,15 @@ def decode_kernel(work, pages, scoring, splits, given, first, second, out):
     seconds = _new_chunks(STORED, work, work.SECOND_WIDTH)
     PIECES: gl.constexpr = work.PIECES * (len(firsts) + work.LATENT * len(seconds))
     shared = _Shared(
-        items.new_queue(6, 2), rings.ring_of(firsts[0], 1, 2), firsts, seconds,
+        items.new_queue(6, 1), rings.ring_of(firsts[0], 1), firsts, seconds,
         rings.new_slots(dtype, PIECES, work.TILE, COLUMNS),
         rings.new_slots(dtype, 1, work.TILE, ROWS),
     )
-    SPARE: gl.constexpr = 32 if work.TILE == 8 else 40
     gl.warp_specialize(
         [
             (_follow, (work, pages, scoring, splits, given, (out,), shared)),
-            (_produce, (work, pages, splits, first, shared, gl.constexpr(True))),
-            (_produce, (work, pages, splits, second, shared, gl.constexpr(False))),
+            (_produce, (work, pages, splits, first, second, shared)),
         ],
-        worker_num_warps=[1, 1],
-        worker_num_regs=[SPARE, SPARE],
+        worker_num_warps=[1],
+        worker_num_regs=[32 if work.TILE == 8 else 40],
     )

@@ -117,4 +117,4 @@ def _consume(form, given, shared, NUMBER: gl.constexpr):
 @grouped
 @gluon.jit(do_not_specialize=["form"])
 def after_kernel(form, given):
-    frame.run(_consume, _store, _produce, _prepare, form, given)
+    frame.run(_consume, _store, _produce, _prepare, form, given, ())

@@ -160,4 +160,6 @@ def _consume(form, given, shared, NUMBER: gl.constexpr):
 @grouped
 @gluon.jit(do_not_specialize=["form"])
 def before_kernel(form, given):
-    frame.run(_consume, _store, _produce, _prepare, form, given)
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    masks = rings.ring_of(gl.allocate_shared_memory(gl.float32, [2, BOTH], LAYOUT), 2)
+    frame.run(_consume, _store, _produce, _prepare, form, given, masks)

@@ -200,13 +200,11 @@ def _store(STORE: gl.constexpr, form, given, exits, NUMBER: gl.constexpr):
 @gluon.jit
 def run(
     CONSUME: gl.constexpr, STORE: gl.constexpr, PRODUCE: gl.constexpr, PREPARE: gl.constexpr,
-    form, given,
+    form, given, masks,
 ):
-    """PREPARE loads the weights that stay, and then the masks."""
+    """PREPARE loads the weights that stay, and then fills any ring of `masks`."""
     dtype: gl.constexpr = given.source.dtype.element_ty
     ring = rings.new_ring(dtype, form.SLOTS, BOTH, SIDE, 2 if form.RESIDENT else 1)
-    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    masks = rings.ring_of(gl.allocate_shared_memory(gl.float32, [2, BOTH], LAYOUT), 2)
     exits = rings.new_ring(dtype, form.EXITS, BOTH, SIDE, 1)
     other_exits = rings.new_ring(dtype, form.EXITS, BOTH, SIDE, 1)
     if form.RESIDENT:

@@ -1,7 +1,7 @@
 """The gradients of the norm of planes.
 
 A thread has two pixels, and many of their channels. Triton would give it eight pixels of a few
-channels, and take twice as long to add those up.
+channels, which leaves most of each sum to shuffles. For the same reason a program has few warps.
 """
 
 from typing import Any
@@ -15,8 +15,6 @@ from opsreg.kernels.pair.multiplication.hopper.frame import LEAST_VARIANCE
 from opsreg.kernels.pair.multiplication.hopper.tiles import SIDE
 from opsreg.kernels.pair.multiplication.pixels import pixel_space
 from opsreg.launching import launch
-
-V = {"elements": 8192, "warps": 8, "programs": 1}
 
 
 @gluon.jit
@@ -97,11 +95,13 @@ def planes_norm_backward(
     x: Tensor, weight: Tensor | None, grad: Tensor, batch: Any, n: Any, eps: float
 ) -> tuple[Tensor, ...]:
     """The gradients of x, the weight and the bias."""
-    width, programs = int(x.shape[0]), V["programs"] * multiprocessors(x.device)
+    width = int(x.shape[0])
+    warps = 4 if width <= 256 else 8
+    programs = 8 // warps * multiprocessors(x.device)
     grad_x, partial = x.new_empty(x.shape), x.new_empty(programs, 2, width, dtype=torch.float32)
     launch(
         planes_norm_backward_kernel, (programs,), x, weight, grad, grad_x, partial, batch, n, eps,
-        WIDTH=width, PIXELS=min(V["elements"] // power_of_two(width), 64), num_warps=V["warps"],
-        maxnreg=min(2048 // V["warps"] // V["programs"] // 8 * 8, 255), writes=["grad_x", "partial_sums"],
+        WIDTH=width, PIXELS=1024 * warps // power_of_two(width), num_warps=warps,
+        writes=["grad_x", "partial_sums"],
     )
     return grad_x, *partial.sum(0).unbind()
