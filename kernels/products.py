@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opsreg import targets
+from opsreg import _torch, targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, dot
 from opsreg.kernels.launch import ceil_div, uses_tf32
@@ -85,11 +85,24 @@ def product(a: Tensor, b: Tensor, passes: int, *, splits: int = 1) -> Tensor:
         return torch.mm(a, b) if a.ndim == 2 else torch.bmm(a, b)
     if a.ndim == 2:
         return product(a[None], b[None], passes, splits=splits)[0]
-    (batches, rows, inner), columns = a.shape, b.shape[2]
-    out = a.new_empty(splits, batches, rows, columns)
+    parts = _parts(a, b, splits, PASSES=passes, BLOCK=_BLOCK, DEPTH=_DEPTH, num_stages=2)
+    return parts[0] if splits == 1 else parts.sum(0)
+
+
+def product_in_float32(a: Tensor, b: Tensor) -> Tensor:
+    """Of two batches in 16 bits. Inductor's C++ cannot ask cuBLAS for that."""
+    if not targets.of(a.device).arch:
+        return torch.bmm(a.float(), b.float())
+    if a.is_cuda and not (_torch.exporting() or _torch.wrapping_in_cpp()):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return _parts(a, b, 1, PASSES=0, BLOCK=128, DEPTH=64, num_warps=8, num_stages=3)[0]
+
+
+def _parts(a: Tensor, b: Tensor, splits: int, **tiles: int) -> Tensor:
+    (batches, rows, inner), columns, block = a.shape, b.shape[2], tiles["BLOCK"]
+    out = a.new_empty(splits, batches, rows, columns, dtype=torch.float32)
     launch(
-        _product_kernel, (batches * ceil_div(rows, _BLOCK) * ceil_div(columns, _BLOCK), splits),
-        a, *a.stride(), b, *b.stride(), out, batches, rows, columns, inner,
-        SPLITS=splits, PASSES=passes, BLOCK=_BLOCK, DEPTH=_DEPTH, num_stages=2,
+        _product_kernel, (batches * ceil_div(rows, block) * ceil_div(columns, block), splits),
+        a, *a.stride(), b, *b.stride(), out, batches, rows, columns, inner, SPLITS=splits, **tiles,
     )
-    return out[0] if splits == 1 else out.sum(0)
+    return out

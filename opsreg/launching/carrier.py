@@ -144,6 +144,10 @@ class _Call:
             self.values[name] = torch.ones((), dtype=torch.float32, device=_device(self.launch)) * x
             name = f"tl.load({name})"
         # Inductor passes floats in 64 bits, and makes a constant of any 1.
+        # Gluon leaves a branch on such a constant in place, and then fails on its dead side.
+        is_number = parameter.do_not_specialize and isinstance(x, int | torch.SymInt)
+        if is_number and self.launch.kernel.is_gluon() and _torch.is_known(x == 1):
+            self.values[name], name = 2, f"({name} - 1)"
         kind = parameter.annotation_type or ("fp32" if isinstance(x, float) else None)
         if kind:
             return f"tl.cast({name}, {self._constant(tl.str_to_ty(kind, None))})"

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import opsreg
-from opsreg.registry import samples
-from opsreg.testing import Maker, registers, simulation
+from opsreg.testing import registers, simulation
+from opsreg.testing.trial import Trial
 
 
 def written(name, operands):
@@ -44,7 +44,7 @@ def operands_of_two_origins(sass):
                 paths += [] if register in writes[at] else before[at]
         return {at for at in seen if register in writes[at] or at == 0}
 
-    read = {at: read_by_product(x[2]) for at, x in code.items() if x[1].startswith("HGMMA")}
+    read = {at: read_by_product(x[2]) for at, x in code.items() if "GMMA" in x[1]}
     assert read
     return {x for at in read for x in read[at] if len(origins(at, x)) > 1}
 
@@ -67,19 +67,29 @@ def test_both_faults_are_found(lines, found):
 
 
 @pytest.mark.parametrize(
-    ("op", "kernels"),
-    [(opsreg.ops.hstu_attention, 2), (opsreg.ops.hstu_attention_layer, 4)],
+    ("name", "sample", "kernels"),
+    [
+        ("hstu_attention", -1, 2),
+        ("hstu_attention_layer", -1, 4),
+        ("paged_attention", 1, 1),
+        ("paged_attention", 6, 1),
+        ("paged_mla", 1, 1),
+        ("grouped_mm", 1, 2),
+        ("grouped_mm_fp8", 1, 1),
+        ("triangle_multiplication", 2, 2),
+    ],
 )
-def test_no_kernel_has_either(op, kernels):
-    given = samples.draw(op._entry, Maker(torch.bfloat16))[-1]
+def test_no_kernel_has_either(name, sample, kernels):
+    op = getattr(opsreg.ops, name)
+    trial = Trial(op, "hopper", sample, torch.bfloat16, "cpu", on_triton=True)
+    given = trial.arguments()
     given |= {"scale": None} if "scale" in given else {}
-    for x in given.values():
-        if torch.is_tensor(x) and x.is_floating_point():
-            x.requires_grad_()
     with opsreg.pin("hopper"), simulation.built_for("sm90") as binaries:
-        out = op(**given)
-        out.backward(torch.empty_like(out))
-    in_gluon = {x.name: x for x in binaries if "warp_specialize" in x.asm["ttgir"]}
-    assert len(in_gluon) == kernels
-    for binary in in_gluon.values():
-        assert not operands_of_two_origins(registers.disassembly(binary)), binary.name
+        trial.evaluate(trial.call, given)
+    in_gluon = {x.hash: x for x in binaries if "warp_specialize" in x.asm["ttgir"]}.values()
+    assert len({x.name for x in in_gluon}) == kernels
+    for binary in in_gluon:
+        found = operands_of_two_origins(registers.disassembly(binary))
+        if binary.name == "prefill_kernel":  # Each step makes the next one's left factor.
+            found = {x for x in found if x.startswith("UR")}
+        assert not found, binary.name

@@ -81,6 +81,20 @@ def instructions(binary):
     return sorted(x for x in found if not x.startswith(("ld.param", "cvt.rn.f32.f64", "mov")))
 
 
+def test_gluon_can_branch_on_a_number_that_is_one():
+    """Here it counts the programs that share a sequence."""
+    q, cache = (torch.ones(shape).half() for shape in ((1, 4, 64), (1, 16, 64)))
+    batch = torch.tensor([0, 1]), torch.tensor([9]), torch.zeros(1, 1).long()
+
+    def decode(*given):
+        return opsreg.ops.paged_mla(*given, softmax_scale=0.1)
+
+    with opsreg.pin("hopper"):
+        sources = inductors_kernels(decode, q, q + 1, cache, cache + 1, *batch)
+    (source,) = (x for x in sources if "def decode_kernel" in x)
+    assert "wgmma" in built(source)[0].asm["ptx"]
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_inductor_builds_eagers_binary(route):
     with opsreg.pin(route, product):

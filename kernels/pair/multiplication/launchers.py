@@ -10,7 +10,7 @@ from torch import Tensor
 from opsreg.kernels.launch import packed
 from opsreg.kernels.pair.multiplication import stages
 from opsreg.kernels.pair.multiplication.pixels import norm_backward, padded
-from opsreg.kernels.products import BF16X6, PASSES, passes, product
+from opsreg.kernels.products import BF16X6, PASSES, passes, product, product_in_float32
 from opsreg.launching import launch
 
 WIDEST = 512
@@ -68,11 +68,9 @@ class Problem:
         shape = a.shape[0] * self.batch, padded(self.n), padded(self.n)
         left, right = a.view(shape), b.view(shape)
         left, right = left.mT if transposed[0] else left, right.mT if transposed[1] else right
-        if a.dtype != torch.float16:
-            return product(left, right, self.passes).view(a.shape)
-        if a.is_cuda:
-            return torch.bmm(left, right, out_dtype=torch.float32).view(a.shape)
-        return torch.bmm(left.float(), right.float()).view(a.shape)
+        if a.dtype == torch.float16:
+            return product_in_float32(left, right).view(a.shape)
+        return product(left, right, self.passes).view(a.shape)
 
     def sides(self) -> list[Self]:
         """The same problem with only a's projections, and with only b's."""

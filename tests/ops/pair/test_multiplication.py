@@ -6,6 +6,7 @@ from torch import nn
 import opsreg
 from opsreg import _torch, targets
 from opsreg._torch import backends
+from opsreg.kernels.products import product_in_float32
 from opsreg.lowering import rewriting
 from opsreg.nn import TriangleMultiplication
 from opsreg.testing import simulation
@@ -28,6 +29,15 @@ def test_wide_inference_equals_the_forward_that_keeps_the_product(on_kernels, de
         keeping = model(x)
         with torch.no_grad():
             assert torch.equal(model(x), keeping)
+
+
+def test_a_packages_own_product_holds_what_float16_cannot(device, monkeypatch):
+    monkeypatch.setattr(_torch, "exporting", lambda: True)
+    a, b = (torch.randint(-300, 300, (2, 144, 80), device=device).half() for _ in "ab")
+    with simulation.recorded() if device == "cuda" else simulation.simulated("sm90") as launches:
+        got = product_in_float32(a, b.mT)
+    assert launches
+    assert torch.equal(got.double(), a.double() @ b.double().mT)
 
 
 class ByEinsum(nn.Module):
