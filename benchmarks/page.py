@@ -26,7 +26,7 @@ def load(path: Path) -> Rows:
 
 
 def tables(rows: Rows) -> dict[str, str]:
-    ordered = sorted(rows.values(), key=lambda row: row["workload"])
+    ordered = sorted(rows.values(), key=lambda row: (row["workload"], row["contender"]))
 
     def ours(pattern: str) -> list[dict[str, Any]]:
         own = (row for row in ordered if row["contender"] == OURS)
@@ -78,7 +78,7 @@ def _beside(row: dict[str, Any], other: dict[str, Any]) -> str:
 
 
 def _ms(ms: float) -> str:
-    return f"{ms:#.3g}".rstrip(".")
+    return f"{ms:#.3g}".rstrip(".") if ms < 999 else f"{ms:,.0f}"
 
 
 def filled(page: str, made: dict[str, str]) -> str:

@@ -43,6 +43,7 @@ opsreg::embedding_reset(Tensor(a0!) weight, Tensor slots, Tensor seeds, *, float
 opsreg::embedding_serve(Tensor keys, Tensor tags, Tensor rows, Tensor weight, Tensor rest, Tensor split, Tensor ids, Tensor buckets, Tensor? offsets=None, *, str opsreg_pins="") -> Tensor
 opsreg::embedding_update(Tensor(a0!) weight, Tensor slots, Tensor grads, *, float lr, Tensor? sources=None, str optimizer="sgd", Tensor(a6!)? state=None, Tensor? step=None, float eps=1e-08, float beta1=0.90000000000000002, float beta2=0.999, Tensor? rounding_seed=None, Tensor(a12!)? cache=None, Tensor(a13!)? cache_state=None, Tensor? lines=None, str opsreg_pins="") -> ()
 opsreg::grouped_mm(Tensor a, Tensor b, Tensor? offs=None, *, str opsreg_pins="") -> Tensor
+opsreg::grouped_mm_fp8(Tensor a, Tensor a_scales, Tensor b, Tensor b_scales, Tensor offs, *, ScalarType out_dtype=15, str opsreg_pins="") -> Tensor
 opsreg::hash_buckets(Tensor ids, Tensor bucket_offsets, Tensor? tables=None, *, str opsreg_pins="") -> Tensor
 opsreg::hash_erase(Tensor(a0!) keys, Tensor(a1!) tags, Tensor ids, Tensor buckets, *, str opsreg_pins="") -> Tensor
 opsreg::hash_find(Tensor keys, Tensor tags, Tensor ids, Tensor buckets, Tensor? rows=None, *, str opsreg_pins="") -> Tensor
@@ -61,14 +62,16 @@ opsreg::jagged_offsets(Tensor lengths, *, SymInt? total=None, str opsreg_pins=""
 opsreg::jagged_split(Tensor values, Tensor left_offsets, Tensor right_offsets, SymInt left_rows, *, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::jagged_to_padded(Tensor values, Tensor offsets, SymInt length, *, float fill=0., str opsreg_pins="") -> Tensor
 opsreg::moe_experts(Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor down, *, str activation="silu", str opsreg_pins="") -> Tensor
+opsreg::moe_experts_fp8(Tensor x, Tensor indices, Tensor weights, Tensor gate_up, Tensor gate_up_scales, Tensor down, Tensor down_scales, *, str activation="silu", str opsreg_pins="") -> Tensor
 opsreg::moe_permute(Tensor x, Tensor indices, SymInt experts, *, str opsreg_pins="") -> (Tensor, Tensor, Tensor)
 opsreg::moe_unpermute(Tensor x, Tensor rows, Tensor? weights=None, *, str opsreg_pins="") -> Tensor
-opsreg::paged_attention(Tensor q, Tensor key_cache, Tensor value_cache, Tensor cu_seqlens_q, Tensor seqused_k, Tensor block_table, *, float? softmax_scale=None, bool causal=False, SymInt[]? window_size=None, float softcap=0., Tensor? alibi_slopes=None, str opsreg_pins="") -> Tensor
-opsreg::paged_mla(Tensor q, Tensor q_rope, Tensor kv_cache, Tensor rope_cache, Tensor cu_seqlens_q, Tensor seqused_k, Tensor block_table, *, float softmax_scale, bool causal=False, str opsreg_pins="") -> Tensor
-opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Tensor v, Tensor slots, *, str opsreg_pins="") -> ()
+opsreg::paged_attention(Tensor q, Tensor key_cache, Tensor value_cache, Tensor cu_seqlens_q, Tensor seqused_k, Tensor block_table, *, float? softmax_scale=None, bool causal=False, SymInt[]? window_size=None, float softcap=0., Tensor? alibi_slopes=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, bool skip_missing_pages=False, str opsreg_pins="") -> Tensor
+opsreg::paged_mla(Tensor q, Tensor q_rope, Tensor kv_cache, Tensor rope_cache, Tensor cu_seqlens_q, Tensor seqused_k, Tensor block_table, *, float softmax_scale, bool causal=False, Tensor? kv_scale=None, str opsreg_pins="") -> Tensor
+opsreg::paged_write(Tensor(a0!) key_cache, Tensor(a1!) value_cache, Tensor k, Tensor v, Tensor slots, *, Tensor? k_scale=None, Tensor? v_scale=None, str opsreg_pins="") -> ()
 opsreg::pair_bias(Tensor pair, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> Tensor
 opsreg::pair_bias_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, *, float? scale=None, float inf=1000000., str opsreg_pins="") -> Tensor
 opsreg::pair_update_bias(Tensor pair, Tensor update, Tensor weight, Tensor? bias=None, Tensor? norm_weight=None, Tensor? norm_bias=None, Tensor? mask=None, *, str? norm="layer_norm", float eps=1.0000000000000001e-05, float inf=1000000., str opsreg_pins="") -> (Tensor, Tensor)
+opsreg::quantize_fp8(Tensor x, *, SymInt block_rows=1, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::segmented_polynomial(Tensor[] inputs, str polynomial, str indexing, Tensor[] indices, SymInt[] rows, *, str opsreg_pins="") -> Tensor[]
 opsreg::topk_softmax(Tensor logits, SymInt k, *, bool renormalize=False, str opsreg_pins="") -> (Tensor, Tensor)
 opsreg::triangle_attention(Tensor q, Tensor k, Tensor v, Tensor bias, Tensor? mask=None, Tensor? kv_lengths=None, *, float? scale=None, str opsreg_pins="") -> Tensor

@@ -56,7 +56,8 @@ def times_ms(work: Callable[[], Any]) -> tuple[float, float]:
 
     Both are under lasting load. At its power limit the card slows some kernels more than others.
     """
-    return wall_ms(work), sum(kernel_ms(work).values())
+    wall = wall_ms(work)
+    return wall, sum(kernel_ms(work, repeats=10 if wall < 100 else 1).values())
 
 
 def gpu_ms(work: Callable[[], Any]) -> float:

@@ -56,7 +56,7 @@ def _worth_trying_for_mla(c: Config, bytes: int, width: int, few: bool, long_pag
 _SPACE = {
     "BLOCK_M": (16, 32, 64, 128),
     "BLOCK_N": (16, 32, 64, 128),
-    "num_warps": (1, 2, 4, 8),
+    "num_warps": (4, 8),
     "num_stages": (1, 2, 3, 4, 5),
     "programs_per_sm": (1, 2, 4, 8),
     "PEEL": (0, 1),

@@ -190,9 +190,11 @@ _TRITON = [
         lambda call: min(call["p_out_weight"].shape) >= 8, "it needs both widths to be at least 8"
     ),
 ]
-_WHOLE_TILES = (multiple_of("p_out_weight", axis, 64) for axis in (0, 1))
+_WHOLE_TILES = [multiple_of("p_out_weight", axis, 64) for axis in (0, 1)]
+_IN_REGISTERS = [at_most("p_out_weight", axis, 384) for axis in (0, 1)]
+_HOPPER = on_hopper("p_out_weight", *_TRITON, *_WHOLE_TILES, *_IN_REGISTERS)
 _add_routes("triton", launchers.Problem, _TRITON)
-_add_routes("hopper", HopperProblem, [on_hopper("p_out_weight", *_TRITON, *_WHOLE_TILES)])
+_add_routes("hopper", HopperProblem, [_HOPPER])
 
 triangle_multiplication.spelling(spellings.by_einsum)
 for _keeps in (False, True):
