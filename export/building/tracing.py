@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from opsreg import _torch
 from opsreg._torch import patches
 from opsreg.errors import ArgumentError, OpsregError, PackageError
 from opsreg.export.building import gradients, sources
 from opsreg.nn.embedding.tables import Tables
+from opsreg.ops.jagged import fbgemm
 
 # Without a bound Inductor assumes that indices fit 32 bits, and on 2.11 cannot lower `x[1:]`.
 LARGEST_SIZE = 2**31 - 1
@@ -44,11 +46,20 @@ def examples(args: Any) -> tuple[Any, ...]:
     )
 
 
+class _WithoutFBGEMM(TorchFunctionMode):
+    """Puts our jagged ops in place of FBGEMM's, so that a package needs no such library."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        library, _, name = _torch.operator_name(func).partition("::")
+        ours = getattr(fbgemm, name, func) if library == "fbgemm" else func
+        return ours(*args, **kwargs or {})
+
+
 def trace(model: nn.Module, args: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:
     """Call it under `for_inference`."""
     given = examples(args)
     try:
-        with gradients.as_nodes(model):
+        with gradients.as_nodes(model), _WithoutFBGEMM():
             return torch.export.export(model, given, dynamic_shapes=dynamic_shapes)
     except OpsregError:
         raise

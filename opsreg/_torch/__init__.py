@@ -291,6 +291,12 @@ def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
+def operator_name(function: Any) -> str:
+    """As `aten::add` for an operator or any overload of one, and otherwise empty."""
+    packet = getattr(function, "overloadpacket", function)
+    return packet._qualified_op_name if isinstance(packet, torch._ops.OpOverloadPacket) else ""
+
+
 def custom_op(function: Any) -> tuple[Any, int, bool] | None:
     """Of a custom op: its code, how many arguments go by position, and if it has a backward."""
     from torch._library.custom_ops import OPDEFS, CustomOpDef

@@ -6,12 +6,19 @@ from torch import Tensor, nn
 
 
 class HammerKernel(enum.Enum):
+    """Each equals Meta's own of the same name."""
+
     TRITON = "TRITON"
     TLX = "TLX"
     PYTORCH = "PYTORCH"
     CUDA = "CUDA"
     TRITON_CC = "TRITON_CC"
     CUTEDSL = "CUTEDSL"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other).__name__ == "HammerKernel" and getattr(other, "name", None) == self.name
+
+    __hash__ = enum.Enum.__hash__
 
 
 class HammerModule(nn.Module):
@@ -41,4 +48,8 @@ class HammerModule(nn.Module):
 
 def time_rows(table: Tensor, kernel: HammerKernel | None) -> Tensor:
     """The rows that Meta reads. Its PyTorch path stops at row D - 1, for a width of D."""
-    return table[: table.shape[-1]] if getattr(kernel, "name", None) == "PYTORCH" else table
+    return table[: table.shape[-1]] if is_pytorch(kernel) else table
+
+
+def is_pytorch(kernel: HammerKernel | None) -> bool:
+    return getattr(kernel, "name", None) == "PYTORCH"

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from opsreg import ops
-from opsreg.compat.meta.functions import even_shares
+from opsreg.compat.meta.functions import targets_among
 from opsreg.compat.meta.hammer import HammerModule, time_rows
+from opsreg.compat.meta.jagged import even_shares
 from opsreg.errors import ArgumentError
 from opsreg.lowering.validation import check_bound
 from opsreg.nn import HSTUConfig
@@ -133,11 +134,17 @@ class STULayer(HammerModule):
     def _run(
         self, run: Any, x: Tensor, offsets: Tensor, num_targets: Tensor | None, **options: Any
     ) -> Any:
-        weights = Weights(**{ours: getattr(self, theirs) for ours, theirs in _PARAMETERS.items()})
-        return run(
-            self._config, weights, x, offsets, training=self.training,
-            num_targets=num_targets if self._target_aware else None, **options,
-        )  # fmt: skip
+        return run_stu(run, self, self._config, x, offsets, num_targets, **options)
+
+
+def run_stu(
+    run: Any, layer: Any, config: HSTUConfig, x: Tensor, offsets: Tensor,
+    num_targets: Tensor | None, **options: Any,
+) -> Any:  # fmt: skip
+    """The `layer` is our `STULayer` or Meta's."""
+    weights = Weights(**{ours: getattr(layer, theirs) for ours, theirs in _PARAMETERS.items()})
+    targets = targets_among(x, num_targets) if layer._target_aware else None
+    return run(config, weights, x, offsets, training=layer.training, num_targets=targets, **options)
 
 
 def _check_caching_lengths(lengths: Tensor, offsets: Tensor) -> None:
