@@ -97,7 +97,7 @@ def test_launchers_ask_for_the_keys_that_tables_may_hold():
         llm = "grouped_mm", "paged_attention", "paged_mla"
         for op in (*hstu, *pair, *llm, "jagged_concat", "jagged_bmm"):
             trial = Trial(getattr(opsreg.ops, op), "triton", 1, torch.float16, "cpu", True)
-            with targets.assume(targets.named("sm90")):
+            with targets.assume(targets.named("sm90")), opsreg.pin("triton"):
                 trial.evaluate(trial.op, trial.arguments())
     assert {tunable.name for tunable in asked} == set(tables.TUNABLES)
     assert all(tuple(key) == tunable.key for tunable, key in asked.items())

@@ -105,7 +105,8 @@ def hstu_split_l2_embeddings(
 ) -> tuple[Tensor, Tensor]:
     """The inverse of `hstu_concat_l2_embeddings`. It reads the prefixes' total from the device."""
     halves = _parted_after_context(prefix_offsets, l2_offsets, contextual_seq_len)
-    return ops.jagged_split(x, *halves, prefix_offsets[-1].item())
+    prefix_rows: Any = prefix_offsets[-1].item()
+    return ops.jagged_split(x, *halves, prefix_rows)
 
 
 def _parted_after_context(prefix: Tensor, l2: Tensor, context: int) -> tuple[Tensor, Tensor]:
