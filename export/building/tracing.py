@@ -50,9 +50,12 @@ class _WithoutFBGEMM(TorchFunctionMode):
     """Puts our jagged ops in place of FBGEMM's, so that a package needs no such library."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        library, _, name = _torch.operator_name(func).partition("::")
-        ours = getattr(fbgemm, name, func) if library == "fbgemm" else func
-        return ours(*args, **kwargs or {})
+        (library, _, name), kwargs = _torch.operator_name(func).partition("::"), kwargs or {}
+        if library == "fbgemm":
+            lists = (x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple))
+            has_one_jagged_dimension = all(len(x) == 1 for x in lists)
+            func = getattr(fbgemm, name, func) if has_one_jagged_dimension else func
+        return func(*args, **kwargs)
 
 
 def trace(model: nn.Module, args: Any, dynamic_shapes: Any) -> torch.export.ExportedProgram:
