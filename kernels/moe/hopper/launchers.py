@@ -39,8 +39,10 @@ class HopperProducts(Products):
         portable, gluon = partial(super().product, f, **options), partial(_product, f, **options)
         if not _fits(f, bool(options.get("activation"))):
             return portable()
-        if self.always or int(f.b.shape[2]) < _NARROW:
-            return gluon() if self.always else portable()
+        if self.always:
+            return gluon()
+        if int(f.b.shape[2]) < _NARROW:
+            return portable()
         return either(has_few_rows(f.a.shape[0], f.b), portable, gluon)()
 
     def outer(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
