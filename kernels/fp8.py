@@ -1,9 +1,11 @@
 """To and from FP8, which here is always e4m3."""
 
+import torch
+
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp
 
-LARGEST = tl.constexpr(448.0)
+LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
 
 
 @triton.jit

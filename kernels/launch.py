@@ -53,6 +53,11 @@ def unit_stride(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def is_by_column(matrices: Tensor) -> bool:
+    """Whether the elements down a column are adjacent, and those along a row are not."""
+    return bool(matrices.stride(-2) == 1 and matrices.stride(-1) != 1)
+
+
 def packed(x: Tensor | None) -> Any:
     return None if x is None else x.contiguous()
 

@@ -35,16 +35,11 @@ def add_keys(state, scores, values, PASSES: tl.constexpr):
 
 
 @triton.jit
-def finish_softmax(state):
-    """The weighted mean and log2 Σ 2^score. A row without keys gives 0 and -∞."""
-    row_max, row_sum, acc = state
-    divisor = tl.where(row_sum == 0, 1.0, row_sum)
-    return acc / divisor[:, None], tl.where(row_sum == 0, -float("inf"), row_max + tl.log2(divisor))
-
-
-@triton.jit
 def finish_row(row_max, row_sum, sink):
-    """`finish_softmax` with one more score, whose value is zero. It gives the factor of `acc`."""
+    """The factor that makes `acc` a mean, and log2 Σ 2^score. A row without keys gives 0 and -∞.
+
+    The `sink` is one more score, whose value is zero.
+    """
     new_max = tl.maximum(row_max, sink)
     rescale = tl.exp2(row_max - new_max)
     row_sum = row_sum * rescale + tl.exp2(sink - new_max)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opsreg.kernels.launch import is_by_column
 from opsreg.kernels.moe.outer import grouped_outer
 from opsreg.kernels.moe.product import Factors, grouped_product
 
@@ -26,6 +27,6 @@ class Products:
 
     def gradient_like(self, matrices: Tensor, rows: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
         """Of `matrices` in rows @ matrices[group], in their own layout, which spares a copy."""
-        if matrices.stride(1) == 1 and matrices.stride(2) != 1:
+        if is_by_column(matrices):
             return self.outer(grad, rows, ends).mT
         return self.outer(rows, grad, ends)

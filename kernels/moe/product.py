@@ -14,6 +14,7 @@ from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, multiple
 from opsreg.kernels.launch import (
     hint,
+    is_by_column,
     is_describable,
     is_multiple,
     multiprocessors,
@@ -205,7 +206,7 @@ def grouped_product(
 
     Row r of the result goes to `destinations[r]`, times that row's `weights`.
     """
-    by_column = f.b.stride(1) == 1 and f.b.stride(2) != 1
+    by_column = is_by_column(f.b)
     a, b = unit_stride(f.a), f.b if by_column else unit_stride(f.b)
     unit = max(16 // a.itemsize, 8)
     strides = a.stride(0), b.stride(0), b.stride(2 if by_column else 1)
@@ -237,7 +238,7 @@ def grouped_product(
     launch(
         _product_kernel, (programs,),
         a, strides[0], b, *strides[1:], scales_of(f.a_scales, f.b_scales), schedule, sources,
-        destinations, weights, out, before, rows, groups, K=k, N=n, BY_COLUMN=bool(by_column),
+        destinations, weights, out, before, rows, groups, K=k, N=n, BY_COLUMN=by_column,
         UNIT=unit if aligned else 1, ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
         **constants(c), ahead=[constants(other)],
     )

@@ -8,7 +8,7 @@ from opsreg.registry.call import Call
 from opsreg.registry.requirements import Requirement, dtypes
 
 FP8 = torch.float8_e4m3fn
-LARGEST = 448.0
+LARGEST = torch.finfo(FP8).max
 
 
 def _is_supported(call: Call) -> bool:

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.jagged.rows import Rows
-from opsreg.kernels.launch import ceil_div, describable, is_describable, multiprocessors, packed
+from opsreg.kernels.launch import (
+    ceil_div,
+    describable,
+    is_by_column,
+    is_describable,
+    multiprocessors,
+    packed,
+)
 from opsreg.kernels.moe.gates import ACTIVATIONS
 from opsreg.kernels.moe.hopper import outer, product
 from opsreg.kernels.moe.hopper.tiles import COLUMNS, HALF, TILE, Form
@@ -53,7 +60,7 @@ class HopperProducts(Products):
 
 def _fits(f: Factors, is_gated: bool) -> bool:
     """FP8 is multiplied only along adjacent elements, and each half of a tile has one scale."""
-    (depth, width), by_column = map(int, f.b.shape[1:]), f.b.stride(1) == 1
+    (depth, width), by_column = map(int, f.b.shape[1:]), is_by_column(f.b)
     is_fp8 = f.a_scales is not None
     unit = 8 if not is_gated else COLUMNS.value if is_fp8 else 16
     is_aligned = width % unit == 0 and depth * f.a.element_size() % 16 == 0
@@ -67,7 +74,7 @@ def _rows(x: Tensor) -> Rows:
 def _product(
     f: Factors, *, activation: str | None = None, keep: bool = False
 ) -> tuple[Tensor, Any]:
-    a, b, by_column = describable(f.a), f.b, bool(f.b.stride(1) == 1)
+    a, b, by_column = describable(f.a), f.b, is_by_column(f.b)
     rows, k, n = a.shape[0], int(b.shape[1]), int(b.shape[2]) // (2 if activation else 1)
     out, schedule = a.new_empty(rows, n, dtype=f.dtype), schedule_tiles(f.ends, rows, TILE.value)
     before = out.new_empty(rows, 2 * n) if keep else None

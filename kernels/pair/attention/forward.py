@@ -12,7 +12,7 @@ from opsreg.kernels.pair.attention.steps import (
 )
 from opsreg.kernels.pair.attention.views import columns, dense, load_tokens, store_tokens, strided
 from opsreg.kernels.products import multiply
-from opsreg.kernels.softmax import LN_2, LOG2_E, add_keys, finish_softmax, start_softmax
+from opsreg.kernels.softmax import LN_2, LOG2_E, add_keys, finish_row, start_softmax
 from opsreg.launching import grouped
 
 
@@ -50,7 +50,8 @@ def forward_kernel(
 
     out_view = dense(out, rows, queries, HEADS, WIDTH, HEADS_LAST)
     for r in tl.static_range(GROUP):
-        mean, log_sum = finish_softmax(states[r])
+        share, log_sum = finish_row(states[r][0], states[r][1], -float("inf"))
+        mean = states[r][2] * share[:, None]
         store_tokens(out_view, places[r], query, query < queries, mean, WIDTH)
         has_keys = log_sum != -float("inf")
         if log_sums is not None:  # +∞ makes the backward's weights zero.

@@ -61,13 +61,15 @@ def _paged(
     """A dense cache is already in pages of one key, whose heads lie far apart."""
     (batch, heads, queries, width), (key_heads, keys) = query.shape, key.shape[1:3]
     pages = (batch - 1) * key_heads * keys + keys
-    k, v = (
-        x.as_strided((pages, 1, key_heads, x.shape[3]), (x.shape[3], 0, keys * x.shape[3], 1))
-        for x in (key.contiguous(), value.to(key.dtype).contiguous())
-    )
+
+    def paged(x: Tensor) -> Tensor:
+        x, size = x.contiguous(), x.shape[3]
+        return x.as_strided((pages, 1, key_heads, size), (size, 0, keys * size, 1))
+
+    q = query.squeeze(2) if queries == 1 else query.transpose(1, 2).reshape(-1, heads, width)
+    k, v = paged(key), paged(value if value.dtype == key.dtype else value.to(key.dtype))
     out = ops.paged_attention(
-        query.transpose(1, 2).reshape(-1, heads, width), k, v, layout.offsets, layout.lengths,
-        layout.table, causal=layout.causal, window_size=(layout.left, -1), sinks=sinks,
-        skip_missing_pages=layout.has_holes, **scoring,
+        q, k, v, layout.offsets, layout.lengths, layout.table, causal=layout.causal,
+        window_size=(layout.left, -1), sinks=sinks, skip_missing_pages=layout.has_holes, **scoring,
     )  # fmt: skip
     return out.view(batch, queries, heads, value.shape[3])
