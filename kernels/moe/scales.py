@@ -13,7 +13,7 @@ from opsreg.launching import group, launch
 
 BLOCK = 128
 LEAST_SCALE = 2.0**-100
-_BLOCK, _LEAST_SCALE, _ROWS = map(tl.constexpr, (BLOCK, LEAST_SCALE, 32))
+_BLOCK, _LEAST_SCALE, _AT_ONCE = map(tl.constexpr, (BLOCK, LEAST_SCALE, 32))
 
 
 class Scales(NamedTuple):
@@ -35,7 +35,9 @@ def scales_of(left: Tensor | None, right: Any) -> Scales:
 
 @triton.jit(do_not_specialize=["rows", "limit"])
 def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.constexpr):
-    row, column = program_range(0, _ROWS)[:, None], program_range(1, _BLOCK)[None, :]
+    ACROSS: tl.constexpr = max((WIDTH + _BLOCK - 1) // _BLOCK, 1)
+    block = program_range(0, _AT_ONCE)[:, None]
+    row, column = block // ACROSS, block % ACROSS * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     source = row if sources is None else tl.load(sources + row, row < rows, other=-1).to(tl.int64)
     found = (source >= 0) & (source < limit) & (column < WIDTH)
     values = tl.load(x + source * stride + column, found, other=0.0).to(tl.float32)
@@ -44,7 +46,7 @@ def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.con
     scale = largest[:, None] * (1 / LARGEST)
     scale = tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
     tl.store(out + row * WIDTH + column, to_fp8(values, scale), (row < rows) & (column < WIDTH))
-    tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < rows)
+    tl.store(scales + block, scale, row < rows)
 
 
 def quantize(x: Tensor, sources: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -53,7 +55,7 @@ def quantize(x: Tensor, sources: Tensor | None = None) -> tuple[Tensor, Tensor]:
     out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(rows, ceil_div(width, BLOCK), dtype=torch.float32)
     launch(
-        _quantize_kernel, (ceil_div(rows, _ROWS.value), ceil_div(width, BLOCK)),
+        _quantize_kernel, (ceil_div(scales.numel(), _AT_ONCE.value),),
         x, x.stride(0), sources, out, scales, rows, x.shape[0], WIDTH=width,
     )
     return out, scales

@@ -37,18 +37,22 @@ class Shared(NamedTuple):
     lefts: Any
     """Each consumer's slots of the left factor, which share the ring's barriers."""
     exits: Any
+    orders: Any
+    """In FP8, a barrier for each consumer, at which the other lets it start its next product."""
 
 
 @gluon.jit
 def new_shared(form, dtype: gl.constexpr, result: gl.constexpr, INTEGERS: gl.constexpr):
     LEFT: gl.constexpr = (form.STEP, ROWS) if form.LEFT_TRANSPOSED else (ROWS, form.STEP)
     RIGHT: gl.constexpr = (COLUMNS, form.STEP) if form.RIGHT_TRANSPOSED else (form.STEP, COLUMNS)
-    lefts, exits = (), ()
+    lefts, exits, orders = (), (), ()
     for _ in gl.static_range(CONSUMERS):
         lefts += (rings.new_slots(dtype, form.STAGES, LEFT[0], LEFT[1]),)
         exits += (rings.new_slots(result, form.EXITS, ROWS, HALF),)
+        if dtype.primitive_bitwidth == 8:
+            orders += (rings.new_barriers(1, 1).index(0),)
     ring = rings.new_ring(dtype, form.STAGES, RIGHT[0], RIGHT[1], CONSUMERS)
-    return Shared(items.new_queue(INTEGERS, CONSUMERS), ring, lefts, exits)
+    return Shared(items.new_queue(INTEGERS, CONSUMERS), ring, lefts, exits, orders)
 
 
 @gluon.jit
@@ -77,6 +81,12 @@ def _multiply(form, shared, NUMBER: gl.constexpr, steps, turn):
 
 
 @gluon.jit
+def _wait_for_other(shared, NUMBER: gl.constexpr, NTH: gl.constexpr):
+    """Before a step's NTH half. Consumers that start together also leave the unit idle together."""
+    hopper.mbarrier.wait(shared.orders[NUMBER], NTH ^ NUMBER ^ 1)
+
+
+@gluon.jit
 def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
     """The matrix unit keeps only 14 bits of a sum of FP8, so each step's is added apart."""
     first, count, column, steps, group = item
@@ -92,10 +102,11 @@ def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
         later = gl.minimum(step + 1, steps - 1)
         ahead = gl.load(of_rows + later), [gl.load(at + later * scales.stride) for at in of_halves]
         left, sums = rings.at(shared.lefts[NUMBER], turn + step), ()
+        right = rings.wait_until_full(shared.ring, turn + step)
         for n in gl.static_range(2):
-            # The second wait's branch keeps ptxas from starting both halves at once, and spilling.
-            right = rings.wait_until_full(shared.ring, turn + step)
+            _wait_for_other(shared, NUMBER, n)
             part = products.start(left, right.slice(n * HALF, HALF).permute((1, 0)))
+            hopper.mbarrier.arrive(shared.orders[1 - NUMBER])
             part = hopper.warpgroup_mma_wait(0, (part,))
             if n == 1:
                 rings.release(shared.ring, turn + step)
@@ -132,6 +143,9 @@ def _make_tile(form, scales, outputs, shared, NUMBER: gl.constexpr, item, turn):
     else:
         for step in range(steps):
             rings.pass_over(shared.ring, turn + step)
+            for n in gl.static_range(len(shared.orders)):
+                _wait_for_other(shared, NUMBER, n)
+                hopper.mbarrier.arrive(shared.orders[1 - NUMBER])
     return turn + steps
 
 
