@@ -1,6 +1,6 @@
 """Layer norm with HSTU's optional gate, concatenation and dropout, in one pass each way.
 
-    y = dropout([u, x or LN(x), act(u) · LN(x)])        without u, y = LN(x)
+    y = dropout([u, x or LN(x), act(u) · LN(x)])        without u, y = LN(x) or x · σ(LN(x))
 
 The backward recomputes the statistics and y, so neither is kept between the passes.
 """
@@ -138,6 +138,8 @@ def _norm_forward_kernel(
         tl.store(at, mean, row < rows)
         tl.store(at + 1, inverse_deviation, row < rows)
     elif u_ptr is None:
+        if form.ACTIVATION:
+            normed = x * sigmoid(normed, form.FAST)
         tl.store(y + row * form.COLUMNS + column, normed, mask)
     else:
         u = activate(u, form.SILU_U, form.FAST)[0]
@@ -183,6 +185,9 @@ def _norm_backward_kernel(
         standard, _, inverse_deviation = _normalize(x, row < rows, in_row, form, parameters)
         normed = standard * weight + bias
         if u_ptr is None:
+            if form.ACTIVATION:
+                d_x += d_normed * sigmoid(normed, form.FAST)
+                d_normed *= x * sigmoid(normed, form.FAST) * sigmoid(-normed, form.FAST)
             if y is not None:
                 tl.store(y + in_y + row * ONES, normed, mask)
             if ONES:

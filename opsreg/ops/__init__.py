@@ -13,6 +13,7 @@ from opsreg.ops.hstu.layer import hstu_attention_layer
 from opsreg.ops.hstu.output import hstu_output
 from opsreg.ops.hstu.paged_attention import hstu_paged_attention
 from opsreg.ops.hstu.position import hstu_position_time
+from opsreg.ops.hstu.swish import hstu_norm
 from opsreg.ops.hstu.uvqk import hstu_uvqk
 from opsreg.ops.jagged.bmm import jagged_bmm
 from opsreg.ops.jagged.concat import jagged_concat, jagged_split
@@ -30,6 +31,8 @@ from opsreg.ops.pair.bias import pair_bias, pair_update_bias
 from opsreg.ops.pair.multiplication import triangle_multiplication, triangle_multiplication_split
 from opsreg.ops.pair.pair_bias_attention import pair_bias_attention
 from opsreg.ops.pair.triangle_attention import triangle_attention, triangle_attention_aux
+from opsreg.ops.retrieval.search import topk_items
+from opsreg.ops.retrieval.softmax import sampled_softmax
 
 __all__ = [
     "embedding_gather",
@@ -47,6 +50,7 @@ __all__ = [
     "hstu_attention",
     "hstu_attention_layer",
     "hstu_delta_attention",
+    "hstu_norm",
     "hstu_output",
     "hstu_paged_attention",
     "hstu_position_time",
@@ -68,7 +72,9 @@ __all__ = [
     "pair_bias_attention",
     "pair_update_bias",
     "quantize_fp8",
+    "sampled_softmax",
     "segmented_polynomial",
+    "topk_items",
     "topk_softmax",
     "triangle_attention",
     "triangle_attention_aux",

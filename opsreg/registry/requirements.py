@@ -90,6 +90,12 @@ def on_hopper(name: str, *more: Requirement) -> Requirement:
     return all_of(only_on("sm90"), narrow, *more)
 
 
+def on_cpu() -> Requirement:
+    return Requirement(
+        lambda call: call.target.name in ("cpu", "interpreter"), "it runs only on CPU tensors"
+    )
+
+
 def eager_cpu() -> Requirement:
     """Real CPU tensors, whose values a kernel may read on the host."""
     return Requirement(

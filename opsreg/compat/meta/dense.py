@@ -1,15 +1,14 @@
-"""Meta's norms and its product, in plain PyTorch. The norms compute in at least float32."""
+"""Meta's norms and its product. The norms compute in at least float32."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opsreg.compat.meta.hammer import HammerKernel
-
-
-def _widened(x: Tensor, *parameters: Tensor) -> list[Tensor]:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return [y.to(dtype) for y in (x, *parameters)]
+from opsreg.ops import hstu_norm
+from opsreg.ops.ranges import widened
 
 
 def layer_norm(
@@ -19,8 +18,7 @@ def layer_norm(
     eps: float = 1e-5,
     kernel: HammerKernel = HammerKernel.PYTORCH,
 ) -> Tensor:
-    wide, weight, bias = _widened(x, weight, bias)
-    return F.layer_norm(wide, x.shape[-1:], weight, bias, eps).to(x.dtype)
+    return _normalized(x, weight, bias, eps=eps)
 
 
 def swish_layer_norm(
@@ -31,8 +29,13 @@ def swish_layer_norm(
     kernel: HammerKernel = HammerKernel.PYTORCH,
 ) -> Tensor:
     """x · σ(layer_norm(x))"""
-    (wide,) = _widened(x)
-    return (wide * layer_norm(wide, weight, bias, eps).sigmoid()).to(x.dtype)
+    return _normalized(x, weight, bias, eps=eps, swish=True)
+
+
+def _normalized(x: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Tensor:
+    if x.ndim == 2:
+        return hstu_norm(x, weight, bias, **options)
+    return hstu_norm(x.reshape(-1, x.shape[-1]), weight, bias, **options).view(x.shape)
 
 
 def rms_norm(
@@ -42,8 +45,7 @@ def rms_norm(
     kernel: HammerKernel = HammerKernel.PYTORCH,
     silu: bool = False,
 ) -> Tensor:
-    wide, weight = _widened(x, weight)
-    y = F.rms_norm(wide, x.shape[-1:], weight, eps)
+    y = F.rms_norm(widened(x), x.shape[-1:], widened(weight), eps)
     return (F.silu(y) if silu else y).to(x.dtype)
 
 

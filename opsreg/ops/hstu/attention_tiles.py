@@ -19,8 +19,7 @@ from opsreg.kernels.launch import ceil_div, hint
 from opsreg.ops.hstu import attention_formula as formula
 from opsreg.ops.jagged.rows import Tiling, locate, locate_rows
 from opsreg.ops.ranges import widened
-from opsreg.registry.call import Call
-from opsreg.registry.requirements import Requirement
+from opsreg.registry.requirements import Requirement, on_cpu
 from opsreg.registry.symbolic import decide
 
 Sums = dict[str, Tensor]
@@ -30,14 +29,12 @@ _SHORT = 256
 _READ_IN_LOOP = ("position_bias", "time_bias", "context", "window", "full_tail", "target_group")
 
 
-def _on_cpu(call: Call) -> bool:
-    return call.target.name in ("cpu", "interpreter")
-
-
 REQUIRES = [
-    Requirement(_on_cpu, "it runs only on CPU tensors"),
+    on_cpu(),
     Requirement(
-        lambda call: not _on_cpu(call) or decide(call["max_len"] <= _SHORT, call.mode) != "yes",
+        lambda call: (
+            not on_cpu().holds(call) or decide(call["max_len"] <= _SHORT, call.mode) != "yes"
+        ),
         f"padding is faster where max_len is at most {_SHORT}",
         advisory=True,
     ),
