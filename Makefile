@@ -22,4 +22,5 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --no-deps nvidia-pytriton  # It would hold NumPy below 2.
 	touch $@

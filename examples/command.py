@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ratings import RatingsError
-
 import opsreg
 
 
@@ -33,6 +31,6 @@ def main(parser: argparse.ArgumentParser, run: Callable[[argparse.Namespace, Pat
     try:
         with tempfile.TemporaryDirectory() as folder:
             run(options, options.package or Path(folder, "model.pt2"))
-    except (RatingsError, opsreg.OpsregError) as error:
+    except opsreg.OpsregError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 from command import main, parser_for
-from ratings import RatingsError, read_ratings
+from stars import ACTIONS, LONGEST, auc, read_stars, request
 from torch import Tensor
 from torch.export import Dim
-from visits import ACTIONS, CANDIDATES, LONGEST, User, Visit, auc, batches, request, users_of, visit
 
 import opsreg
+from opsreg.logs import Log, visits
 from opsreg.nn import DynamicEmbedding, HSTUConfig, HSTURanker
 
 USERS_PER_BATCH = 16
@@ -28,19 +28,13 @@ CONFIG = HSTUConfig.nvidia(width=32, heads=2, qk_width=16, v_width=16, divisor=6
 Batch = tuple[list[Tensor], Tensor]
 
 
-def visits_between(users: list[User], start: float, end: float) -> list[Visit]:
+def requests(log: Log, start: float, end: float, device: str) -> list[Batch]:
     """Each rating of that time is a candidate once."""
-    visits = []
-    for n, user in enumerate(users):
-        first, last = (bisect_left(user.times, time) for time in (start, end))
-        cuts = [*range(first, last, CANDIDATES), last]
-        visits += [visit(n, *pair) for pair in itertools.pairwise(cuts)]
-    return [visits[n] for n in torch.randperm(len(visits))]
-
-
-def requests(users: list[User], start: float, end: float, device: str) -> list[Batch]:
-    parts = batches(visits_between(users, start, end), USERS_PER_BATCH)
-    pairs = (request(users, part) for part in parts)
+    times, every = log.times.tolist(), []
+    for user, own, _, stop in visits.users_of(log, 0):
+        first, last = (bisect_left(times, time, own, stop) for time in (start, end))
+        every += visits.between(user, own, [*range(first, last, visits.CANDIDATES), last])
+    pairs = (request(log, rows) for rows in visits.batches(visits.shuffled(every), USERS_PER_BATCH))
     return [([x.to(device) for x in inputs], labels.to(device)) for inputs, labels in pairs]
 
 
@@ -59,15 +53,14 @@ def run(options: argparse.Namespace, package: Path) -> None:
     if options.periods < 2:
         raise opsreg.ArgumentError(f"--periods is {options.periods}, but must be at least 2")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    ratings = read_ratings(options.ratings, options.date_order, stars=True)
-    users = users_of(ratings, {r.item: r.item for r in ratings})  # The table takes any id.
-    times = sorted(r.time for r in ratings)
+    log = read_stars(options)
+    times = sorted(log.times.tolist())
     starts = sorted({times[len(times) * n // options.periods] for n in range(options.periods)})
     if len(starts) < 2:
-        raise RatingsError(f"{options.ratings}: its ratings need more than one time")
+        raise opsreg.LogError(f"{options.ratings}: its ratings need more than one time")
     torch.manual_seed(options.seed)
     spans = itertools.pairwise([*starts, float("inf")])
-    first, *periods = (requests(users, *span, device) for span in spans)
+    first, *periods = (requests(log, *span, device) for span in spans)
 
     items = DynamicEmbedding(32, 2**20, initial_capacity=256, lr=0.05, init_bound=0.02)
     model = HSTURanker(

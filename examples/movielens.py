@@ -7,19 +7,19 @@ RATINGS is u.data, ratings.dat or ratings.csv from https://grouplens.org/dataset
 
 import argparse
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from command import main, parser_for
-from ratings import Rating, RatingsError, read_ratings
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import Dim
 
 import opsreg
-from opsreg.nn import HSTUConfig, HSTURetriever
+from opsreg.logs import Log, read_log
+from opsreg.logs.training import retrieval_metrics
+from opsreg.nn import HSTUConfig, HSTURecommender, HSTURetriever
 
 WINDOW, USERS_PER_BATCH, NEGATIVES, TEMPERATURE, TOP = 200, 128, 128, 0.05, 10
 CONFIG = HSTUConfig.meta_research(
@@ -29,13 +29,11 @@ CONFIG = HSTUConfig.meta_research(
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def histories(ratings: list[Rating]) -> tuple[list[Tensor], int]:
+def histories(log: Log) -> tuple[list[Tensor], int]:
     """Each user's (item, time) rows, oldest first, with items numbered from 1; and their count."""
-    numbers = {item: n for n, item in enumerate(sorted({r.item for r in ratings}), start=1)}
-    events = defaultdict(list)
-    for rating in sorted(ratings, key=lambda r: r.time):  # Equal times stay in the file's order.
-        events[rating.user].append((numbers[rating.item], rating.time))
-    return [torch.tensor(events[user]) for user in sorted(events)], len(numbers)
+    distinct, numbers = log.items.unique(return_inverse=True)
+    events = torch.stack([numbers + 1, log.times], 1)
+    return list(events.split(log.offsets.diff().tolist())), len(distinct)
 
 
 def batches(users: list[Tensor], device: str) -> Iterator[tuple[Inputs, Tensor]]:
@@ -51,10 +49,8 @@ def batches(users: list[Tensor], device: str) -> Iterator[tuple[Inputs, Tensor]]
 def sampled_softmax(model: HSTURetriever, inputs: Inputs, positives: Tensor) -> Tensor:
     users, items = model(*inputs), model.item_vectors()
     negatives = torch.randint(1, len(items), (len(positives), NEGATIVES), device=positives.device)
-    positive = (users * items[positives]).sum(1, keepdim=True) / TEMPERATURE
-    negative = (users @ items.T).gather(1, negatives) / TEMPERATURE
-    logits = torch.cat([positive, negative.masked_fill(negatives == positives[:, None], -5e4)], 1)
-    return -F.log_softmax(logits, dim=1)[:, 0].mean()
+    loss = opsreg.ops.sampled_softmax(users, items, positives, negatives, temperature=TEMPERATURE)
+    return loss.mean()
 
 
 def train(model: HSTURetriever, users: list[Tensor], epochs: int, device: str) -> None:
@@ -75,49 +71,37 @@ def train(model: HSTURetriever, users: list[Tensor], epochs: int, device: str) -
             print(f"epoch {epoch:3}  loss {mean:.4f}  {seconds:.0f} s", flush=True)
 
 
-class Scorer(nn.Module):
-    """Each user's score for every item."""
-
-    def __init__(self, model: HSTURetriever) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids: Tensor, lengths: Tensor, times: Tensor, next_times: Tensor) -> Tensor:
-        return self.model.encode(ids, lengths, times, next_times) @ self.model.item_vectors().T
+def questions(users: list[Tensor], device: str) -> Iterator[tuple[Inputs, Tensor]]:
+    """The recommender's inputs, and each user's last item."""
+    for (ids, lengths, times, next_times), next_ids in batches(users, device):
+        last = lengths.cumsum(0) - 1
+        yield (ids, lengths, times, next_times[last]), next_ids[last]
 
 
-def evaluate(score: Callable[..., Tensor], users: list[Tensor], device: str) -> tuple[float, float]:
-    """HR and NDCG of each user's last item, among all the items that are not in their window."""
-    ranks = []
-    for inputs, next_ids in batches(users, device):
-        ids, lengths, *_ = inputs
-        scores = score(*inputs)
-        scores[torch.repeat_interleave(lengths), ids] = scores[:, 0] = -torch.inf
-        target = scores.gather(1, next_ids[lengths.cumsum(0) - 1, None])
-        rank = (~(scores < target)).sum(1)  # Ties and NaN count against the target.
-        ranks.append(torch.where(target[:, 0].isfinite(), rank, TOP + 1))
-    rank = torch.cat(ranks)
-    hit = rank <= TOP
-    return hit.float().mean().item(), (hit / torch.log2(rank + 1)).mean().item()
+def evaluate(recommend: Callable[..., Any], users: list[Tensor], device: str) -> dict[str, float]:
+    """Of each user's last item, among all the items that are not in their window."""
+    asked = questions(users, device)
+    hits = [recommend(*inputs)["item_ids"] == last[:, None] for inputs, last in asked]
+    return retrieval_metrics(torch.cat(hits).cpu())
 
 
 def run(options: argparse.Namespace, package: Path) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    ratings = read_ratings(options.ratings, options.date_order)
-    users, items = histories(ratings)
+    log = read_log(options.ratings, date_order=options.date_order)
+    users, items = histories(log)
     training = [events[:-1] for events in users if len(events) >= 3]
     testing = [events for events in users if len(events) >= 2]
     if not training:
-        raise RatingsError(f"{options.ratings}: training needs a user with at least 3 ratings")
-    print(f"{len(ratings):,} ratings by {len(users):,} users of {items:,} items, on {device}")
+        raise opsreg.LogError(f"{options.ratings}: training needs a user with at least 3 ratings")
+    print(f"{log}, on {device}")
 
     torch.manual_seed(options.seed)
     torch.backends.cuda.matmul.allow_tf32 = True
     model = HSTURetriever(CONFIG, layers=2, items=items, max_len=CONFIG.divisor, input_dropout=0.2)
-    scorer = Scorer(model).to(device)
-    example, _ = next(batches(testing, device))
-    tokens = {0: Dim("tokens")}
-    shapes = (tokens, {0: Dim("users")}, tokens, tokens)
+    scorer = HSTURecommender(model, TOP, exclude_seen=True).to(device)
+    example, _ = next(questions(testing, device))
+    tokens, by_user = {0: Dim("tokens")}, {0: Dim("users")}
+    shapes = (tokens, by_user, tokens, by_user)
     calls = opsreg.coverage.report(scorer, example, dynamic_shapes=shapes).calls
     routes = {call.op: call.decisions["compile"].route for call in calls}
     print(*(f"{op}: {route}" for op, route in routes.items()), sep="\n")
@@ -125,8 +109,8 @@ def run(options: argparse.Namespace, package: Path) -> None:
     train(model, training, options.epochs, device)
     print("Packaging ...", flush=True)
     opsreg.export.package(scorer, example, package, dynamic_shapes=shapes)
-    hit_rate, ndcg = evaluate(opsreg.export.load(package), testing, device)
-    print(f"HR@{TOP} {hit_rate:.4f} NDCG@{TOP} {ndcg:.4f}")
+    metrics = evaluate(opsreg.export.load(package), testing, device)
+    print(*(f"{name} {value:.4f}" for name, value in metrics.items()))
 
 
 if __name__ == "__main__":

@@ -16,25 +16,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ratings import Rating, RatingsError, read_ratings
+from stars import ACTIONS, HELD_OUT, LONGEST, auc, read_stars, request
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from visits import (
-    ACTIONS,
-    LONGEST,
-    User,
-    auc,
-    batches,
-    replayed_visits,
-    request,
-    require_both_labels,
-    training_visits,
-    users_of,
-)
 
 import opsreg
 from opsreg import distributed
+from opsreg.logs import Log, visits
 from opsreg.nn import DynamicEmbedding, HSTUConfig, HSTURanker
 
 CONFIG = HSTUConfig.nvidia(width=32, heads=2, qk_width=16, v_width=16, divisor=64)
@@ -46,13 +35,13 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def made_up_ratings() -> list[Rating]:
+def made_up_ratings() -> Log:
     """Everyone likes the same half of some items, whose ids are all over int64."""
     draw = random.Random(0)
     items = [draw.getrandbits(64) - 2**63 for _ in range(300)]
     events = ((user, t) for user in range(100) for t in range(draw.randint(5, 120)))
-    picks = ((user, t, draw.choice(items)) for user, t in events)
-    return [Rating(user, item, t, 5.0 if item % 2 else 2.0) for user, t, item in picks]
+    users, times, picks = torch.tensor([(*event, draw.choice(items)) for event in events]).T
+    return Log.of(users, picks, times, numbers={"rating": 2.0 + 3 * (picks % 2)})
 
 
 def in_parallel(model: HSTURanker, fsdp: bool, device: torch.device) -> nn.Module:
@@ -75,20 +64,19 @@ def balanced(inputs: tuple[Tensor, ...], labels: Tensor) -> tuple[tuple[Tensor, 
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, users: list[User], device: torch.device) -> float:
+def evaluate(model: nn.Module, log: Log, device: torch.device) -> float:
     """Every rank scores all the held-out ratings."""
     model.eval()
-    requests = [request(users, visits) for visits in batches(replayed_visits(users), 256)]
+    requests = [request(log, x) for x in visits.batches(visits.for_testing(log, HELD_OUT), 256)]
     scores = [model(*(x.to(device) for x in inputs))[:, 0].cpu() for inputs, _ in requests]
     return auc(torch.cat(scores), torch.cat([labels for _, labels in requests]))
 
 
 def run(options: argparse.Namespace, device: torch.device) -> None:
-    path = options.ratings
-    ratings = read_ratings(path, options.date_order, stars=True) if path else made_up_ratings()
-    users = users_of(ratings, {r.item: (r.item + 2**63) % 2**64 - 2**63 for r in ratings})
-    require_both_labels(users, path)
-    say(f"{len(ratings):,} ratings by {len(users):,} users, on {RANKS} × {device.type}")
+    log = read_stars(options) if options.ratings else made_up_ratings()
+    if not visits.for_testing(log, HELD_OUT):
+        raise opsreg.LogError(f"{options.ratings}: it needs a user with at least 5 ratings")
+    say(f"{log}, on {RANKS} × {device.type}")
 
     torch.manual_seed(options.seed)
     items = DynamicEmbedding(32, options.capacity, initial_capacity=256, lr=0.05, init_bound=0.02)
@@ -104,10 +92,11 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
 
     for epoch in range(done, options.epochs):
         torch.manual_seed(options.seed + epoch)
-        losses = []
-        for visits in batches(training_visits(users), options.batch):
-            share = -(-len(visits) // RANKS)
-            inputs, labels = request(users, visits[RANK * share : (RANK + 1) * share])
+        losses, every = [], visits.for_training(log, HELD_OUT)
+        for first in range(0, len(every), options.batch):
+            batch = every[first : first + options.batch]
+            share = -(-len(batch) // RANKS)
+            inputs, labels = request(log, visits.rows_of(batch[RANK * share : (RANK + 1) * share]))
             if options.balance:
                 inputs, labels = balanced(inputs, labels)
             logits = model(*(x.to(device) for x in inputs))[:, 0]
@@ -120,7 +109,7 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
         say(f"epoch {epoch + 1:2}  loss {torch.stack(losses).mean():.4f}  {items.counts()}")
         if options.checkpoint:
             distributed.save(options.checkpoint, model, optimizer, extra={"epochs": epoch + 1})
-    say(f"AUC {evaluate(model, users, device):.4f}")
+    say(f"AUC {evaluate(model, log, device):.4f}")
 
 
 def main() -> None:
@@ -146,7 +135,7 @@ def main() -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         run(options, device)
-    except (RatingsError, opsreg.OpsregError) as error:
+    except opsreg.OpsregError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     finally:

@@ -11,6 +11,7 @@ import torch
 
 from opsreg import _torch, _triton, targets
 from opsreg._torch import compiling, dynamic, graphs, observers, patches, subclasses
+from opsreg.errors import RouteError
 from opsreg.launching.replay import Replay, facts
 from opsreg.lowering import autocast, distributed, freshness, observed, unchecked, validation
 from opsreg.lowering.accepted import AcceptedSizes
@@ -96,6 +97,11 @@ class _Prepared:
 
 
 def run(entry: Entry, arguments: Arguments) -> Any:
+    if torch.jit.is_tracing():
+        raise RouteError(
+            f"torch.jit.trace cannot record {entry.name}, as it sees no kernel's launch; use "
+            "opsreg.export.package or torch.export"
+        )
     if not _torch.any_autocast_enabled():
         return _run(entry, arguments)
     arguments = autocast.cast(entry, arguments)

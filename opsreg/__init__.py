@@ -15,6 +15,7 @@ from opsreg.errors import (
     ArgumentError,
     DeclarationError,
     DeltaError,
+    LogError,
     OpsregError,
     PackageError,
     RouteError,
@@ -43,6 +44,7 @@ __all__ = [
     "Bound",
     "DeclarationError",
     "DeltaError",
+    "LogError",
     "Op",
     "OpsregError",
     "PackageError",
@@ -75,6 +77,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("compat", "coverage", "distributed", "testing"):
+    if name in ("compat", "coverage", "distributed", "logs", "testing"):
         return importlib.import_module(f"opsreg.{name}")
     raise AttributeError(f"module 'opsreg' has no attribute {name!r}")

@@ -25,5 +25,9 @@ class DeltaError(PackageError):
     """A delta cannot be written, or does not follow from what a package holds."""
 
 
+class LogError(OpsregError, ValueError):
+    """A log of events cannot be read without guessing."""
+
+
 class TuningError(OpsregError, RuntimeError):
     """A tuning table cannot be read or written, or a search cannot be made."""

@@ -167,12 +167,13 @@ transition_z.fc3.weight [3, 12]""",
     )
 
 
-def test_a_manifest_of_format_2(tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_earlier_manifest(tmp_path, version):
     users = {"constant": 0, "factors": {"users": 1}}
     whole = {"input": "lengths", "kind": "sum", "axis": 0, "start": 0, "stop": None}
     plain = {"dtype": None, "device": None, "shape": [], "written": False, "role": None}
     fields = {
-        "format": 2,
+        "format": version,
         "checksum": "crc32:0badf00d",
         "torch_version": "2.11.0+cu130",
         "processor": "x86_64",
@@ -198,7 +199,10 @@ def test_a_manifest_of_format_2(tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
         archive.writestr("model/extra/opsreg.json", json.dumps(fields))
     read = manifest.read(tmp_path / "model.pt2")
+    for item in fields["inputs"]:
+        item["keys"] = []
     assert {key: read.as_json()[key] for key in fields} == fields
+    assert not read.joinable
     checks = Checks(read, 0)
     with pytest.raises(opsreg.ArgumentError, match=r"traced for \(users % 3\) != 0, but users = 3"):
         checks.sizes([torch.ones(3)])

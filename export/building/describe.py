@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import PackageError
-from opsreg.export.building import inferring
+from opsreg.export.building import inferring, parts
 from opsreg.export.building.forms import is_integer
 from opsreg.export.building.roles import overridden, role_of
 from opsreg.export.manifest import FORMAT, Input, Manifest, Output, Shape, Weight, machine
@@ -47,8 +47,10 @@ def user_inputs(program: ExportedProgram) -> dict[str, Any]:
     return {s.name: getattr(s, "value", values.get(s.name)) for s in specs}
 
 
-def describe(program: ExportedProgram, roles: Mapping[str, str]) -> Manifest:
+def describe(program: ExportedProgram, roles: Mapping[str, str], args: Any = ()) -> Manifest:
     """All that is known before compiling."""
+    own_roles, keys = parts.named(program, args)
+    roles = {**own_roles, **roles}
     symbols, given = symbols_of(program), user_inputs(program)
     written = packages.written_inputs(program)
     inputs = [_input(name, x, name in written, symbols) for name, x in given.items()]
@@ -56,6 +58,11 @@ def describe(program: ExportedProgram, roles: Mapping[str, str]) -> Manifest:
     integers = [name for name, x in given.items() if is_integer(x)]
     rules = inferring.pruned(overridden(inferring.infer(program, symbols), roles, shapes, integers))
     said = {name: roles.get(name) or role_of(name, rules, shapes) for name in integers}
+
+    keyed = (name for name in own_roles if name in keys)
+    remainders = (given[name].shape[0] % len(keys[name]) == 0 for name in keyed)
+    open_ones = (_torch.expression(x) for x in remainders if not _torch.is_known(x))
+    guards = dict.fromkeys([*packages.guards(program), *open_ones])
 
     tensors = graphs.tensors_in([graphs.value(node) for node in program.graph.nodes])
     gpu = next((x.device for x in tensors if x.device.type == "cuda"), None)
@@ -66,10 +73,10 @@ def describe(program: ExportedProgram, roles: Mapping[str, str]) -> Manifest:
         processor=platform.machine(),
         cpu_capability=torch.backends.cpu.get_cpu_capability(),
         gpu=None if gpu is None else machine.gpu_name(gpu),
-        inputs=tuple(replace(item, role=said.get(item.name)) for item in inputs),
+        inputs=tuple(replace(x, role=said.get(x.name), keys=keys.get(x.name, ())) for x in inputs),
         ranges={name: _range(known.get(symbol)) for symbol, name in symbols.items()},
         outputs=_outputs(program, symbols),
-        conditions=tuple(Condition.of(guard, symbols) for guard in packages.guards(program)),
+        conditions=tuple(Condition.of(guard, symbols) for guard in guards),
         rules=tuple(rules),
         weights=_weights(program),
     )

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from opsreg import _torch
 from opsreg._torch import graphs, packages
 from opsreg.errors import OpsregError, PackageError
-from opsreg.export.building import freezing, sources
+from opsreg.export.building import freezing, parts, sources
 from opsreg.export.building.describe import describe, symbols_of, user_inputs
 from opsreg.export.building.lowered import Lowered
 from opsreg.export.building.tracing import LARGEST_SIZE, examples, for_inference, trace
@@ -62,7 +62,7 @@ def package(
         with freezing.frozen(model, tables) as resizable:
             program = trace(model, args, dynamic_shapes)
         _torch.cap_sizes(program, LARGEST_SIZE)
-        manifest, state = describe(program, roles or {}), _written_state(program)
+        manifest, state = describe(program, roles or {}, args), _written_state(program)
         lowered = Lowered(symbols_of(program), keeps_state=bool(state))
         if rewrite:
             rewriting.rewrite(program.graph, "export")
@@ -76,7 +76,8 @@ def package(
         manifest = replace(manifest, routes=routes, capturable=capturable, epsilon=lowered.epsilon)
         manifest = _without_zero_divisors(manifest, lowered)
         if verify:
-            manifest = _verified(manifest, lowered, model, examples(args), built, state, budget)
+            with parts.nesting(model, args):
+                manifest = _verified(manifest, lowered, model, examples(args), built, state, budget)
         archive.seal(built, manifest.as_json())
     return path
 

@@ -23,7 +23,8 @@ def made(
     """None if it finds none. An input that no rule names repeats the example's elements."""
     items = {item.name: item for item in manifest.tensors}
     is_linear = not any(None in item.shape for item in items.values())
-    if not is_linear or conditions.breach(manifest.conditions, sizes):
+    is_keyed = any(item.keys for item in items.values())  # No rule ties one key to another.
+    if is_keyed or not is_linear or conditions.breach(manifest.conditions, sizes):
         return None
     shapes = {name: shape_at(item.shape, sizes) for name, item in items.items()}
     ruled = {name for rule in manifest.rules for name in rule.inputs}

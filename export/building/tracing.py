@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from opsreg import _torch
 from opsreg._torch import patches
 from opsreg.errors import ArgumentError, OpsregError, PackageError
-from opsreg.export.building import gradients, sources
+from opsreg.export.building import gradients, parts, sources
+from opsreg.export.runtime import structures
 from opsreg.nn.embedding.tables import Tables
 from opsreg.ops.jagged import fbgemm
 
@@ -42,7 +43,9 @@ def examples(args: Any) -> tuple[Any, ...]:
     if not isinstance(args, tuple | list):
         raise ArgumentError(f"args is of type {type(args).__name__}, but must be a tuple")
     return _torch.pytree.tree_map_only(
-        torch.Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), tuple(args)
+        torch.Tensor,
+        lambda x: x.detach().clone(memory_format=torch.contiguous_format),
+        structures.plain(tuple(args)),
     )
 
 
@@ -62,7 +65,9 @@ def trace(model: nn.Module, args: Any, dynamic_shapes: Any) -> torch.export.Expo
     """Call it under `for_inference`."""
     given = examples(args)
     try:
-        with gradients.as_nodes(model), _WithoutFBGEMM():
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # It knows no copy.
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, structures.plain(tuple(args)))
+        with gradients.as_nodes(model), parts.nesting(model, args), _WithoutFBGEMM():
             return torch.export.export(model, given, dynamic_shapes=dynamic_shapes)
     except OpsregError:
         raise

@@ -17,6 +17,7 @@ from opsreg.export.building.lowered import Lowered
 from opsreg.export.manifest import Manifest, conditions, machine
 from opsreg.export.runtime import agreement, padding
 from opsreg.export.runtime.checks import Checks
+from opsreg.export.runtime.joining import Joiner
 from opsreg.lowering import validation
 
 Sizes = Mapping[str, int]
@@ -62,7 +63,8 @@ class Verifier:
                 points += self._first_agreeing(symbol, values)
         unique = {tuple(point.items()): point for point in points}
         found = replace(manifest, ranges=ranges, verified=tuple(unique.values()))
-        return replace(found, paddable=self._paddable(), repeatable=self._is_repeatable())
+        found = replace(found, paddable=self._paddable(), repeatable=self._is_repeatable())
+        return replace(found, joinable=self._is_joinable(found))
 
     def _first_agreeing(self, symbol: str, values: Sequence[int]) -> list[dict[str, int]]:
         for value in values:
@@ -129,6 +131,46 @@ class Verifier:
         written = {x.name: first[x.name] for x in self._manifest.tensors if x.written}
         again = self._results(self._built, self._example | written)
         return not agreement.difference(again, first, 0)
+
+    def _is_joinable(self, manifest: Manifest) -> bool:
+        """Rounding may tip a `topk` in one trial, but what a neighbour changes shows in all."""
+        joiner = Joiner(manifest)
+        if joiner.obstacle() or self._lowered.keeps_state:
+            return False
+        for divisors in (1, 2, 3), (2, 5), (3, 8):
+            made = list(self._smaller(manifest, joiner, divisors))
+            given, each = [request for request, _ in made], [sizes for _, sizes in made]
+            if len(made) < 2 or not (total := joiner.total(each)) or not self._fits(total):
+                continue
+            if not requests.obeys(manifest.rules, joined := joiner.join(given, each), total):
+                return False
+            try:
+                results = self._results(self._built, joined)
+                alone = [self._results(self._built, request) for request in given]
+            except RuntimeError:
+                return False
+            got = joiner.split({name: x for name, x in results.items() if x is not None}, each)
+            tolerance = agreement.tolerance_of(self._lowered.epsilon)
+            if not any(
+                agreement.difference(*pair, tolerance) for pair in zip(got, alone, strict=True)
+            ):
+                return True
+        return False
+
+    def _smaller(
+        self, manifest: Manifest, joiner: Joiner, divisors: Sequence[int]
+    ) -> Iterator[tuple[Request, Sizes]]:
+        """Requests with other sizes and values than one another."""
+        for divisor in divisors:
+            sizes = {
+                s: max(n // divisor, manifest.ranges[s][0], 1) if s in joiner.counted else n
+                for s, n in self._sizes.items()
+            }
+            example = {name: x.roll(divisor, 0) for name, x in self._example.items()}
+            request = self._example if divisor == 1 else requests.made(manifest, example, sizes)
+            sizes = self._sizes if divisor == 1 else sizes
+            if request is not None and joiner.suits(request, sizes):
+                yield request, sizes
 
     def _paddable(self) -> tuple[str, ...]:
         manifest = self._manifest

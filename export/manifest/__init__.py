@@ -13,8 +13,8 @@ from opsreg.export.manifest.conditions import Condition
 from opsreg.export.manifest.rules import Part, Rule
 from opsreg.export.manifest.sizes import Size
 
-FORMAT, OLDEST_FORMAT = 3, 2
-"""In format 2 a dynamic table is among the weights, at a fixed size."""
+FORMAT, OLDEST_FORMAT = 4, 2
+"""In format 2 a dynamic table is among the weights, at a fixed size. 4 adds keys and `joinable`."""
 
 Shape = tuple[Size | None, ...]
 """None for a size that is not linear in the symbols."""
@@ -30,6 +30,8 @@ class Input:
     written: bool = False
     value: Any = None
     role: str | None = None
+    keys: tuple[str, ...] = ()
+    """Of the `KeyedJaggedTensor` that it is a part of."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,8 @@ class Manifest:
     """Of the lowest precision that it computes in."""
     repeatable: bool = False
     """Whether a second call changes no result, and nothing in the inputs that it writes to."""
+    joinable: bool = False
+    """Whether requests that are joined along their first axes each get their own results."""
     verified: tuple[dict[str, int], ...] = ()
     checksum: str = ""
 
@@ -158,9 +162,9 @@ def _shape(sizes: list[Any]) -> Shape:
     return tuple(size and Size(**size) for size in sizes)
 
 
-def _input(shape: list[Any], value: Any, **rest: Any) -> Input:
+def _input(shape: list[Any], value: Any, keys: Any = (), **rest: Any) -> Input:
     value = float(value["float"]) if isinstance(value, dict) else value
-    return Input(shape=_shape(shape), value=value, **rest)
+    return Input(shape=_shape(shape), value=value, keys=tuple(keys), **rest)
 
 
 def _rule(terms: list[Any], limit: dict[str, Any], **rest: Any) -> Rule:

@@ -23,6 +23,11 @@ def difference(got: Results, expected: Results, tolerance: float) -> str | None:
     return None
 
 
+def tolerance_of(epsilon: float) -> float:
+    """Between runs of the same code at other sizes."""
+    return epsilon ** (2 / 3)
+
+
 def unexplained(
     got: Results, expected: Results, rerun: Callable[[], Results], epsilon: float
 ) -> str | None:

@@ -39,13 +39,13 @@ class Buckets:
     """For one thread at a time."""
 
     def __init__(self, manifest: Manifest, steps: Mapping[str, Sequence[int]], run: Run) -> None:
-        _check(manifest, steps)
+        check(manifest, steps)
         self._manifest, self._run = manifest, run
         self._steps = {symbol: sorted(sizes) for symbol, sizes in steps.items()}
         self._fillers = [padding.filler(manifest, item) for item in manifest.tensors]
         self._written = [n for n, item in enumerate(manifest.tensors) if item.written]
         self._buckets: dict[tuple[int, ...], _Bucket] = {}
-        self._tolerance = _epsilon(manifest) ** (2 / 3)
+        self._tolerance = agreement.tolerance_of(_epsilon(manifest))
         self._pool: Any = None
         self._stream: Any = None
 
@@ -152,7 +152,7 @@ def _epsilon(manifest: Manifest) -> float:
     return manifest.epsilon or max(steps, default=0.0)
 
 
-def _check(manifest: Manifest, steps: Mapping[str, Sequence[int]]) -> None:
+def check(manifest: Manifest, steps: Mapping[str, Sequence[int]]) -> None:
     if not isinstance(steps, Mapping):
         raise ArgumentError(f"buckets is {steps!r}, but must be like {{'tokens': [512, 1024]}}")
     if not manifest.capturable:

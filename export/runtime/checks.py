@@ -35,6 +35,14 @@ class Checks:
         self._writes = any(item.written for item in self._tensors)
         self._solved = functools.lru_cache(256)(functools.partial(_sizes, manifest))
 
+    def by_name(self, inputs: Mapping[str, Tensor]) -> list[Any]:
+        """All the arguments, with the constants."""
+        names = [item.name for item in self._tensors]
+        if not isinstance(inputs, Mapping) or inputs.keys() != set(names):
+            came = list(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
+            raise ArgumentError(f"the inputs are {came}, but must be a dict of {names}")
+        return [inputs[x.name] if x.dtype else x.value for x in self._manifest.inputs]
+
     def tensors(self, given: Sequence[Any]) -> list[Tensor]:
         """The tensors among the arguments, if all are of the right kind."""
         for item, kind, x in zip(self._manifest.inputs, self._kinds, given, strict=True):

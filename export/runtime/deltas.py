@@ -23,6 +23,7 @@ from opsreg.registry.call import dtype_name
 
 FORMAT = 1
 _DENSE = "dense/"
+_DAMAGE = OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,15 @@ def read(path: Path) -> Delta:
         }
         dense = {name.removeprefix(_DENSE): x for name, x in tensors.items()}
         return Delta(header["written"], changes, listings, dense)
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except _DAMAGE as error:
         raise DeltaError(f"{path} is damaged, or is no delta: {error}") from error
+
+
+def time_of(path: Path) -> int:
+    """When it was written, or 0 if its header cannot be read."""
+    with suppress(*_DAMAGE), safe_open(path, "pt") as file:
+        return int(json.loads(file.metadata()["delta"])["written"])
+    return 0
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:

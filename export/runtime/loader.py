@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from opsreg._torch import packages
 from opsreg.errors import ArgumentError, PackageError
 from opsreg.export import manifest
 from opsreg.export.manifest import archive, machine
+from opsreg.export.runtime import structures
 from opsreg.export.runtime.buckets import Buckets
 from opsreg.export.runtime.checks import Checks
 from opsreg.export.runtime.table import Room
@@ -68,7 +70,7 @@ class Package:
         check_budget(gpu_budget)
         if not (spare_rows is None or (hasattr(spare_rows, "__index__") and spare_rows >= 0)):
             raise ArgumentError(f"spare_rows is {spare_rows!r}, but must be a count")
-        path, before = Path(path), _identity(Path(path))
+        path, before = Path(path), identity(Path(path))
         self._described = described = manifest.read(path)
         machine.check(path, described)
         archive.check(path, described.checksum)
@@ -78,12 +80,12 @@ class Package:
         with torch.inference_mode(False):
             self._updates = Updates(described, loader, path, Room(device, spare_rows, gpu_budget))
         self._wait()
-        if _identity(path) != before:
+        if identity(path) != before:
             raise PackageError(f"{path} was replaced while it was being loaded; load it again")
-        self._takes, self._gives = map(_torch.pytree.treespec_loads, loader.get_call_spec())
         self._checks, self._check_values = Checks(described, self._gpu), check_values
         self._written = [n for n, item in enumerate(described.tensors) if item.written]
         self._buckets = None if buckets is None else Buckets(described, buckets, loader.run)
+        self._may_have_parts = any(x.name.endswith("_values") for x in described.inputs)
         self._lock, self._updating = threading.Lock(), threading.Lock()
         self._thread = threading.local()
         self.manifest: Mapping[str, Any] = described.as_json()
@@ -91,14 +93,37 @@ class Package:
         self.weights_version = 0
         """How many deltas and `state_dict`s it has taken."""
 
-    def __call__(self, *args: Any) -> Any:
+    @cached_property
+    def _specs(self) -> list[Any]:
+        """They name the classes of the arguments and results, which must have been imported."""
         try:
-            given = self._takes.flatten_up_to((args, {}))
+            return [*map(_torch.pytree.treespec_loads, self._loader.get_call_spec())]
+        except NotImplementedError as error:
+            raise PackageError(
+                f"the package takes or gives a class that is not imported ({error}); import it, "
+                "or call run() with the tensors by name"
+            ) from None
+
+    def __call__(self, *args: Any) -> Any:
+        takes, gives = self._specs
+        if self._may_have_parts:
+            args = structures.plain(args)
+        try:
+            given = takes.flatten_up_to((args, {}))
         except ValueError as error:
             names = ", ".join(item.name for item in self._described.inputs)
             raise ArgumentError(
                 f"the package takes {names}, but the arguments differ: {error}"
             ) from None
+        return _torch.pytree.tree_unflatten(self._run(given), gives)
+
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The same call by the manifest's names, and with only its tensors."""
+        results = self._run(self._checks.by_name(inputs))
+        outputs = zip(self._described.outputs, results, strict=True)
+        return {item.name: x for item, x in outputs if item.dtype}
+
+    def _run(self, given: Sequence[Any]) -> list[Any]:
         tensors = self._checks.tensors(given)
         sizes = self._checks.sizes(tensors)
         usable = [_as_compiled_for(x) for x in tensors]
@@ -119,7 +144,7 @@ class Package:
         for n in self._written:
             if tensors[n].data_ptr() != usable[n].data_ptr():
                 tensors[n].detach().copy_(usable[n])
-        return _torch.pytree.tree_unflatten(results, self._gives)
+        return results
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Copies in a model's new weights. A request sees all of the old ones or all of the new.
@@ -167,7 +192,7 @@ def _as_compiled_for(x: Tensor) -> Tensor:
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
 
 
-def _identity(path: Path) -> tuple[int, ...] | None:
+def identity(path: Path) -> tuple[int, ...] | None:
     with suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns

@@ -4,13 +4,27 @@ import sys
 
 import typer
 
-from opsreg.cli import bench, check, demo, doctor, export, inspect, ops, report, runner, tune
+from opsreg.cli import (
+    bench,
+    check,
+    demo,
+    doctor,
+    export,
+    inspect,
+    ops,
+    report,
+    runner,
+    serve,
+    train,
+    tune,
+)
 from opsreg.cli.console import errors
 from opsreg.errors import OpsregError
 
 _COMMANDS = (
     demo.demo, ops.ops, report.report, check.check, export.export, inspect.inspect,
-    runner.runner, tune.tune, bench.bench, doctor.doctor,
+    runner.runner, train.train, serve.repository, serve.serve, tune.tune, bench.bench,
+    doctor.doctor,
 )  # fmt: skip
 
 app = typer.Typer(

@@ -26,6 +26,7 @@ def inspect(
     machine = described.gpu or described.cpu_capability
     summary = [f"format {described.format}", f"torch {described.torch_version}"]
     summary += filter(None, [f"{described.processor} with {machine}", described.checksum])
+    summary += ["a server may join its requests"] * described.joinable
     out.print(plain(f"{package}: {', '.join(summary)}"), soft_wrap=True)
     _section(["input", "type", "role"], map(_input, described.inputs))
     _section(["output", "type"], ([x.name, _type(x)] for x in described.outputs))
@@ -52,6 +53,7 @@ def _type(x: Input | Output) -> str:
 
 def _input(x: Input) -> list[str]:
     notes = [x.role, x.written and "written", not x.dtype and f"always {x.value!r}"]
+    notes.append(bool(x.dtype and x.keys) and f"by the keys {' '.join(x.keys)}")
     return [x.name, _type(x), ", ".join(str(note) for note in notes if note)]
 
 

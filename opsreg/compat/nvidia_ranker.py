@@ -111,8 +111,9 @@ def _table_copies(
         if found and found[2] == ".weight" and names[0] not in tables and x.shape[-1] == 1:
             continue  # What DynamicEmb leaves in place of a table.
         guesses = [name for name in names if re.search("^act|action|rating", name)]
-        is_clear = len(guesses) == 1 and all(x is not model.actions.weight for x in tables.values())
-        places: dict[str, Any] = {guesses[0]: model.actions.weight} if is_clear else {}
+        actions = getattr(model.actions, "weight", None)
+        is_free = actions is not None and all(x is not actions for x in tables.values())
+        places: dict[str, Any] = {guesses[0]: actions} if is_free and len(guesses) == 1 else {}
         places = {name: own for name, own in (places | dict(tables)).items() if name in names}
         if missing := [name for name in names if name not in places]:
             raise ArgumentError(f"state_dict has {key}; say in tables= where {missing[0]!r} goes")

@@ -19,6 +19,7 @@ from opsreg.nn.pair.attention import PairBiasAttention
 from opsreg.nn.pair.pairformer import PairformerBlock
 from opsreg.nn.pair.triangle import TriangleAttention, TriangleMultiplication
 from opsreg.nn.ranker import HSTURanker
+from opsreg.nn.recommender import HSTURecommender
 from opsreg.nn.retriever import HSTURetriever
 from opsreg.nn.stack import HSTUStack, KVCache
 from opsreg.nn.user_cache import HSTUUserCache
@@ -32,6 +33,7 @@ __all__ = [
     "HSTUConfig",
     "HSTULayer",
     "HSTURanker",
+    "HSTURecommender",
     "HSTURetriever",
     "HSTUStack",
     "HSTUUserCache",

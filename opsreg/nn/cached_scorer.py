@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from opsreg.errors import ArgumentError
+from opsreg.nn.embedding.tables import DynamicEmbedding
+from opsreg.nn.features import ANY_ID, rows_of
 from opsreg.nn.layer import PagedPast
-from opsreg.nn.ranker import ANY_ID, HSTURanker, rows_of
+from opsreg.nn.ranker import HSTURanker
 from opsreg.ops.jagged.rows import locate, take
 from opsreg.ops.paged.rows import put, slots_of
 
@@ -95,6 +97,13 @@ class Layout:
 
     @classmethod
     def of_ranker(cls, ranker: HSTURanker, page_size: int) -> Self:
+        tables = (x for x in (ranker.items, ranker.contexts) if x is not None)
+        is_plain = all(isinstance(x, nn.Embedding | DynamicEmbedding) for x in tables)
+        if not (is_plain and isinstance(ranker.actions, nn.Embedding)) or ranker._feature_axes:
+            raise ArgumentError(
+                "a cache of users needs a ranker with a static table of actions, static or "
+                "dynamic tables of items and contexts, and no further features"
+            )
         c, table = next(ranker.stack._each()).config, ranker.actions.weight
         rows = map(rows_of, (ranker.items, ranker.actions, ranker.contexts))
         pages = (page_size, c.heads, c.qk_width), (page_size, c.heads, c.v_width)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from opsreg.errors import ArgumentError
 from opsreg.nn.cached_scorer import Layout, Limits
+from opsreg.nn.features import ANY_ID
 from opsreg.nn.inputs import check_times
-from opsreg.nn.ranker import ANY_ID
 from opsreg.ops.expect import INTEGERS, Shapes
 
 Ids = Any

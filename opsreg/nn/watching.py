@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from opsreg import _torch
 from opsreg.kernels.embedding.hashing import mixed
-from opsreg.nn.embedding.tables import DynamicEmbedding
+from opsreg.nn.features import frozen_rows
 from opsreg.nn.histories import Ids
-from opsreg.nn.ranker import HSTURanker, frozen_rows
+from opsreg.nn.ranker import HSTURanker
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -60,8 +60,8 @@ class Watcher:
         self._writes, self._dense = writes, list(groups.values())
         self._copies = [torch.cat(group) for group in self._dense]
 
-    def _hashes(self, table: nn.Embedding | DynamicEmbedding, ids: Ids) -> Tensor:
-        device = self._ranker.actions.weight.device
+    def _hashes(self, table: nn.Module, ids: Ids) -> Tensor:
+        device = next(self._ranker.head.parameters()).device
         rows = frozen_rows(table, torch.from_numpy(ids).to(device, non_blocking=True))
         bits = rows.view(_INTEGERS[min(rows.itemsize, 4)])
         return (bits * _factors(bits.shape[1], device)).sum(1)

@@ -97,6 +97,10 @@ class Shapes:
         for axis, size in sizes.items():
             self._agree(name, x, axis, size)
 
+    def expect_rows(self, name: str, x: Tensor, axis: str) -> None:
+        """Of the first axis alone."""
+        self._agree(name, x, axis, x.shape[0])
+
     def expect_offsets(self, name: str, offsets: Tensor) -> None:
         """Offsets set or match the axis `batch`, which is one less than their size."""
         self.expect(name, offsets, f"{name}_entries", INTEGERS)

@@ -98,7 +98,7 @@ def unloadable(built, rewritten, tmp_path):
     """Yields files, each with the words that must refuse it."""
 
     def files():
-        yield rewritten({"format": 99}), "has format 99, but this opsreg reads up to 3; upgrade"
+        yield rewritten({"format": 99}), "has format 99, but this opsreg reads up to 4; upgrade"
         yield rewritten({"torch_version": "2.1.0"}), "was built for torch 2.1.0, but this is torch"
         yield rewritten({"gpu": "sm12"}), "was built for an sm12 GPU"
         yield rewritten({"processor": "sparc"}), "was built for sparc"

@@ -66,7 +66,7 @@ def test_a_bad_file_or_another_machine_is_named(unloadable):
 
 
 def test_the_checksum_is_of_the_content_and_not_of_the_zip(rewritten):
-    assert load(rewritten({})).manifest["format"] == 3
+    assert load(rewritten({})).manifest["format"] == 4
 
 
 @pytest.mark.parametrize("buckets", [None, BUCKETS])

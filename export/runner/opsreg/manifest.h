@@ -13,7 +13,7 @@
 
 namespace opsreg {
 
-inline constexpr int kFormat = 3;
+inline constexpr int kFormat = 4;
 
 // Each dynamic size of a request, by name.
 using Sizes = std::map<std::string, int64_t>;

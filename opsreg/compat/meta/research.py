@@ -119,7 +119,8 @@ class ResearchHSTU(nn.Module):
             later = torch.cat([times[:, 1:], times[:, -1:]], dim=1)
             timing = {"timestamps": rows(times), "query_timestamps": rows(later)}
         positions = self._input_features_preproc._pos_emb.weight
-        x = embed(items, positions, rows(ids), offsets, self._input_dropout * self.training)
+        x = nn.functional.embedding(flat := rows(ids), items, padding_idx=0)
+        x = embed(x, positions, offsets, self._input_dropout * self.training) * (flat != 0)[:, None]
         for block in self._hstu._attention_layers:
             bias = block._rel_attn_bias
             tables = {"position_bias": bias._pos_w, "time_bias": bias._ts_w} if timing else {}

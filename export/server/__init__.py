@@ -1,0 +1,1 @@
+"""A package as a model of NVIDIA's Triton Inference Server."""

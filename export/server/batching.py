@@ -1,0 +1,111 @@
+"""Answers several requests at once, each as it would be answered alone."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from opsreg.errors import ArgumentError
+from opsreg.export.manifest import Manifest
+from opsreg.export.runtime import agreement
+from opsreg.export.runtime.checks import Checks
+from opsreg.export.runtime.joining import Joiner, Sizes, Tensors
+from opsreg.export.runtime.loader import Package
+
+_COMPARED_EVERY = 64
+_log = logging.getLogger(__name__)
+
+
+class _Request(NamedTuple):
+    number: int
+    tensors: Tensors
+    sizes: Sizes
+    bytes: int
+
+
+class Batcher:
+    """For one thread at a time. Requests and replies are on the host, and it checks them there.
+
+    A batch has no more bytes than one request may have, so it needs no more memory than that.
+    """
+
+    def __init__(self, package: Package, manifest: Manifest, most_bytes: int) -> None:
+        self._package, self._most_bytes = package, most_bytes
+        self._devices = {item.name: item.device for item in manifest.tensors}
+        on_host = tuple(replace(x, device=x.device and "cpu") for x in manifest.inputs)
+        self._checks, self._joiner = Checks(replace(manifest, inputs=on_host), 0), Joiner(manifest)
+        self._tolerance = agreement.tolerance_of(manifest.epsilon or 0.0)
+        self.joins, self._batches, self._version = manifest.joinable, 0, package.weights_version
+        if not self.joins:
+            why = (
+                self._joiner.obstacle() or "packaging did not find that joining keeps their results"
+            )
+            _log.warning("Requests run one at a time, as %s", why)
+
+    def __call__(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
+        replies: dict[int, Tensors | Exception] = {}
+        batches, alone = list[list[_Request]](), list[list[_Request]]()
+        for number, tensors in enumerate(requests):
+            try:
+                request = self._checked(number, tensors)
+            except ArgumentError as error:
+                replies[number] = error
+                continue
+            is_joinable = self.joins and self._joiner.suits(tensors, request.sizes)
+            (batches if is_joinable else alone).append([request])
+        for batch in (*self._packed([one for [one] in batches]), *alone):
+            replies |= zip((x.number for x in batch), self._answers(batch), strict=True)
+        return [replies[number] for number in range(len(requests))]
+
+    def _checked(self, number: int, tensors: Tensors) -> _Request:
+        if (size := sum(x.nbytes for x in tensors.values())) > self._most_bytes:
+            largest = max(tensors, key=lambda name: tensors[name].nbytes)
+            raise ArgumentError(
+                f"the request has {size:,} bytes, with {tensors[largest].nbytes:,} in {largest}, "
+                f"but may have at most {self._most_bytes:,}"
+            )
+        given = self._checks.tensors(self._checks.by_name(tensors))
+        self._checks.values(given, sizes := self._checks.sizes(given))
+        return _Request(number, tensors, sizes, size)
+
+    def _packed(self, requests: list[_Request]) -> list[list[_Request]]:
+        """Halved until each part can be one request."""
+        is_small = sum(request.bytes for request in requests) <= self._most_bytes
+        if len(requests) < 2 or (is_small and self._joiner.total([x.sizes for x in requests])):
+            return [requests] if requests else []
+        requests = sorted(requests, key=lambda x: self._joiner.shared(x.sizes))
+        half = len(requests) // 2
+        return self._packed(requests[:half]) + self._packed(requests[half:])
+
+    def _answers(self, batch: list[_Request]) -> Sequence[Tensors | Exception]:
+        try:
+            if len(batch) == 1:
+                return [self._run(batch[0].tensors)]
+            each, version = [request.sizes for request in batch], self._package.weights_version
+            joined = self._joiner.join([request.tensors for request in batch], each)
+            replies = self._joiner.split(self._run(joined), each)
+            if self._is_borne_out(batch, replies, version):
+                return replies
+        except (RuntimeError, ArgumentError) as error:
+            if len(batch) == 1:
+                return [error]
+        return [reply for request in batch for reply in self._answers([request])]
+
+    def _is_borne_out(self, batch: list[_Request], replies: list[Tensors], version: int) -> bool:
+        """One request also runs alone: in the 1st, 2nd, 4th, ... batch of any weights."""
+        self._batches, self._version = self._batches * (version == self._version) + 1, version
+        if self._batches.bit_count() > 1 and self._batches % _COMPARED_EVERY:
+            return True
+        at = max(range(1, len(batch)), key=lambda n: abs(batch[n].bytes - batch[0].bytes))
+        alone = self._run(batch[at].tensors)
+        # Rounding can swap the ids of a `topk`, but then its scores agree.
+        expected = {name: x for name, x in alone.items() if x.is_floating_point()} or alone
+        difference = agreement.difference(replies[at], expected, self._tolerance)
+        if difference and version == self._package.weights_version:
+            self.joins = False
+            _log.warning("Requests now run one at a time, as in a batch %s", difference)
+        return not difference
+
+    def _run(self, tensors: Tensors) -> Tensors:
+        moved = {name: x.to(self._devices[name], non_blocking=True) for name, x in tensors.items()}
+        return {name: x.cpu() for name, x in self._package.run(moved).items()}
