@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from benchmarks import attention, equivariant, llm, pair, pairformer, rewriting, single_ops, stack
+from benchmarks import (
+    attention,
+    equivariant,
+    llm,
+    pair,
+    pairformer,
+    retrieval,
+    rewriting,
+    single_ops,
+    stack,
+)
 from benchmarks.measure import LARGEST_ERROR, OURS, Workload, measure
 from opsreg.tuning.timing import ceilings
 
@@ -19,6 +29,7 @@ WORKLOADS: dict[str, Any] = (
     | stack.WORKLOADS
     | single_ops.WORKLOADS
     | rewriting.WORKLOADS
+    | retrieval.WORKLOADS
     | pair.WORKLOADS
     | pairformer.WORKLOADS
     | llm.WORKLOADS
@@ -31,6 +42,7 @@ CONTENDERS = [
     f"{OURS} rewritten",
     "compiled reference",
     "compiled formula",
+    *retrieval.PEERS,
     "Meta Triton",
     "Meta CUTLASS",
     pair.PEER,

@@ -44,9 +44,19 @@ def build(*, training: bool) -> Any:
     for table in model._embedding_collection.to_empty(device=DEVICE).parameters():
         torch.nn.init.normal_(table)
     model.set_hammer_kernel(HammerKernel.TRITON)
-    if not training:
-        model.set_training_dtype(torch.bfloat16)
     return model.to(DEVICE, torch.float32 if training else torch.bfloat16).train(training)
+
+
+class Served(torch.nn.Module):
+    """As in Meta's server, since TorchRec gives float32 whatever its tables hold."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, history: Any, candidates: Any) -> Any:
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return self.model(history, candidates)
 
 
 def batch(users: int, longest: int, candidates: int) -> tuple[Any, Any]:
@@ -69,14 +79,14 @@ def batch(users: int, longest: int, candidates: int) -> tuple[Any, Any]:
 
 
 def step_of(model: Any, given: tuple[Any, Any], call: Any = None) -> Callable[[], Any]:
-    call = call or model
     if not model.training:
+        call = call or Served(model)
         return torch.no_grad()(lambda: call(*given))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.0, fused=True)
 
     def step() -> None:
         optimizer.zero_grad()
-        sum(call(*given)[2].values()).backward()
+        sum(model(*given)[2].values()).backward()
         optimizer.step()
 
     return step
@@ -87,7 +97,8 @@ def packaged(model: Any, given: tuple[Any, Any]) -> Any:
     for x in given:
         shapes[x.values()] = shapes[x.lengths()] = {0: torch.export.Dim.AUTO}
     with tempfile.TemporaryDirectory() as folder:
-        path = opsreg.export.package(model, given, f"{folder}/dlrm.pt2", dynamic_shapes=shapes)
+        path = f"{folder}/dlrm.pt2"
+        opsreg.export.package(Served(model), given, path, dynamic_shapes=shapes)
         return opsreg.export.load(path)
 
 
@@ -107,7 +118,7 @@ def error_of(model: Any) -> float:
     for kernel in (HammerKernel.PYTORCH, HammerKernel.TRITON):
         model.eval().set_hammer_kernel(kernel)
         with torch.no_grad():
-            results.append(model(*given)[0].float())
+            results.append(Served(model)(*given)[0].float())
     model.train(training)
     return relative_error(results[1:], results[:1])
 

@@ -35,9 +35,9 @@ def tables(rows: Rows) -> dict[str, str]:
     others = [
         row for row in ordered if row["contender"] in (f"{OURS} compiled", f"{OURS} packaged")
     ]
-    pair, experts, paged = (
+    pair, experts, paged, losses, searches = (
         [r for r in ordered if r["workload"][0] in initials and r["contender"].startswith(OURS)]
-        for initials in ("P", "GX", "F")
+        for initials in ("P", "GX", "F", "S", "T")
     )
     rewritten = [row for row in ordered if row["contender"] == f"{OURS} rewritten"]
     return {
@@ -47,8 +47,10 @@ def tables(rows: Rows) -> dict[str, str]:
         "single": _table(rows, ours(r"(?!delta)[a-z-]+"), (REFERENCE,)),
         "rewritten": _table(rows, rewritten, ("compiled formula",)),
         "compiled": _table(
-            rows, [row for row in others if row not in pair + experts + paged], (OURS,)
+            rows, [row for row in others if row["workload"][0] not in "PGXFST"], (OURS,)
         ),
+        "losses": _table(rows, losses, ("compiled bmm", "compiled sum")),
+        "searches": _table(rows, searches, ("compiled topk",)),
         "pair": _table(rows, pair, ("cuEquivariance",)),
         "equivariant": _table(rows, ours(r"Q\d.*"), ("cuEquivariance",)),
         "experts": _table(rows, experts, ("torch", "transformers")),

@@ -13,6 +13,7 @@ from benchmarks.measure import Run, Workload, relative_error
 from opsreg import ops
 
 TEMPERATURE, CHECKED = 0.05, 512
+PEERS = "compiled bmm", "compiled sum", "compiled topk"
 
 
 def _compiled(function: Callable[..., Any], *args: Any) -> Run:
