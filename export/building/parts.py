@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from opsreg import _torch
+from opsreg._torch import subclasses
 from opsreg.export.runtime.structures import has_parts, is_keyed, is_nested, plain
 
 _ENDS = "values", "lengths"
@@ -19,7 +19,7 @@ def nesting(model: nn.Module, args: Any) -> Iterator[None]:
     """The model takes `plain(args)`, whose nested tensors are their values and offsets."""
 
     def whole(example: Any, x: Any) -> Any:
-        return torch.nested.nested_tensor_from_jagged(**x) if is_nested(example) else x
+        return subclasses.nested(**x) if is_nested(example) else x
 
     def hook(_: nn.Module, given: tuple[Any, ...]) -> Any:
         return _torch.pytree.tree_map(whole, tuple(args), given, is_leaf=has_parts)

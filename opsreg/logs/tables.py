@@ -69,7 +69,8 @@ def _from_text(text: str, wanted: Wanted) -> pandas.DataFrame:
     start, separator, first, places = _start(text.split("\n", _MOST_TITLES)[:_MOST_TITLES], wanted)
     body = "".join(text.split("\n", start)[start:])
     body = body.replace("::", _UNIT) if separator == _UNIT else body
-    body = re.sub(rf"(?m)^{_COMMENT}.*", "", body)
+    is_row = rf"[^\W\d](?:[^{separator}\n]*[{separator}]){{{len(first) - 1}}}" if separator != " " else "(?!)"
+    body = re.sub(rf"(?m)^{_COMMENT}(?!{is_row}).*", "", body)  # An id may be a #tag.
     if separator == " ":
         body = re.sub(r"(?m)^[ \t]+", "", body)
     body = re.sub(rf"(?m)(?<![{separator} \t])[{separator} \t]+$", "", body)
@@ -84,7 +85,7 @@ def _from_text(text: str, wanted: Wanted) -> pandas.DataFrame:
             came = f"line {int(said[1]) - 1} has {said[2]} columns"
             raise LogError(f"{came}, but the table has {len(first)}") from None
         raise LogError(f"it cannot be read: {error}") from None
-    table = table.apply(lambda cells: cells.str.strip(" \t\u00a0\"'")).rename_axis("line")
+    table = table.apply(_unquoted).rename_axis("line")
     table = table[(table != "").any(axis=1)]
     if places is not None:  # Files that were joined repeat their header.
         table = table[(table != first).any(axis=1)]
@@ -93,6 +94,11 @@ def _from_text(text: str, wanted: Wanted) -> pandas.DataFrame:
         _require_ratings(table[filled[2]])
         places = {w: filled[n] for w, n in _places("with no header, it", [*_USUAL], wanted).items()}
     return pandas.DataFrame({word: table[n] for word, n in places.items()})
+
+
+def _unquoted(cells: pandas.Series) -> pandas.Series:
+    """Also of single quotes, and of the one that keeps a spreadsheet's number as text."""
+    return cells.str.strip().str.replace(r"^'(.*)'$|^'(\d.*)", r"\1\2", regex=True)
 
 
 def _start(lines: list[str], wanted: Wanted) -> tuple[int, str, list[str], dict[str, int] | None]:

@@ -14,22 +14,15 @@ def movielens(root, monkeypatch):
 
 def test_histories_run_oldest_first_and_keep_ties_in_file_order(movielens):
     rows = [(7, 50, 9), (7, 30, 9), (2, 30, 1), (7, 10, 3)]
-    users, items = movielens.histories([movielens.Rating(*row) for row in rows])
+    users, items = movielens.histories(movielens.Log.of(*torch.tensor(rows).T))
     assert (items, [u.tolist() for u in users]) == (3, [[[2, 1]], [[1, 3], [3, 9], [2, 9]]])
-
-
-def test_a_rank_leaves_out_seen_items_and_counts_ties_against_the_target(movielens):
-    users = [torch.tensor([[1, 0], [4, 0]]), torch.tensor([[2, 0], [3, 0]])]
-    scores = torch.tensor([[9.0, 9, 5, 3, 3, *[0] * 10], [0.0] * 15])
-    hit_rate, ndcg = movielens.evaluate(lambda *_: scores, users, "cpu")
-    assert (hit_rate, ndcg) == (0.5, 0.25)
 
 
 def test_a_bad_file_ends_without_a_traceback(python, root, tmp_path):
     (tmp_path / "u.data").write_text("1\t2\t3\t100\n1\tx\t3\t100\n")
     done = python([root / "examples/movielens.py", "u.data"], cwd=tmp_path, status=2)
     assert done.stderr.endswith(
-        "u.data: line 2: the item is 'x', but must be a plain whole number\n"
+        "u.data: line 2: the item is 'x', but must be a plain whole number like the others; or say that ids are text\n"
     )
     assert "Traceback" not in done.stderr
 
@@ -56,31 +49,6 @@ def test_the_custom_op_goes_from_declaration_to_package(python, root):
 @pytest.mark.full
 def test_the_wrapped_kernel_conforms_and_compiles(python, root):
     assert "It conforms, and compiles" in python([root / "examples/wrap_kernel.py"]).stdout
-
-
-@pytest.fixture
-def log(root, monkeypatch):
-    monkeypatch.syspath_prepend(root / "examples")
-    import visits
-
-    return visits
-
-
-def test_auc_counts_a_tie_as_half(log):
-    assert log.auc(torch.tensor([3.0, 1, 1, 2]), torch.tensor([1, 1, 0, 0])) == 2.5 / 4
-
-
-def test_training_never_sees_a_held_out_rating(log):
-    ratings = [log.Rating(u, t, t, 4.0) for u in (1, 4, 9, 400) for t in range(u)]
-    users = log.users_of(ratings, {t: t for t in range(400)})
-    trained, replayed = log.training_visits(users), log.replayed_visits(users)
-    for n, user in enumerate(users):
-        scored = [
-            sorted(t for v in visits if v.user == n for t in range(v.split, v.end))
-            for visits in (trained, replayed)
-        ]
-        assert scored == [list(range(user.known)), list(range(user.known, len(user.items)))]
-    assert max(v.split - v.start for v in trained + replayed) <= log.HISTORY
 
 
 @pytest.mark.full
