@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib.util
 import itertools
 import os
 import subprocess
@@ -46,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("server") and not importlib.util.find_spec("pytriton"):
+            item.add_marker(pytest.mark.skip(reason="needs nvidia-pytriton"))
         if item.get_closest_marker("hopper") and not (
             torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
         ):

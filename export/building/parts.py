@@ -4,14 +4,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from opsreg import _torch
-from opsreg._torch import subclasses
+from opsreg.errors import PackageError
 from opsreg.export.runtime.structures import has_parts, is_keyed, is_nested, plain
 
 _ENDS = "values", "lengths"
+
+
+class _Nested:
+    """Stands in for a nested tensor, which `torch.export` cannot trace."""
+
+    is_nested = True
+
+    def __init__(self, values: Tensor, offsets: Tensor) -> None:
+        self.values, self.offsets = lambda: values, lambda: offsets
+        self.dtype, self.device = values.dtype, values.device
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        raise PackageError(
+            "a packaged model may take only a nested tensor's values() and offsets()"
+        )
 
 
 @contextmanager
@@ -19,7 +35,7 @@ def nesting(model: nn.Module, args: Any) -> Iterator[None]:
     """The model takes `plain(args)`, whose nested tensors are their values and offsets."""
 
     def whole(example: Any, x: Any) -> Any:
-        return subclasses.nested(**x) if is_nested(example) else x
+        return _Nested(**x) if is_nested(example) else x
 
     def hook(_: nn.Module, given: tuple[Any, ...]) -> Any:
         return _torch.pytree.tree_map(whole, tuple(args), given, is_leaf=has_parts)

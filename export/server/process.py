@@ -8,7 +8,9 @@ import sys
 import sysconfig
 import tempfile
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,14 +54,15 @@ def run(repository: Path, address: Address) -> int:
             for member in members:
                 Path(scratch, folder, member.name).symlink_to(member.resolve())
         command = [str(server / "bin/tritonserver"), *_options(scratch, address)]
+        regions = partial(Path("/dev/shm").glob, f"{Path(scratch).name}*")
         try:
-            return _watched(subprocess.Popen(command, env=environment, umask=0o077))
-        finally:  # A backend that was killed leaves these.
-            for region in Path("/dev/shm").glob(f"{Path(scratch).name}*"):
+            return _watched(subprocess.Popen(command, env=environment), regions)
+        finally:  # A backend that was killed leaves them.
+            for region in regions():
                 region.unlink(missing_ok=True)
 
 
-def _watched(server: subprocess.Popen[bytes]) -> int:
+def _watched(server: subprocess.Popen[bytes], regions: Callable[[], Iterable[Path]]) -> int:
     """The server would outlive a model's process, and go on saying that it is ready."""
     import psutil
 
@@ -68,7 +71,9 @@ def _watched(server: subprocess.Popen[bytes]) -> int:
         signal.signal(number, lambda *_: stopping.set())
     dead: set[int] = set()
     while server.poll() is None and not stopping.wait(0.5):
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            for region in regions():  # Requests cross in these, which it lets every user read.
+                region.chmod(0o600)
             children = psutil.Process(server.pid).children()
             before, dead = dead, {x.pid for x in children if x.status() == psutil.STATUS_ZOMBIE}
             if dead & before:

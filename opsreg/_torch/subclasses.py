@@ -48,10 +48,3 @@ class _Waiting(torch.autograd.Function):
 def waited(x: Any) -> Any:
     """A collective's result as a plain tensor. Its own `wait` would leave the gradient behind."""
     return _Waiting.apply(x) if is_collective(x) else x
-
-
-def nested(values: Any, offsets: Any) -> Any:
-    """`torch.nested.nested_tensor_from_jagged`, which refuses to be exported."""
-    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
-
-    return nested_view_from_values_offsets(values, offsets)

@@ -69,7 +69,8 @@ def _from_text(text: str, wanted: Wanted) -> pandas.DataFrame:
     start, separator, first, places = _start(text.split("\n", _MOST_TITLES)[:_MOST_TITLES], wanted)
     body = "".join(text.split("\n", start)[start:])
     body = body.replace("::", _UNIT) if separator == _UNIT else body
-    is_row = rf"[^\W\d](?:[^{separator}\n]*[{separator}]){{{len(first) - 1}}}" if separator != " " else "(?!)"
+    cells = rf"(?:[^{separator}\n]*[{separator}]){{{len(first) - 1}}}"
+    is_row = "(?!)" if separator == " " else rf"[^\W\d]{cells}"
     body = re.sub(rf"(?m)^{_COMMENT}(?!{is_row}).*", "", body)  # An id may be a #tag.
     if separator == " ":
         body = re.sub(r"(?m)^[ \t]+", "", body)

@@ -76,7 +76,7 @@ def nested(*lengths):
 
 
 def padded(x):
-    return opsreg.ops.jagged_to_padded(x.relu().values(), x.offsets(), 6)
+    return opsreg.ops.jagged_to_padded(x.values().relu(), x.offsets(), 6)
 
 
 SHAPES = ({"values": {0: Dim("rows")}, "offsets": {0: Dim("users", min=1) + 1}},)
@@ -90,6 +90,8 @@ def test_a_nested_tensor_is_its_values_and_offsets():
     ]
     with pytest.raises(opsreg.ArgumentError, match="must be contiguous, and have the layout"):
         structures.plain(nested(2, 3).transpose(1, 2))
+    with pytest.raises(opsreg.PackageError, match=r"only a nested tensor's values\(\) and offsets"):
+        described(torch.relu, nested(2, 3), SHAPES)
 
 
 @pytest.mark.full

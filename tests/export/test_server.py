@@ -20,8 +20,7 @@ from benchmarks.server import NAMES, Case, clients, inputs_of, served
 from opsreg.export.server import repository
 from opsreg.export.server.settings import Settings
 
-pytest.importorskip("pytriton")
-pytestmark = pytest.mark.xdist_group("packages")
+pytestmark = [pytest.mark.xdist_group("packages"), pytest.mark.server]
 
 
 def arrays(request):
@@ -94,6 +93,8 @@ def test_it_is_healthy_only_on_loopback_and_lets_no_client_steer_it(server):
     assert {(ip.removeprefix("::ffff:"), port) for ip, port in listening} == {
         ("127.0.0.1", port) for port in ports
     }
+    [region] = {x.path for x in child.memory_maps() if x.path.startswith("/dev/shm/opsreg-")}
+    assert Path(region).stat().st_mode & 0o777 == 0o600
     assert http.InferenceServerClient(f"127.0.0.1:{ports.http}").is_server_ready()
     for call in ("logging", "trace/setting", "systemsharedmemory/status", "repository/index"):
         body = None if call.startswith("system") else b"{}"

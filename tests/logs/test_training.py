@@ -79,9 +79,9 @@ def test_a_task_that_cannot_be_learned_is_refused(columns, message):
         train_ranker(featured(), Columns(**columns))
 
 
+@pytest.mark.server
 def test_the_readme_leads_from_a_csv_to_a_reply(python, root, tmp_path):
     """On the first 10,000 of MovieLens's ratings. Its licence keeps it out of the repository."""
-    pytest.importorskip("pytriton")
     if not (source := os.environ.get("OPSREG_MOVIELENS")):
         pytest.skip("OPSREG_MOVIELENS names no file of MovieLens-100K")
     log = opsreg.logs.read_log(source, ids=["rating"])
