@@ -1,15 +1,15 @@
 """Times Meta's `DlrmHSTU` on its own Triton kernels, and then after `compat.meta.install()`.
 
-It needs `generative_recommenders`, TorchRec and FBGEMM. The model has DLRMv3's configuration, with
-smaller tables. If FBGEMM is its build for CPUs, both contenders get our three jagged ops for it.
+It needs `generative_recommenders`, TorchRec and FBGEMM. The model is DLRMv3's, with smaller
+tables. If FBGEMM is its build for CPUs, both contenders get our three jagged ops for it.
 """
 
 import argparse
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +19,7 @@ import torchrec
 from generative_recommenders.common import HammerKernel
 from generative_recommenders.dlrm_v3.configs import get_hstu_configs
 from generative_recommenders.modules.dlrm_hstu import DlrmHSTU
+from generative_recommenders.ops.triton import triton_hstu_attention as attention
 from generative_recommenders.ops.triton import triton_hstu_preprocess_and_attention as stage
 
 import opsreg
@@ -32,6 +33,8 @@ TABLES = {"item": ["item_id", "item_candidate_id"], "user": ["user_id"]}
 TABLES["category"] = ["item_category_id", "item_candidate_category_id"]
 WORKS = {"train": (64, 4096, CONFIG.max_num_candidates), "serve": (16, 8192, 2048)}
 """The users, the longest history, and each user's candidates."""
+_BROKEN = {"BLOCK_M": 32, "BLOCK_N": 128, "UNROLL": 4, "SEQUENCE_PARALLEL": False}
+"""The configuration of Meta's backward that makes an illegal access on Hopper."""
 
 
 def build(*, training: bool) -> Any:
@@ -55,8 +58,10 @@ class Served(torch.nn.Module):
         self.model = model
 
     def forward(self, history: Any, candidates: Any) -> Any:
+        found, *rest = self.model.preprocess(history, candidates)
+        cast = {name: x._replace(embedding=x.embedding.bfloat16()) for name, x in found.items()}
         with torch.autocast(DEVICE, torch.bfloat16):
-            return self.model(history, candidates)
+            return self.model.main_forward(cast, *rest)
 
 
 def batch(users: int, longest: int, candidates: int) -> tuple[Any, Any]:
@@ -78,10 +83,9 @@ def batch(users: int, longest: int, candidates: int) -> tuple[Any, Any]:
     return history, keyed(CONFIG.hstu_candidate_feature_names, counts, 30 * int(lengths.sum()))
 
 
-def step_of(model: Any, given: tuple[Any, Any], call: Any = None) -> Callable[[], Any]:
+def step_of(model: Any, given: tuple[Any, Any]) -> Callable[[], Any]:
     if not model.training:
-        call = call or Served(model)
-        return torch.no_grad()(lambda: call(*given))
+        return torch.no_grad()(partial(Served(model), *given))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.0, fused=True)
 
     def step() -> None:
@@ -90,16 +94,6 @@ def step_of(model: Any, given: tuple[Any, Any], call: Any = None) -> Callable[[]
         optimizer.step()
 
     return step
-
-
-def packaged(model: Any, given: tuple[Any, Any]) -> Any:
-    shapes = torch.export.ShapesCollection()
-    for x in given:
-        shapes[x.values()] = shapes[x.lengths()] = {0: torch.export.Dim.AUTO}
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/dlrm.pt2"
-        opsreg.export.package(Served(model), given, path, dynamic_shapes=shapes)
-        return opsreg.export.load(path)
 
 
 def wall_ms(work: Callable[[], Any], seconds: float = 1.5) -> float:
@@ -137,19 +131,16 @@ def main() -> None:
     parser.add_argument("work", choices=WORKS)
     work, _library = parser.parse_args().work, lend_fbgemm()
     model, given = build(training=work == "train"), batch(*WORKS[work])
-    step = step_of(model, given)
+    step, backward = step_of(model, given), attention._hstu_attn_bwd
+    backward.configs = [c for c in backward.configs if not _BROKEN.items() <= c.kwargs.items()]
     # With TMA its stack misreads q, k and v on Hopper.
     with patch.object(stage, "_should_enable_tma", lambda: False):
         print(f"Meta Triton: off by {error_of(model):.4f}, {(theirs := wall_ms(step)):.2f} ms")
     opsreg.compat.meta.install()
     if not (error := error_of(model)) < LARGEST_ERROR:
         sys.exit(f"opsreg is off by {error:.3g}, so it is not timed")
-    ways = {"eager": step}
-    if work == "serve":
-        ways["packaged"] = step_of(model, given, packaged(model, given))
-    for name, way in ways.items():
-        ms = wall_ms(way)
-        print(f"opsreg {name}: off by {error:.4f}, {ms:.2f} ms ({theirs / ms:.2f}×)")
+    ours = wall_ms(step)
+    print(f"opsreg: off by {error:.4f}, {ours:.2f} ms ({theirs / ours:.2f}×)")
 
 
 if __name__ == "__main__":

@@ -73,8 +73,7 @@ def test_it_packages_for_any_batch(device, tmp_path):
     shapes = torch.export.ShapesCollection()
     for features in example:
         shapes[features.values()] = shapes[features.lengths()] = {0: torch.export.Dim.AUTO}
-    sizes = shapes.dynamic_shapes(model, example)
-    path = opsreg.export.package(model, example, tmp_path / "dlrm.pt2", dynamic_shapes=sizes)
+    path = opsreg.export.package(model, example, tmp_path / "dlrm.pt2", dynamic_shapes=shapes)
     given = batch([5, 20, 1, 7], [2, 2, 6, 1], device)
     with torch.no_grad():
-        torch.testing.assert_close(opsreg.export.load(path)(*given)[3], model(*given)[3])
+        torch.testing.assert_close(model(*given)[3], opsreg.export.load(path)(*given)[3])
