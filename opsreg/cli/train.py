@@ -30,7 +30,7 @@ def train(
     feature: Annotated[list[str] | None, typer.Option(metavar=_FEATURE, help="Of ids.")] = None,
     dense: Annotated[list[str] | None, typer.Option(metavar=_FEATURE, help="Of numbers.")] = None,
     timed: Annotated[bool, typer.Option(help="If not, the rows are oldest first.")] = True,
-    text_ids: Annotated[bool, typer.Option(help="Allow text among ids that are numbers.")] = False,
+    text_ids: Annotated[bool, typer.Option(help="Take ids as they are spelled.")] = False,
     date_order: Annotated[str | None, typer.Option(metavar="dmy|mdy")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many items a retriever gives.")] = 10,
     exclude_seen: Annotated[bool, typer.Option(help="Pass over a history's own items.")] = True,

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -18,6 +19,8 @@ _NUMBER = r"[+-]?\d+(?:[.,]\d+)?(?:[eE][+-]?\d{1,2})?"
 _MISSING = r"|(?i:nan|null|none|n/a)|NA|<NA>|\\N|#[A-Z/0#]+[!?]?"
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _DAY_AND_MONTH = r"^(\d{1,2})[/.-](\d{1,2})[/.-](\d{4}|\d{2})\b,?(.*)"
+_FEW = 100
+"""Among so few values, two that differ only in case are taken for a slip."""
 _SERIAL_DAYS = 10**4, 10**5
 """A spreadsheet's numbers for the days from 1927 to 2173."""
 
@@ -30,7 +33,7 @@ def refuse(cells: Series, wrong: Any, why: str) -> None:
 
 def id_of(text: str) -> int:
     """A whole number is its own id. Any other text is 8 bytes of its BLAKE2b, little-endian."""
-    if (whole := _whole(text)) is not None:
+    if (whole := _whole(text := unicodedata.normalize("NFKC", text))) is not None:
         return (whole + 2**63) % 2**64 - 2**63
     if re.fullmatch(r"-?\d+[.,]\d+", text):
         text = f"{Decimal(text.replace(',', '.')).normalize():f}"
@@ -42,7 +45,7 @@ def _whole(text: str) -> int | None:
     if re.fullmatch(r"[+-]?\d{1,20}([.,]0{1,2})?", text):
         whole = int(re.split(r"[.,]", text)[0])
         return whole if -(2**63) <= whole < 2**64 else None
-    if re.fullmatch(r"\d\.\d+[eE]\+?\d\d?", text):  # If no digit was rounded away.
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?\d\d?", text):  # If no digit was rounded away.
         number = Decimal(text)
         return int(number) if int(number.as_tuple().exponent) <= 0 == number % 1 else None
     if re.fullmatch(_GROUPED, text) and not re.fullmatch(r"\d+[.,]000", text):
@@ -61,6 +64,11 @@ def ids(cells: Series, *, is_key: bool = False, is_text: bool = False) -> numpy.
         refuse(
             cells, wrong, "must be a plain whole number like the others; or say that ids are text"
         )
+    if not (is_key or is_text) and len(distinct) <= _FEW:
+        spellings = pandas.DataFrame({"id": [*map(id_of, distinct)]})
+        firsts = spellings.groupby(distinct.str.lower().str.rstrip("."))["id"].transform("first")
+        wrong = (spellings["id"] != firsts).to_numpy()[codes]
+        refuse(cells, wrong, "an earlier row spells it otherwise; or say that ids are text")
     return numpy.array([id_of(text) for text in distinct], numpy.int64)[codes]
 
 

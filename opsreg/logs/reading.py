@@ -69,7 +69,7 @@ def read_log(
         user, item, time: those columns' names. By default they have any of the usual ones.
         ids, numbers: further columns, to be read as ids by `id_of`, or as floats.
         timed: without it no time is read, and the rows are taken to be oldest first.
-        text_ids: allows text among users or items that are mostly numbers.
+        text_ids: allows text among ids that are mostly numbers, and ids that differ only in case.
         date_order: `"dmy"` or `"mdy"`, for dates that the file leaves open.
     """
     one_of("date_order", date_order, (None, "dmy", "mdy"))
@@ -81,10 +81,11 @@ def read_log(
             raise LogError("it holds no events")
         keys = (cells.ids(table[word], is_key=True, is_text=text_ids) for word in ("user", "item"))
         users, items = map(_tensor, keys)
+        own = {name: table[word].rename(name) for name, word in further.items()}
         return Log.of(
             users, items, _tensor(cells.seconds(table["time"], date_order)) if timed else None,
-            {name: _tensor(cells.ids(table[further[name]].rename(name))) for name in ids},
-            {name: _tensor(cells.numbers(table[further[name]].rename(name))) for name in numbers},
+            {name: _tensor(cells.ids(own[name], is_text=text_ids)) for name in ids},
+            {name: _tensor(cells.numbers(own[name])) for name in numbers},
         )  # fmt: skip
     except LogError as error:
         raise LogError(f"{path}: {error}") from None

@@ -99,7 +99,11 @@ def _from_text(text: str, wanted: Wanted) -> pandas.DataFrame:
 
 def _unquoted(cells: pandas.Series) -> pandas.Series:
     """Also of single quotes, and of the one that keeps a spreadsheet's number as text."""
-    return cells.str.strip().str.replace(r"^'(.*)'$|^'(\d.*)", r"\1\2", regex=True)
+    return (
+        cells.str.normalize("NFKC")
+        .str.strip()
+        .str.replace(r"^'(.*)'$|^'(\d.*)", r"\1\2", regex=True)
+    )
 
 
 def _start(lines: list[str], wanted: Wanted) -> tuple[int, str, list[str], dict[str, int] | None]:

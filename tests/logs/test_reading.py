@@ -87,6 +87,15 @@ def test_without_times_the_rows_keep_their_order(read):
     assert (log.items.tolist(), log.times) == ([5, 9, 3], None)
 
 
+def test_two_spellings_of_an_action_are_one_or_are_named(read):
+    text = "user,item,time,event\n1,1,1,café\n1,1,1,{}\n"
+    assert (
+        read(text.format("cafe\u0301"), ids=["event"]).ids["event"].tolist() == [id_of("café")] * 2
+    )
+    with pytest.raises(LogError, match="line 3: the event is 'Café', but an earlier row spells it"):
+        read(text.format("Café"), ids=["event"])
+
+
 def test_an_id_that_is_a_tag_is_no_remark(read):
     log = read("item,user,time\n#cats,1,5\n#a remark\n# so, is, this\no'neil',1,6\n")
     assert log.items.tolist() == [id_of("#cats"), id_of("o'neil'")]
