@@ -73,7 +73,7 @@ class Joiner:
                     return False
             elif rule.relation != "==" and x.sum() != rule.limit.at(sizes):
                 return False
-        return all(request[name].isfinite().all() for name in self._floats)
+        return all(request[name].float().isfinite().all() for name in self._floats)
 
     def shared(self, sizes: Sizes) -> list[int]:
         return [sizes[symbol] for symbol in self._manifest.ranges if symbol not in self.counted]

@@ -85,7 +85,9 @@ class Package:
         self._checks, self._check_values = Checks(described, self._gpu), check_values
         self._written = [n for n, item in enumerate(described.tensors) if item.written]
         self._buckets = None if buckets is None else Buckets(described, buckets, loader.run)
-        self._may_have_parts = any(x.name.endswith("_values") for x in described.inputs)
+        self._may_have_parts = described.format >= 4 and any(
+            x.name.endswith("_values") for x in described.inputs
+        )
         self._lock, self._updating = threading.Lock(), threading.Lock()
         self._thread = threading.local()
         self.manifest: Mapping[str, Any] = described.as_json()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ class Batcher:
 
     def __call__(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
         replies: dict[int, Tensors | Exception] = {}
-        batches, alone = list[list[_Request]](), list[list[_Request]]()
+        together, alone = list[_Request](), list[_Request]()
         for number, tensors in enumerate(requests):
             try:
                 request = self._checked(number, tensors)
@@ -52,8 +53,8 @@ class Batcher:
                 replies[number] = error
                 continue
             is_joinable = self.joins and self._joiner.suits(tensors, request.sizes)
-            (batches if is_joinable else alone).append([request])
-        for batch in (*self._packed([one for [one] in batches]), *alone):
+            (together if is_joinable else alone).append(request)
+        for batch in (*self._packed(together), *([request] for request in alone)):
             replies |= zip((x.number for x in batch), self._answers(batch), strict=True)
         return [replies[number] for number in range(len(requests))]
 
@@ -78,18 +79,20 @@ class Batcher:
         return self._packed(requests[:half]) + self._packed(requests[half:])
 
     def _answers(self, batch: list[_Request]) -> Sequence[Tensors | Exception]:
-        try:
-            if len(batch) == 1:
-                return [self._run(batch[0].tensors)]
+        if len(batch) > 1 and self.joins:
             each, version = [request.sizes for request in batch], self._package.weights_version
-            joined = self._joiner.join([request.tensors for request in batch], each)
-            replies = self._joiner.split(self._run(joined), each)
-            if self._is_borne_out(batch, replies, version):
-                return replies
+            with suppress(RuntimeError, ArgumentError):  # Alone, only the guilty one fails.
+                joined = self._joiner.join([request.tensors for request in batch], each)
+                replies = self._joiner.split(self._run(joined), each)
+                if self._is_borne_out(batch, replies, version):
+                    return replies
+        return [self._alone(request) for request in batch]
+
+    def _alone(self, request: _Request) -> Tensors | Exception:
+        try:
+            return self._run(request.tensors)
         except (RuntimeError, ArgumentError) as error:
-            if len(batch) == 1:
-                return [error]
-        return [reply for request in batch for reply in self._answers([request])]
+            return error
 
     def _is_borne_out(self, batch: list[_Request], replies: list[Tensors], version: int) -> bool:
         """One request also runs alone: in the 1st, 2nd, 4th, ... batch of any weights."""

@@ -133,3 +133,28 @@ def test_a_repository_replaces_only_what_it_wrote(built, tmp_path):
     (model / "1/opsreg.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(opsreg.PackageError, match="has format 2, but this opsreg reads up to 1"):
         Settings.read(Path(model, "1"))
+
+
+class Kinds(torch.nn.Module):
+    def forward(self, x, half, keep, factor, offsets):
+        rows = (x * half * factor).masked_fill(~keep[:, None], 0)
+        sums = opsreg.ops.jagged_to_padded(rows, offsets, 4).sum(1)
+        return {"sums": sums, "total": sums.float().sum(), "positive": sums > 0}
+
+
+@pytest.mark.full
+def test_every_kind_of_tensor_crosses(tmp_path):
+    given = torch.randn(5, 2).bfloat16(), torch.ones(5, 1).half(), torch.rand(5) < 0.7
+    given += torch.tensor(2.0), torch.tensor([0, 2, 5], dtype=torch.int32)
+    rows = {0: torch.export.Dim("rows")}
+    path = tmp_path / "kinds.pt2"
+    opsreg.export.package(Kinds(), given, path, dynamic_shapes=(rows, rows, rows, None, None))
+    sent = given[0].float(), *given[1:3], given[3][None], given[4]
+    request = dict(
+        zip(["x", "half", "keep", "factor", "offsets"], map(numpy.asarray, sent), strict=True)
+    )
+    with served(path) as (ports, _):
+        client = http.InferenceServerClient(f"127.0.0.1:{ports.http}")
+        reply = client.infer("kinds", inputs_of(http, request))
+    for name, x in Kinds()(*given).items():
+        torch.testing.assert_close(torch.tensor(reply.as_numpy(name)).view(x.shape), x)
