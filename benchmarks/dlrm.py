@@ -122,7 +122,8 @@ def lend_fbgemm() -> Any:
     library = torch.library.Library("fbgemm", "IMPL")
     if fbgemm_gpu.__variant__ == "cpu":
         for name in ("asynchronous_complete_cumsum", "jagged_to_padded_dense", "dense_to_jagged"):
-            library.impl(name, getattr(fbgemm, name), "AutogradCUDA")
+            for key in ("CUDA", "AutogradCUDA"):
+                library.impl(name, getattr(fbgemm, name), key)
     return library
 
 

@@ -268,6 +268,30 @@ def test_a_grid_of_two_axes_may_be_empty(rows, grid):
     assert made.eval_slow({"xnumel": 8, "ynumel": rows}) == grid
 
 
+def test_an_array_is_declared_once_in_each_place():
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    places, wrapper = ([], []), SimpleNamespace(codegen_int_array_var_cache={})
+    wrapper._codegen_int_array_var_impl = lambda array, writeline, _: writeline(array)
+    with patches.declaring_arrays():
+        for place in places * 2:
+            CppWrapperCpu.codegen_int_array_var(wrapper, "{1}", place.append)
+    assert places == (["{1}"], ["{1}"])
+
+
+def test_a_kernel_can_be_saved_without_a_launch():
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    saved = []
+    tuner = SimpleNamespace(launchers=["a", "b"], save_gpu_kernel=lambda *x: saved.append(x))
+    assert {"launchers", "precompile", "save_gpu_kernel"} <= {
+        *CachingAutotuner.run.__code__.co_names
+    }
+    with patches.launching_nothing():
+        CachingAutotuner.run(tuner, "tensor", stream=7)
+    assert saved == [(7, "a")]
+
+
 def test_only_a_launchs_tensors_keep_their_own_strides():
     from torch._inductor import ir
     from torch._inductor.virtualized import V

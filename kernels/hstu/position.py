@@ -18,7 +18,8 @@ from opsreg.launching import launch
 def _position_forward_kernel(
     x, offsets, timestamps, num_targets, position_table, time_table, out, picked,
     x_stride, position_stride, time_stride, rows, batch, positions, times, context, alpha,
-    LOG: tl.constexpr, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+    LOG: tl.constexpr, ROUND: tl.constexpr, WIDTH: tl.constexpr, BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ):
     row = program_range(0, BLOCK_R)
     sequence, i, inside = locate_rows(offsets, None, batch, row)
@@ -46,9 +47,13 @@ def _position_forward_kernel(
         column = (first + tl.arange(0, BLOCK_C))[None, :]
         mask = inside[:, None] & (column < WIDTH)
         y = tl.load(x + row[:, None] * x_stride + column, mask, other=0.0).to(tl.float32)
-        y *= alpha
-        y += tl.load(position_table + position[:, None] * position_stride + column, mask, other=0.0)
-        y += tl.load(time_table + time[:, None] * time_stride + column, mask, other=0.0)
+        a = tl.load(position_table + position[:, None] * position_stride + column, mask, other=0.0)
+        t = tl.load(time_table + time[:, None] * time_stride + column, mask, other=0.0)
+        y, added = (y * alpha).to(tl.float32), a.to(tl.float32) + t.to(tl.float32)
+        if ROUND:
+            y = y.to(out.dtype.element_ty).to(tl.float32)
+            added = added.to(out.dtype.element_ty).to(tl.float32)
+        y += added
         tl.store(out + row[:, None] * WIDTH + column, y, (row < rows)[:, None] & (column < WIDTH))
 
 
@@ -83,6 +88,7 @@ def forward(
     alpha: float,
     context: int,
     time_buckets: str,
+    round_terms: bool,
 ) -> tuple[Tensor, Tensor]:
     x, position_table, time_table = map(unit_stride, (x, position_table, time_table))
     rows, width = x.shape[0], int(x.shape[1])
@@ -94,7 +100,7 @@ def forward(
         out, picked, x.stride(0), position_table.stride(0), time_table.stride(0),
         rows, offsets.shape[0] - 1, position_table.shape[0], time_table.shape[0],
         context, varying(alpha),
-        LOG=time_buckets == "log", **tile,
+        LOG=time_buckets == "log", ROUND=round_terms, **tile,
     )
     return out, picked
 

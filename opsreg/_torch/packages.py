@@ -4,6 +4,7 @@ import operator
 import re
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,15 @@ def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
     options: dict[str, Any] = {"always_keep_tensor_constants": True}
     if any(x.numel() == 1 for x in program.state_dict.values()):
         options["joint_graph_constant_folding"] = False
-    with warnings.catch_warnings(), patches.keeping_equal_layouts(), patches.allowing_empty_grids():
+    inner = (x for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule))
+    reads_sizes = any(node.meta.get("unbacked_bindings") for x in inner for node in x.graph.nodes)
+    with (
+        warnings.catch_warnings(),
+        patches.keeping_equal_layouts(),
+        patches.allowing_empty_grids(),
+        patches.declaring_arrays(),
+        patches.launching_nothing() if reads_sizes else nullcontext(),
+    ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
 

@@ -180,6 +180,41 @@ def allowing_empty_grids() -> Iterator[None]:
 
 
 @contextmanager
+def declaring_arrays() -> Iterator[None]:
+    """Torch 2.11 tells the places where C++ is written by the `id` of a method that it then drops.
+
+    Another may get that `id`, and so now and then an array is used before it is declared.
+    """
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    kept: dict[Any, Any] = {}
+
+    def declared(declare: Any, own: Any, array: str, writeline: Any, *args: Any, **kw: Any) -> Any:
+        return declare(own, array, kept.setdefault(writeline, writeline), *args, **kw)
+
+    with replacing(CppWrapperCpu, "codegen_int_array_var", declared):
+        yield
+
+
+@contextmanager
+def launching_nothing() -> Iterator[None]:
+    """Packaging keeps each kernel's first configuration, and does not try it on made-up tensors.
+
+    Sizes that come from data are made up too, so an index can fail and end the GPU's context.
+    """
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def saved(_: Any, tuner: Any, *args: Any, stream: Any, **kwargs: Any) -> None:
+        if not tuner.launchers:
+            tuner.precompile()
+        del tuner.launchers[1:]
+        tuner.save_gpu_kernel(stream, tuner.launchers[0])
+
+    with replacing(CachingAutotuner, "run", saved):
+        yield
+
+
+@contextmanager
 def stopping_at_source(sources: list[str]) -> Iterator[None]:
     """Inductor lists the code that it writes for a graph and then raises, with no driver needed."""
     from torch._inductor.graph import GraphLowering

@@ -176,7 +176,7 @@ def add_timestamp_positional_embeddings(
     return ops.hstu_position_time(
         seq_embeddings, seq_offsets, timestamps,
         position_embeddings_weight, time_rows(timestamp_embeddings_weight, kernel), num_targets,
-        alpha=alpha, context=max_contextual_seq_len, time_buckets=time_bucket_fn,
+        alpha=alpha, context=max_contextual_seq_len, time_buckets=time_bucket_fn, round_terms=True,
     )  # fmt: skip
 
 

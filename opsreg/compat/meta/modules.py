@@ -223,5 +223,5 @@ class HSTUPositionalEncoder(HammerModule):
         return ops.hstu_position_time(
             seq_embeddings, seq_offsets, seq_timestamps,
             positions, times, num_targets,
-            alpha=positions.shape[1] ** 0.5, context=self._contextual_seq_len,
+            alpha=positions.shape[1] ** 0.5, context=self._contextual_seq_len, round_terms=True,
         )  # fmt: skip

@@ -28,13 +28,15 @@ def hstu_position_time(
     alpha: float = 1.0,
     context: int = 0,
     time_buckets: str = "sqrt",
+    round_terms: bool = False,
 ) -> Tensor:
     """alpha · x + position_table[a] + time_table[t], as [T, D] in x's dtype.
 
     In a sequence of L tokens with n targets, token i has a = i if it is one of the first `context`,
     and otherwise max(L - n - i, 0) + context. t is the floor of the `"sqrt"` or `"log"` of its age
     in minutes at the last token, from integer `timestamps` [T] in seconds. Both stop at their
-    table's last row.
+    table's last row. With `round_terms`, alpha · x and the tables' sum are each rounded to x's
+    dtype before they are added, as Meta's are.
     """
     sequence, i, owned = locate(offsets, x.shape[0])
     end = take(offsets, sequence + 1, owned)
@@ -51,7 +53,12 @@ def hstu_position_time(
 
     positions = position_table.index_select(0, a.clamp(0, position_table.shape[0] - 1))
     times = time_table.index_select(0, t.clamp(0, time_table.shape[0] - 1))
-    return torch.where(owned[:, None], alpha * x + positions + times, 0).to(x.dtype).contiguous()
+    total = (
+        alpha * x + (positions + times).to(x.dtype)
+        if round_terms
+        else alpha * x + positions + times
+    )
+    return torch.where(owned[:, None], total, 0).to(x.dtype).contiguous()
 
 
 @hstu_position_time.fake
@@ -98,7 +105,7 @@ def _(make: Any) -> Iterator[Any]:
 
     targets = make.integers(2, 0, 3, 1)
     yield sample(30, 50, make.offsets(9, 0, 20, 1), num_targets=targets, context=2, alpha=3.0)
-    yield sample(25, 520, make.offsets(14, 7, start=2).int(), time_buckets="log")
+    yield sample(25, 520, make.offsets(14, 7, start=2).int(), time_buckets="log", round_terms=True)
     yield sample(0, 8, make.offsets(0, 0))
     yield sample(2, 8, make.offsets())
 
