@@ -71,7 +71,7 @@ def inputs_of(library: Any, request: dict[str, Any]) -> list[Any]:
 def _client(
     port: int, name: str, cases: Sequence[Case], start: float, end: float
 ) -> list[tuple[float, float]]:
-    """Each request's seconds, and its error: relative, or infinite for a wrong kind of reply."""
+    """Each request's seconds, and its error: absolute, or infinite for a wrong kind of reply."""
     client, found = grpc.InferenceServerClient(f"127.0.0.1:{port}"), []
     prepared = [(inputs_of(grpc, case.request), case.expected) for case in cases]
     draw = numpy.random.default_rng()
@@ -88,7 +88,7 @@ def _client(
         elif isinstance(reply, Exception) or reply.shape != expected.shape:
             off = numpy.inf
         else:
-            off = float(numpy.nan_to_num(abs(reply - expected).max() / abs(expected).max(), nan=1))
+            off = float(numpy.nan_to_num(abs(reply - expected).max(), nan=numpy.inf))
         found.append((seconds if before >= start else numpy.nan, off))
     return found
 
@@ -141,7 +141,9 @@ def measure(port: int, name: str, cases: list[Case], seconds: float = 5) -> str:
         times, errors = numpy.concatenate([future.result() for future in found]).T
     p50, p99 = 1e3 * numpy.nanpercentile(times, [50, 99])
     rate = numpy.isfinite(times).sum() / seconds
-    return f"{rate:,.0f} a second, p50 {p50:.1f} ms, p99 {p99:.1f} ms, off by {errors.max():.2g}"
+    spread = numpy.concatenate([x for _, x in cases if not isinstance(x, str)]).std()
+    off = f"off by at most {errors.max() / spread:.2g} of the logits' deviation"
+    return f"{rate:,.0f} a second, p50 {p50:.1f} ms, p99 {p99:.1f} ms, {off}"
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from opsreg.export.manifest.sizes import Size, spelled
 Relation = Literal["<=", ">=", "=="]
 Values = Mapping[str, NDArray[Any]]
 
-_BROKEN = {"<=": numpy.greater, ">=": numpy.less, "==": numpy.not_equal}
+BROKEN = {"<=": numpy.greater, ">=": numpy.less, "==": numpy.not_equal}
 _WORDS = {"<=": "at most ", ">=": "at least ", "==": ""}
 
 
@@ -98,7 +98,7 @@ class Rule:
         limit = self.limit.at(sizes)
         if total is None or self._holds(total, limit):
             return None
-        index = int(_BROKEN[self.relation](total, limit).argmax())
+        index = int(BROKEN[self.relation](total, limit).argmax())
         name = spelled((part.element(values, index), factor) for part, factor in self.terms)
         need = f"{_WORDS[self.relation]}{limit}"
         return f"{name} is {int(total[index])}, but must be {need} ({self.why})"

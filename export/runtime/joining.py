@@ -1,9 +1,11 @@
 """Joins requests into one, by the manifest's offsets and lengths, and parts its results again."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -11,7 +13,8 @@ from opsreg.export.manifest import Manifest, Shape, conditions
 from opsreg.export.manifest.rules import Part, Rule
 
 Sizes = Mapping[str, int]
-Tensors = dict[str, Tensor]
+Tensors = Mapping[str, Any]
+"""All of torch, or all of NumPy."""
 
 
 class Joiner:
@@ -73,7 +76,10 @@ class Joiner:
                     return False
             elif rule.relation != "==" and x.sum() != rule.limit.at(sizes):
                 return False
-        return all(request[name].float().isfinite().all() for name in self._floats)
+        floats = (request[name] for name in self._floats)
+        return all(
+            (abs(x.float() if isinstance(x, Tensor) else x) < math.inf).all() for x in floats
+        )
 
     def shared(self, sizes: Sizes) -> list[int]:
         return [sizes[symbol] for symbol in self._manifest.ranges if symbol not in self.counted]
@@ -90,17 +96,20 @@ class Joiner:
                 return None
         return None if conditions.breach(self._manifest.conditions, total) else total
 
-    def join(self, requests: Sequence[Tensors], each: Sequence[Sizes]) -> Tensors:
+    def join(self, requests: Sequence[Tensors], each: Sequence[Sizes]) -> dict[str, Any]:
         joined = {}
         for name in requests[0]:
             parts = [request[name] for request in requests]
             if name in self._offsets:
                 starts = itertools.accumulate(self._ends[name].at(sizes) for sizes in each)
                 parts[1:] = [x[1:] + start for x, start in zip(parts[1:], starts, strict=False)]
-            joined[name] = torch.cat(parts)
+            joined[name] = (torch.cat if isinstance(parts[0], Tensor) else numpy.concatenate)(parts)
         return joined
 
     def split(self, results: Tensors, each: Sequence[Sizes]) -> list[Tensors]:
         rows: dict[str, Any] = {x.name: x.shape[0] for x in self._manifest.outputs if x.dtype}
-        parts = [x.split([rows[name].at(sizes) for sizes in each]) for name, x in results.items()]
+        parts = []
+        for name, x in results.items():
+            ends = itertools.accumulate((rows[name].at(sizes) for sizes in each), initial=0)
+            parts.append([x[start:end] for start, end in itertools.pairwise(ends)])
         return [dict(zip(results, own, strict=True)) for own in zip(*parts, strict=True)]

@@ -6,12 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy
+import torch
+
 from opsreg.errors import ArgumentError
 from opsreg.export.manifest import Manifest
 from opsreg.export.runtime import agreement
 from opsreg.export.runtime.checks import Checks
 from opsreg.export.runtime.joining import Joiner, Sizes, Tensors
 from opsreg.export.runtime.loader import Package
+from opsreg.export.server.repository import sent_as
+from opsreg.export.server.screening import Screen
 
 _COMPARED_EVERY = 64
 _log = logging.getLogger(__name__)
@@ -25,16 +30,21 @@ class _Request(NamedTuple):
 
 
 class Batcher:
-    """For one thread at a time. Requests and replies are on the host, and it checks them there.
+    """For one thread at a time. Requests and replies are NumPy's arrays, as a client sends them.
 
     A batch has no more bytes than one request may have, so it needs no more memory than that.
     """
 
     def __init__(self, package: Package, manifest: Manifest, most_bytes: int) -> None:
         self._package, self._most_bytes = package, most_bytes
-        self._devices = {item.name: item.device for item in manifest.tensors}
-        on_host = tuple(replace(x, device=x.device and "cpu") for x in manifest.inputs)
-        self._checks, self._joiner = Checks(replace(manifest, inputs=on_host), 0), Joiner(manifest)
+        self._kinds = {x.name: (x.device, getattr(torch, x.dtype or "")) for x in manifest.tensors}
+        named = ((x.name, sent_as(x.dtype)) for x in manifest.outputs if x.dtype)
+        self._sent = {name: getattr(torch, dtype) for name, dtype in named}
+        sent = (
+            replace(x, device="cpu", dtype=x.dtype and sent_as(x.dtype)) for x in manifest.inputs
+        )
+        self._checks = Checks(replace(manifest, inputs=tuple(sent)), 0)
+        self._screen, self._joiner = Screen(manifest), Joiner(manifest)
         self._tolerance = agreement.tolerance_of(manifest.epsilon or 0.0)
         self.joins, self._batches, self._version = manifest.joinable, 0, package.weights_version
         if not self.joins:
@@ -46,9 +56,12 @@ class Batcher:
     def __call__(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
         replies: dict[int, Tensors | Exception] = {}
         together, alone = list[_Request](), list[_Request]()
-        for number, tensors in enumerate(requests):
+        held = [sum([x.nbytes for x in request.values()]) for request in requests]
+        is_small = max(held, default=0) <= self._most_bytes
+        screened = self._screen(requests) if is_small else [None] * len(requests)
+        for number, (tensors, sizes, size) in enumerate(zip(requests, screened, held, strict=True)):
             try:
-                request = self._checked(number, tensors)
+                request = _Request(number, tensors, sizes or self._checked(tensors, size), size)
             except ArgumentError as error:
                 replies[number] = error
                 continue
@@ -58,16 +71,16 @@ class Batcher:
             replies |= zip((x.number for x in batch), self._answers(batch), strict=True)
         return [replies[number] for number in range(len(requests))]
 
-    def _checked(self, number: int, tensors: Tensors) -> _Request:
-        if (size := sum(x.nbytes for x in tensors.values())) > self._most_bytes:
+    def _checked(self, tensors: Tensors, size: int) -> Sizes:
+        if size > self._most_bytes:
             largest = max(tensors, key=lambda name: tensors[name].nbytes)
             raise ArgumentError(
                 f"the request has {size:,} bytes, with {tensors[largest].nbytes:,} in {largest}, "
                 f"but may have at most {self._most_bytes:,}"
             )
-        given = self._checks.tensors(self._checks.by_name(tensors))
+        given = self._checks.tensors(self._checks.by_name(_in_torch(tensors)))
         self._checks.values(given, sizes := self._checks.sizes(given))
-        return _Request(number, tensors, sizes, size)
+        return sizes
 
     def _packed(self, requests: list[_Request]) -> list[list[_Request]]:
         """Halved until each part can be one request."""
@@ -100,15 +113,26 @@ class Batcher:
         if self._batches.bit_count() > 1 and self._batches % _COMPARED_EVERY:
             return True
         at = max(range(1, len(batch)), key=lambda n: abs(batch[n].bytes - batch[0].bytes))
-        alone = self._run(batch[at].tensors)
+        others = [*replies[:at], self._run(batch[at].tensors), *replies[at + 1 :]]
         # Rounding can swap the ids of a `topk`, but then its scores agree.
-        expected = {name: x for name, x in alone.items() if x.is_floating_point()} or alone
-        difference = agreement.difference(replies[at], expected, self._tolerance)
+        names = [name for name, x in others[at].items() if x.dtype.kind == "f"] or others[at]
+        got, expected = (  # Whole, since one reply may be small by chance.
+            _in_torch({name: numpy.concatenate([x[name] for x in own]) for name in names})
+            for own in (replies, others)
+        )
+        difference = agreement.difference(got, expected, self._tolerance)
         if difference and version == self._package.weights_version:
             self.joins = False
             _log.warning("Requests now run one at a time, as in a batch %s", difference)
         return not difference
 
     def _run(self, tensors: Tensors) -> Tensors:
-        moved = {name: x.to(self._devices[name], non_blocking=True) for name, x in tensors.items()}
-        return {name: x.cpu() for name, x in self._package.run(moved).items()}
+        given = _in_torch(tensors).items()
+        moved = {name: x.to(*self._kinds[name], non_blocking=True) for name, x in given}
+        results = self._package.run(moved).items()
+        return {name: x.cpu().to(self._sent[name]).contiguous().numpy() for name, x in results}
+
+
+def _in_torch(arrays: Tensors) -> dict[str, torch.Tensor]:
+    """A copy where the server's memory is read-only."""
+    return {n: torch.from_numpy(x if x.flags.writeable else x.copy()) for n, x in arrays.items()}

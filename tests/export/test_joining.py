@@ -1,5 +1,6 @@
 """Requests in one batch, on programs that are exported but not compiled."""
 
+import contextlib
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,10 +15,12 @@ from opsreg import ops
 from opsreg.export.building import tracing
 from opsreg.export.building.describe import describe
 from opsreg.export.building.verify import Verifier
+from opsreg.export.runtime.checks import Checks
 from opsreg.export.runtime.joining import Joiner
 from opsreg.export.server.batching import Batcher
 from opsreg.export.server.following import Follower
-from opsreg.nn import DynamicEmbedding
+from opsreg.export.server.screening import Screen
+from opsreg.nn import DynamicEmbedding, HSTUConfig, HSTURanker
 
 ROWS, USERS = {0: Dim("rows")}, Dim("users", max=6)
 
@@ -57,7 +60,17 @@ def batcher(function, manifest, calls):
         calls.append(len(inputs["offsets"]) - 1)
         return {"output": function(**inputs)}
 
-    return Batcher(SimpleNamespace(run=run, weights_version=0), manifest, 10**4)
+    answer = Batcher(SimpleNamespace(run=run, weights_version=0), manifest, 10**4)
+
+    def in_torch(requests):
+        replies = answer([{name: x.numpy() for name, x in one.items()} for one in requests])
+        in_torch.joins = answer.joins
+        return [
+            x if isinstance(x, Exception) else {"output": torch.tensor(x["output"])}
+            for x in replies
+        ]
+
+    return in_torch
 
 
 @pytest.mark.parametrize(
@@ -122,6 +135,42 @@ def test_a_request_that_fails_in_the_package_fails_no_other():
     bad, good = batcher(picky, verified(sums), [])(requests)
     assert str(bad) == "seven"
     torch.testing.assert_close(good["output"], sums(**requests[1]))
+
+
+def test_the_screen_vouches_for_just_the_requests_that_the_checks_pass():
+    config = HSTUConfig.nvidia(width=4, heads=1, qk_width=4, v_width=4, divisor=9)
+    ranker, users = (
+        HSTURanker(config, layers=1, items=4, max_len=5),
+        {0: Dim("users", min=1, max=2)},
+    )
+    names = "item_ids", "lengths", "candidate_ids", "num_candidates"
+
+    def drawn():
+        counts = torch.randint(4, (2, int(torch.randint(4, ()))))
+        given = [x for own in counts for x in (torch.randint(4, (int(own.sum()),)), own)]
+        if torch.rand(()) < 0.5:
+            x = given[at := int(torch.randint(4, ()))]
+            given[at] = [x[1:], x + 1, x - 1, x + 2**62][torch.randint(4, ())]
+        return given
+
+    example = torch.arange(3), None, torch.tensor([1, 2]), torch.arange(4), torch.tensor([2, 2])
+    with tracing.for_inference(ranker):
+        program = tracing.trace(ranker, example, (ROWS, None, users, {0: Dim("shown")}, users))
+    checks = Checks(manifest := describe(program, {}), 0)
+
+    def checked(given):
+        with contextlib.suppress(opsreg.ArgumentError):
+            checks.values(given, sizes := checks.sizes(given))
+            return sizes
+
+    found = []
+    for requests in ([drawn() for _ in range(4)] for _ in range(200)):
+        arrays = [{n: x.numpy() for n, x in zip(names, one, strict=True)} for one in requests]
+        are_alike = all(len(x[1]) == len(x[3]) for x in requests)
+        expected = [*map(checked, requests)] if are_alike else [None] * 4
+        assert Screen(manifest)(arrays) == expected
+        found += expected
+    assert 100 < found.count(None) < 700
 
 
 def test_deltas_that_arrive_out_of_order_wait_for_the_earlier_ones(tmp_path):
