@@ -371,7 +371,8 @@ def test_every_reply_in_cpp_is_of_one_whole_version(start, root, python, tmp_pat
     assert (replies > 100, torn, version) == (True, 0, 100)
 
 
-@pytest.mark.parametrize("is_saved", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("is_saved", [False, True])
 def test_a_user_cache_follows_a_ranker_whose_rows_are_apart_from_the_code(
     device, tmp_path, ranking, is_saved
 ):

@@ -162,6 +162,7 @@ def test_the_command_never_overwrites_the_program(tmp_path, python):
     assert "would overwrite" in refused.stderr
 
 
+@pytest.mark.full
 @pytest.mark.xdist_group("packages")
 def test_a_ranker_saved_on_a_cpu_gets_this_machines_kernels(built, ranking, tmp_path, python):
     model, direct = built[0], load(built[1]).manifest

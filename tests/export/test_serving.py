@@ -213,6 +213,7 @@ def test_a_bucket_that_would_change_a_result_is_not_used(tmp_path, device):
         torch.testing.assert_close(loaded(request), Model()(request))
 
 
+@pytest.mark.full
 def test_a_packaged_scorer_gives_the_full_pass_scores(built, tmp_path, device):
     model = built[0]
     scorer, args, shapes = HSTUUserCache(model, pages=1, page_size=4).example()

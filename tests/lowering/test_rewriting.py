@@ -280,6 +280,7 @@ def test_it_fires_under_autocast():
         assert [one.entry.name for one in found(run, torch.randn(5, 24))] == BOTH[:1]
 
 
+@pytest.mark.full
 def test_a_package_takes_the_rewrite(op, tmp_path):
     class Model(nn.Module):
         def forward(self, x):

@@ -94,7 +94,7 @@ def with_gradients(model, function, args):
 
 MODELS = [stack, prefill_and_score, retriever, ranker, metas_stack]
 QUICK = {
-    "traced reference": (stack, prefill_and_score, metas_stack),
+    "traced reference": (stack,),
     "traced kernels": (stack, retriever, ranker),
 }
 

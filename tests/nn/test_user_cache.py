@@ -237,6 +237,7 @@ def test_threads_may_share_it(device):
         list(pool.map(lambda one: assert_as_full_pass(cache, model, *one), traffic(2, 24)))
 
 
+@pytest.mark.full
 def test_it_compiles_whole_and_once(device, traced, graphs):
     model = ranker("nvidia", device)
     cache = HSTUUserCache(model, pages=20, page_size=4)

@@ -59,7 +59,8 @@ def test_autocast_leaves_the_single_in_float32():
     assert [x.dtype for x in outputs] == [torch.float32, torch.bfloat16]
 
 
-@pytest.mark.parametrize("route", ["reference", pytest.param("triton", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("route", ["reference", "triton"])
 def test_one_whole_graph_serves_every_size_forward_and_backward(traced, graphs, device, route):
     block = small_block(device)
     compiled = traced(block, dynamic=True)

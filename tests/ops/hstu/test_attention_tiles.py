@@ -39,6 +39,7 @@ def test_one_graph_serves_skewed_batches_without_padding_them(traced, graphs):
     assert [largest(graph) for graph in graphs] == [tiles * heads * 32 * 32] * 2
 
 
+@pytest.mark.full
 @torch.no_grad()
 def test_inductor_builds_the_loop_where_two_sizes_are_found_equal():
     def attend(q, k, offsets):
