@@ -65,7 +65,10 @@ class TritonPythonModel:
         self._families = [backend.MetricFamily(*gauge, kind) for gauge in _GAUGES.items()]
         self._gauges = [x.Metric({"model": args["model_name"]}) for x in self._families]
         self._poll()
-        self._stop, self._thread = threading.Event(), threading.Thread(target=self._follow)
+        self._stop, self._thread = (
+            threading.Event(),
+            threading.Thread(target=self._follow, daemon=True),
+        )
         self._thread.start()
 
     def execute(self, requests: list[Any]) -> list[Any]:

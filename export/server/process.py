@@ -69,19 +69,24 @@ def _watched(server: subprocess.Popen[bytes], regions: Callable[[], Iterable[Pat
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())
-    dead: set[int] = set()
-    while server.poll() is None and not stopping.wait(0.5):
-        with suppress(psutil.NoSuchProcess, FileNotFoundError):
-            for region in regions():  # Requests cross in these, which it lets every user read.
-                region.chmod(0o600)
-            children = psutil.Process(server.pid).children()
-            before, dead = dead, {x.pid for x in children if x.status() == psutil.STATUS_ZOMBIE}
-            if dead & before:
-                server.kill()
-                server.wait()
-                raise PackageError("a model's process has died, so the server was stopped")
-    server.terminate()
-    return server.wait()
+    children, dead = list[psutil.Process](), set[int]()
+    try:
+        while server.poll() is None and not stopping.wait(0.5):
+            with suppress(psutil.NoSuchProcess, FileNotFoundError):
+                for region in regions():  # Requests cross in these, which it lets every user read.
+                    region.chmod(0o600)
+                children = psutil.Process(server.pid).children() or children
+                before, dead = dead, {x.pid for x in children if x.status() == psutil.STATUS_ZOMBIE}
+                if dead & before:
+                    raise PackageError("a model's process has died, so the server was stopped")
+        server.terminate()
+        status = server.wait()
+        return 0 if stopping.is_set() else status
+    finally:  # If a client stays connected, the server gives up and leaves its models running.
+        server.kill()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
 
 def _options(scratch: str, address: Address) -> list[str]:
@@ -92,6 +97,7 @@ def _options(scratch: str, address: Address) -> list[str]:
         options[f"{kind}-port"] = str(getattr(address, kind))
     options |= dict.fromkeys(("http-restricted-api", "grpc-restricted-protocol"), _CLOSED)
     options |= {"metrics-config": "summary_latencies=true", "allow-gpu-metrics": "false"}
+    options["exit-timeout-secs"] = "5"
     options["backend-config"] = f"python,shm-region-prefix-name={Path(scratch).name}"
     return ["--disable-auto-complete-config", *(f"--{name}={x}" for name, x in options.items())]
 

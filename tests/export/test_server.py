@@ -153,8 +153,10 @@ def test_every_kind_of_tensor_crosses(tmp_path):
     request = dict(
         zip(["x", "half", "keep", "factor", "offsets"], map(numpy.asarray, sent), strict=True)
     )
-    with served(path) as (ports, _):
+    with served(path) as (ports, process):
+        started = psutil.Process(process.pid).children(recursive=True)
         client = http.InferenceServerClient(f"127.0.0.1:{ports.http}")
         reply = client.infer("kinds", inputs_of(http, request))
+    assert (process.returncode, psutil.wait_procs(started, 10)[1]) == (0, [])
     for name, x in Kinds()(*given).items():
         torch.testing.assert_close(torch.tensor(reply.as_numpy(name)).view(x.shape), x)

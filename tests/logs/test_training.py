@@ -93,7 +93,9 @@ def test_the_readme_leads_from_a_csv_to_a_reply(python, root, tmp_path):
         re.search(r"(?m)^opsreg (train ratings.csv [^#\n]*)", readme)[1].replace("'", "").split()
     )
     assert re.search(r"(?m)^opsreg serve model.pt2.*\npython examples/ask.py", readme)
-    printed = python(["-m", "opsreg", *train, "--width=16", "--layers=1", "--epochs=3"], cwd=tmp_path).stdout
+    printed = python(
+        ["-m", "opsreg", *train, "--width=16", "--layers=1", "--epochs=3"], cwd=tmp_path
+    ).stdout
     assert float(re.search(r"AUC of rating>=4: (\S+)", printed)[1]) > 0.65
     with served(tmp_path / "model.pt2") as (ports, _):
         reply = python([root / "examples/ask.py", f"127.0.0.1:{ports.http}"]).stdout

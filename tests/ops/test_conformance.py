@@ -29,9 +29,7 @@ def pytest_generate_tests(metafunc):
     full = metafunc.config.getoption("--full")
     ops = [getattr(opsreg.ops, name) for name in opsreg.ops.__all__]
     cases = [
-        pytest.param(case, marks=marks(case))
-        for op in ops
-        for case in testing.cases(op, full=full)
+        pytest.param(case, marks=marks(case)) for op in ops for case in testing.cases(op, full=full)
     ]
     metafunc.parametrize("case", cases, ids=str)
 
