@@ -118,7 +118,7 @@ def _counted(text: Series) -> numpy.ndarray:
 
 
 def _dated(cells: Series, order: str | None) -> numpy.ndarray:
-    text = cells.str.replace(r"[\s\u00a0\u202f]+", " ", regex=True)
+    text = cells.str.replace(r"\s+", " ", regex=True)
     parts = text[text.str.match(_DAY_AND_MONTH)].str.extract(_DAY_AND_MONTH)
     first, second = parts[0].astype(int), parts[1].astype(int)
     order = order or ("dmy" if (first > 12).any() else "mdy" if (second > 12).any() else None)

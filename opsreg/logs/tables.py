@@ -121,10 +121,10 @@ def _start(lines: list[str], wanted: Wanted) -> tuple[int, str, list[str], dict[
             if len(filled) >= 3 and not remark and any(map(_is_number, filled[:2])):
                 if len(filled) == len(_USUAL):
                     return n, separator, cells, None
-                raise LogError(
-                    f"line {n + 1} has {len(filled)} columns, but without a header there must be "
-                    f"4: {', '.join(_USUAL)}. {_advice(lines[:n], wanted)}".strip()
-                )
+                if n and len(_cells(lines[n - 1], separator)) == len(cells):
+                    raise LogError(_advice(lines[n - 1 :], wanted))
+                came = f"line {n + 1} has {len(filled)} columns"
+                raise LogError(f"{came}, but without a header there must be 4: {', '.join(_USUAL)}")
     raise LogError(_advice(lines, wanted) or "it holds no events")
 
 

@@ -161,6 +161,7 @@ def test_the_order_of_day_and_month_comes_from_the_file_or_the_option(read):
             "no header names user, item, time, and it begins 'who,what,when'",
         ),
         ("user,item,time\na,café,1\n", "line 2: the item is 'caf.', but is not UTF-8"),
+        ("a,b,c,d,e\n1,2,3,4,5\n", "no header names user, item, time, and it begins 'a,b"),
         ("PK\3\4\0\0", "it is not text"),
         ("PAR1 cut short", "it cannot be read"),
     ],
