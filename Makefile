@@ -22,5 +22,6 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable ".[dev]"
-	$(BIN)/python -m pip install --no-deps nvidia-pytriton  # It would hold NumPy below 2.
+# The server's wheel would hold NumPy below 2. Where there is none, its tests are skipped.
+	-$(BIN)/python -m pip install --no-deps nvidia-pytriton
 	touch $@

@@ -88,7 +88,10 @@ def _wait_for_other(shared, NUMBER: gl.constexpr, NTH: gl.constexpr):
 
 @gluon.jit
 def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
-    """The matrix unit keeps only 14 bits of a sum of FP8, so each step's is added apart."""
+    """The matrix unit keeps only 14 bits of a sum of FP8, so each step's is added apart.
+
+    It was slower with the left factor in registers, and with quarters of which two were in flight.
+    """
     first, count, column, steps, group = item
     row = NUMBER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, products.sums_layout(HALF, 8)))
     of_rows = scales.left + (first + gl.minimum(row, count - 1)).to(gl.int64) * scales.BLOCKS
