@@ -215,5 +215,6 @@ if __name__ == "__main__":
     averages_a_table_whose_ids_move_to_other_ranks(device)
     if ranks > 1:
         refuses_an_unsharded_table(folder / "unsharded")
-    dist.barrier()  # Or gloo may still be freeing tensors when Python ends.
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # A thread of gloo's that frees a tensor while Python ends would abort it.

@@ -1,6 +1,7 @@
 """Two processes' side of test_distributed.py. The first prints what they found, as JSON."""
 
 import json
+import os
 import sys
 from unittest.mock import patch
 
@@ -118,7 +119,9 @@ def main(rank, store):
     }
     if rank == 0:
         print(json.dumps(found), flush=True)
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # A thread of gloo's that frees a tensor while Python ends would abort it.
 
 
 if __name__ == "__main__":
