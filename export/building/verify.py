@@ -162,13 +162,15 @@ class Verifier:
     ) -> Iterator[tuple[Request, Sizes]]:
         """Requests with other sizes and values than one another."""
         for divisor in divisors:
-            sizes = {
-                s: max(n // divisor, manifest.ranges[s][0], 1) if s in joiner.counted else n
-                for s, n in self._sizes.items()
-            }
-            example = {name: x.roll(divisor, 0) for name, x in self._example.items()}
-            request = self._example if divisor == 1 else requests.made(manifest, example, sizes)
-            sizes = self._sizes if divisor == 1 else sizes
+            request: Request | None = self._example
+            sizes = self._sizes
+            if divisor > 1:
+                sizes = {
+                    s: max(n // divisor, manifest.ranges[s][0], 1) if s in joiner.counted else n
+                    for s, n in sizes.items()
+                }
+                example = {name: x.roll(divisor, 0) for name, x in self._example.items()}
+                request = requests.made(manifest, example, sizes)
             if request is not None and joiner.suits(request, sizes):
                 yield request, sizes
 

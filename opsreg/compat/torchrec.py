@@ -18,7 +18,7 @@ from opsreg.nn import DynamicEmbeddingCollection
 from opsreg.nn.embedding.collection import require_one_batch_size
 from opsreg.nn.embedding.storage import Rows
 from opsreg.nn.embedding.tables import Tables
-from opsreg.ops.embedding.rows import wide
+from opsreg.ops.ranges import wide
 
 __all__ = ["EmbeddingBagCollection", "EmbeddingCollection"]
 

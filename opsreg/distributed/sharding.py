@@ -20,8 +20,8 @@ from opsreg.nn.embedding import admission, layout
 from opsreg.nn.embedding.batches import Batch, Lookup, distinct, summed_by_id
 from opsreg.nn.embedding.store import Counting, Store
 from opsreg.nn.embedding.tables import Tables
-from opsreg.ops.embedding.rows import wide
 from opsreg.ops.jagged.rows import take
+from opsreg.ops.ranges import wide
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -12,6 +12,7 @@ from opsreg.errors import ArgumentError, LogError
 from opsreg.logs.cells import id_of
 from opsreg.logs.reading import Log
 from opsreg.nn import DynamicEmbedding
+from opsreg.nn.features import require_distinct
 
 KINDS = "item", "event", "user"
 
@@ -63,14 +64,13 @@ class Columns:
 
     def __post_init__(self) -> None:
         answers = {self.action, *(Task.of(text).column for text in self.tasks)}
-        for column, kind in (*self.ids.items(), *self.numbers.items()):
+        features = [*self.ids.items(), *self.numbers.items()]
+        for column, kind in features:
             if kind not in KINDS:
                 raise ArgumentError(f"{column} is a feature of {kind!r}, but needs one of {KINDS}")
             if kind != "event" and column in answers:
                 raise ArgumentError(f"{column} tells what the user did, so is a feature of events")
-        names = [*map(name_of, (*self.ids, *self.numbers))]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ArgumentError(f"two features have the name {twice[0]!r}")
+        require_distinct([(name_of(column), kind) for column, kind in features])
 
     def to_read(self) -> dict[str, Any]:
         """As `read_log` takes them."""

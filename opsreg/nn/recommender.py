@@ -11,9 +11,9 @@ from opsreg.nn.embedding.tables import DynamicEmbedding
 from opsreg.nn.features import expect_features
 from opsreg.nn.retriever import HSTURetriever
 from opsreg.ops import jagged_offsets, topk_items
-from opsreg.ops.embedding.rows import wide
 from opsreg.ops.expect import INTEGERS, Shapes, at_least
-from opsreg.ops.jagged.rows import locate, take
+from opsreg.ops.jagged.rows import locate, pad, take
+from opsreg.ops.ranges import wide
 
 
 class HSTURecommender(nn.Module):
@@ -112,7 +112,6 @@ def _next_times(timestamps: Tensor, now: Any, offsets: Tensor) -> Tensor:
 
 def _among(found: Tensor, ids: Tensor, offsets: Tensor, max_len: int) -> Tensor:
     """Whether each of `found` [B, n] is in its user's history."""
-    row = offsets[:-1, None] + torch.arange(max_len + 1, device=ids.device)
-    history = take(ids.long(), row, row < offsets[1:, None], 2**63 - 1).sort(dim=1).values
+    history = pad(ids.long(), offsets, max_len + 1, 2**63 - 1).sort(dim=1).values
     at = torch.searchsorted(history.contiguous(), found.contiguous()).clamp(max=max_len)
     return (history.gather(1, at) == found) & (at < offsets.diff()[:, None])

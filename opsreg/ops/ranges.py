@@ -9,6 +9,10 @@ def roomy(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.float16 else x
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widened(x: Tensor) -> Tensor:
     """In at least float32."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(wide(x.dtype))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opsreg import ops
 from opsreg.kernels.embedding.runs import id_runs
-from opsreg.ops.embedding.rows import wide
+from opsreg.ops.ranges import wide
 
 
 class Lookup(NamedTuple):

@@ -12,8 +12,8 @@ from opsreg.nn.embedding.store import UNKNOWN
 from opsreg.nn.embedding.tables import Counts, Tables, expect_ids
 from opsreg.nn.inputs import check_lengths
 from opsreg.ops import embedding_gather, jagged_offsets
-from opsreg.ops.embedding.rows import wide
 from opsreg.ops.expect import FLOATS, INTEGERS, Shapes, at_least, fails, one_of
+from opsreg.ops.ranges import wide
 
 
 class Keyed(Protocol):

@@ -13,7 +13,7 @@ from opsreg.nn.embedding import layout, saved
 from opsreg.nn.embedding.batches import rows_in_a_part, whole_of
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.storage import Rows, Storage
-from opsreg.ops.embedding.rows import wide
+from opsreg.ops.ranges import wide
 
 _DERIVED = ("places", "tables", "sizes", "capacities")
 

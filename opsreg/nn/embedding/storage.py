@@ -18,8 +18,8 @@ from opsreg.nn.embedding import layout, saved
 from opsreg.nn.embedding.layout import BUCKET
 from opsreg.nn.embedding.settings import Settings
 from opsreg.nn.embedding.tiers import Tiers
-from opsreg.ops.embedding.rows import wide
 from opsreg.ops.embedding.update import state_width
+from opsreg.ops.ranges import wide
 
 
 class Rows(NamedTuple):

@@ -15,7 +15,7 @@ from opsreg import ops
 from opsreg.kernels.embedding.promote import KEPT_FOR
 from opsreg.nn.embedding import pinned
 from opsreg.nn.embedding.batches import parts_of
-from opsreg.ops.embedding.rows import wide
+from opsreg.ops.ranges import wide
 
 _MOST_PREFETCHED = 4
 

@@ -14,16 +14,13 @@ from opsreg.kernels.embedding.hashing import first_rows
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, fits_int32
 from opsreg.ops.jagged.rows import locate, take
 from opsreg.ops.paged.rows import put
+from opsreg.ops.ranges import wide
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import at_most, contiguous, dtypes, gpu
 
 READABLE = [gpu(), dtypes(*KERNEL_FLOATS), at_most("weight", -1, update.WIDEST)]
 WRITABLE = [*READABLE, contiguous("weight", "state", "cache", "cache_state")]
 WRITTEN = ("weight", "state", "cache", "cache_state")
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 @op("opsreg::embedding_gather", jagged={"offsets": "slots"})

@@ -10,6 +10,7 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.moe import routing as kernel
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, fails
+from opsreg.ops.ranges import wide, widened
 from opsreg.registry.requirements import at_most, dtypes, gpu
 
 
@@ -20,7 +21,7 @@ def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = False) -> tuple[
     Both are [T, k], from the greatest down, and a tie goes to the lower expert. With `renormalize`
     a token's k weights sum to 1.
     """
-    scores = logits.to(_wide(logits))
+    scores = widened(logits)
     indices = scores.sort(dim=1, descending=True, stable=True).indices[:, :k]
     weights = (
         scores.gather(1, indices).softmax(1)
@@ -30,17 +31,14 @@ def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = False) -> tuple[
     return weights.contiguous(), indices.int().contiguous()
 
 
-def _wide(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
-
-
 @topk_softmax.fake
 def _(logits: Tensor, k: int, **_: Any) -> tuple[Tensor, Tensor]:
     Shapes().expect("logits", logits, "tokens experts", FLOATS)
     if fails(k >= 1) or fails(k <= logits.shape[1]):
         raise ArgumentError(f"k is {k}, but must be 1 to the experts of logits, {logits.shape[1]}")
     shape = logits.shape[0], k
-    return logits.new_empty(shape, dtype=_wide(logits)), logits.new_empty(shape, dtype=torch.int32)
+    weights = logits.new_empty(shape, dtype=wide(logits.dtype))
+    return weights, logits.new_empty(shape, dtype=torch.int32)
 
 
 topk_softmax.kernel(

@@ -10,8 +10,8 @@ from torch import Tensor
 from opsreg.declare import op
 from opsreg.kernels.retrieval import ranks
 from opsreg.kernels.retrieval import search as kernel
-from opsreg.ops.embedding.rows import wide
 from opsreg.ops.expect import FLOATS, KERNEL_FLOATS, Shapes, at_least, fits_int32
+from opsreg.ops.ranges import wide
 from opsreg.registry.requirements import Requirement, dtypes, gpu, on_cpu
 
 

@@ -10,9 +10,8 @@ from opsreg.declare import op
 from opsreg.errors import ArgumentError
 from opsreg.kernels.retrieval import bags
 from opsreg.kernels.retrieval import softmax as kernel
-from opsreg.ops.embedding.rows import wide
 from opsreg.ops.expect import FLOATS, INTEGERS, KERNEL_FLOATS, Shapes, at_least, fails, fits_int32
-from opsreg.ops.ranges import widened
+from opsreg.ops.ranges import wide, widened
 from opsreg.registry.entry import Bound
 from opsreg.registry.requirements import Requirement, at_most, dtypes, gpu, on_cpu
 
