@@ -90,7 +90,8 @@ def _wait_for_other(shared, NUMBER: gl.constexpr, NTH: gl.constexpr):
 def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
     """The matrix unit keeps only 14 bits of a sum of FP8, so each step's is added apart.
 
-    It was slower with the left factor in registers, and with quarters of which two were in flight.
+    It is slower with the left factor in registers, with quarters of which two are in flight, and
+    with scales that are loaded a step ahead, for which ptxas waits in the middle of a product.
     """
     first, count, column, steps, group = item
     row = NUMBER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, products.sums_layout(HALF, 8)))
@@ -99,21 +100,21 @@ def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
     own = scales.right + group.to(gl.int64) * scales.group_stride
     of_halves = [own + at // HALF * scales.column_stride for at in (column, other)]
     accs = products.zeros(HALF, 8), products.zeros(HALF, 8)
-    ahead = gl.load(of_rows, steps > 0), [gl.load(at, steps > 0) for at in of_halves]
     for step in range(steps):
-        factors = [(ahead[0] * x)[:, None] for x in ahead[1]]
-        later = gl.minimum(step + 1, steps - 1)
-        ahead = gl.load(of_rows + later), [gl.load(at + later * scales.stride) for at in of_halves]
-        left, sums = rings.at(shared.lefts[NUMBER], turn + step), ()
-        right = rings.wait_until_full(shared.ring, turn + step)
+        row_scales = gl.load(of_rows + step)
+        half_scales = [gl.load(x + step * scales.stride) for x in of_halves]
+        now = turn + step & 0x7FFFFFFF  # Its slot is found sooner if it has no sign.
+        left, sums = rings.at(shared.lefts[NUMBER], now), ()
+        right = rings.wait_until_full(shared.ring, now)
         for n in gl.static_range(2):
             _wait_for_other(shared, NUMBER, n)
             part = products.start(left, right.slice(n * HALF, HALF).permute((1, 0)))
             hopper.mbarrier.arrive(shared.orders[1 - NUMBER])
             part = hopper.warpgroup_mma_wait(0, (part,))
             if n == 1:
-                rings.release(shared.ring, turn + step)
-            sums += (products.computed(accs[n] + part * factors[n]),)
+                rings.release(shared.ring, now)
+            factor = products.computed(row_scales) * half_scales[n]
+            sums += (products.computed(accs[n] + part * factor[:, None]),)
         accs = sums
     return accs
 
