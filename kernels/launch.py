@@ -95,3 +95,8 @@ def uses_fast_tanh(x: Tensor) -> bool:
 def is_multiple(size: Any, factor: int) -> bool:
     """Whether it is known to be one, with no guard."""
     return _torch.is_known(size % factor == 0)
+
+
+def is_at_most(size: Any, most: int) -> bool:
+    """Whether it is known to be, with no guard."""
+    return _torch.is_known(size <= most)

@@ -5,51 +5,65 @@ from typing import Any
 
 from torch import Tensor
 
+from opsreg.kernels.launch import is_at_most
 from opsreg.kernels.moe import gates
 from opsreg.kernels.moe.launchers import Products
-from opsreg.kernels.moe.permutation import Sorted, gather_sum, sort_choices
-from opsreg.kernels.moe.product import Factors, grouped_product
+from opsreg.kernels.moe.permutation import FEW_CHOICES, gather_sum, sort_choices, sort_few
+from opsreg.kernels.moe.product import Factors, grouped_product, has_few_rows
 from opsreg.kernels.moe.scales import quantize
+from opsreg.launching.ahead import either
 
 SAVES = ("before", "order", "sources", "rows", "ends")
 
 
 @dataclass(frozen=True)
 class _Layer:
+    """Each of its two matrices comes with its scales, or None."""
+
     products: Products
     x: Tensor
+    indices: Tensor
     weights: Tensor
-    by: Sorted
+    gate_up: tuple[Tensor, Any]
+    down: tuple[Tensor, Any]
     activation: str
     keep: bool
 
-    def factors(self, rows: Tensor, matrices: tuple[Any, Any], sources: Any = None) -> Factors:
+    def factors(self, rows: Tensor, matrices: Any, ends: Any, sources: Any = None) -> Factors:
         """With scales beside the matrices, the rows are rounded to FP8 too."""
         if matrices[1] is None:
             rows = rows if sources is None else gather_sum(rows, sources[:, None])
-            return Factors(rows, matrices[0].mT, self.by.ends)
+            return Factors(rows, matrices[0].mT, ends)
         rows, scales = quantize(rows, sources)
-        return Factors(rows, matrices[0].mT, self.by.ends, scales, matrices[1].mT, self.x.dtype)
+        return Factors(rows, matrices[0].mT, ends, scales, matrices[1].mT, self.x.dtype)
 
-    def by_copies(self, gate_up: Any, down: Any) -> tuple[Tensor, Any]:
+    def by_copies(self, sources: Tensor, ends: Tensor) -> tuple[Tensor, Any]:
+        """Gives each sorted row's result, and what came before the activation."""
         inner, before = self.products.product(
-            self.factors(self.x, gate_up, self.by.sources), activation=self.activation,
+            self.factors(self.x, self.gate_up, ends, sources), activation=self.activation,
             keep=self.keep,
         )
-        parts = self.products.product(self.factors(inner, down))[0]
-        del inner
-        return gather_sum(parts, self.by.rows, self.weights), before
+        return self.products.product(self.factors(inner, self.down, ends))[0], before
 
-    def in_place(self, gate_up: Any, down: Any) -> tuple[Tensor, Any]:
-        """The first product gathers its rows, and the second scatters them."""
+    def in_place(self, sources: Tensor, ends: Any, schedule: Any = None) -> tuple[Tensor, Any]:
+        """The first product gathers its rows."""
         inner, before = grouped_product(
-            self.factors(self.x, gate_up), sources=self.by.sources, activation=self.activation,
-            keep=self.keep,
+            self.factors(self.x, self.gate_up, ends), sources=sources, activation=self.activation,
+            keep=self.keep, schedule=schedule,
         )
-        parts, _ = grouped_product(
-            self.factors(inner, down), destinations=self.by.order, weights=self.weights
-        )
-        return parts.view(*self.weights.shape, self.x.shape[1]).sum(1), before
+        return grouped_product(self.factors(inner, self.down, ends), schedule=schedule)[0], before
+
+    def at_any_size(self) -> tuple[Any, ...]:
+        by = sort_choices(self.indices, self.down[0].shape[0])
+        few, given = has_few_rows(by.order.shape[0], self.down[0]), (by.sources, by.ends)
+        parts, before = self.products.choose(self.by_copies, self.in_place, few, *given)(*given)
+        return gather_sum(parts, by.rows, self.weights), before, *by
+
+    def as_step(self) -> tuple[Any, ...]:
+        """Eager decoding waits on the host, which this spares a third of its launches."""
+        sources, rows, schedule = sort_few(self.indices, self.down[0].shape[0])
+        parts, _ = self.in_place(sources, None, schedule)
+        return gather_sum(parts, rows, self.weights), *[None] * len(SAVES)
 
 
 def forward(
@@ -57,11 +71,13 @@ def forward(
     activation: str, needs_grad: tuple[str, ...] = (), gate_up_scales: Tensor | None = None,
     down_scales: Tensor | None = None,
 ) -> tuple[Any, ...]:
-    by = sort_choices(indices, gate_up.shape[0])
-    layer = _Layer(products, x, weights.contiguous(), by, activation, bool(needs_grad))
     matrices = (gate_up, gate_up_scales), (down, down_scales)
-    way = products.choose(layer.by_copies, layer.in_place, by.order.shape[0], *matrices)
-    return *way(*matrices), *by
+    layer = _Layer(products, x, indices, weights, *matrices, activation, bool(needs_grad))
+    if needs_grad or products.always:
+        return layer.at_any_size()
+    choices = indices.shape[0] * indices.shape[1]
+    is_step = is_at_most(choices, FEW_CHOICES) and has_few_rows(choices, down)
+    return either(is_step, layer.as_step, layer.at_any_size)()
 
 
 def backward(

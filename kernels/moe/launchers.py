@@ -12,8 +12,11 @@ from opsreg.kernels.moe.product import Factors, grouped_product
 
 @dataclass(frozen=True)
 class Products:
-    def choose(self, by_copies: Any, in_place: Any, rows: Any, *matrices: Any) -> Any:
-        """How a layer of experts sorts this many rows. Each way takes the `matrices`."""
+    always: bool = False
+    """Whether a route's own kernels take every size that they can."""
+
+    def choose(self, by_copies: Any, in_place: Any, few: bool, *args: Any) -> Any:
+        """How a layer of experts sorts its rows, which may be `few`. Each way takes the `args`."""
         return in_place
 
     def product(self, f: Factors, **options: Any) -> tuple[Tensor, Any]:

@@ -8,7 +8,10 @@ from torch import Tensor
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
 from opsreg.kernels.launch import ceil_div, packed, row_tile, unit_stride
+from opsreg.kernels.moe.tiling import SHORT_TILE, list_tiles, new_schedule
 from opsreg.launching import launch
+
+FEW_CHOICES = 512
 
 
 class Sorted(NamedTuple):
@@ -62,6 +65,35 @@ def sort_choices(indices: Tensor, experts: int) -> Sorted:
         K=int(indices.shape[1]), BLOCK=2048, num_warps=8,
     )
     return made
+
+
+@triton.jit(do_not_specialize=["choices", "experts"])
+def _sort_few_kernel(
+    indices, sources, rows, schedule, choices, experts,
+    K: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):
+    row = tl.arange(0, BLOCK)
+    expert = _counted_as(tl.load(indices + row, row < choices, other=0), row < choices, experts)
+    keys = tl.sort(expert.to(tl.int64) * BLOCK + row)
+    expert, choice = (keys // BLOCK).to(tl.int32), (keys % BLOCK).to(tl.int32)
+    tl.store(sources + row, tl.where(expert < experts, choice // K, -1), row < choices)
+    tl.store(rows + choice, tl.where(expert < experts, row, -1), row < choices)
+    list_tiles(schedule, expert, experts, SIZE)
+
+
+def sort_few(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The `sources` and `rows` of up to FEW_CHOICES, and a schedule of short tiles, in one launch.
+
+    Were the products to find their own rows, they would take a fifth longer.
+    """
+    choices = indices.shape[0] * indices.shape[1]
+    sources, rows = (indices.new_empty(n, dtype=torch.int32) for n in ((choices,), indices.shape))
+    schedule, _ = new_schedule(indices, experts, choices, SHORT_TILE)
+    launch(
+        _sort_few_kernel, (1,), packed(indices), sources, rows, schedule, choices, experts,
+        K=int(indices.shape[1]), SIZE=SHORT_TILE, BLOCK=FEW_CHOICES, num_warps=8,
+    )
+    return sources, rows, schedule
 
 
 @triton.jit(do_not_specialize=["tokens", "limit"])

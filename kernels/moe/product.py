@@ -1,7 +1,7 @@
 """Each group's rows times its own matrix, on persistent programs. Rows past all groups are zero.
 
-For a layer of experts, it can also gather its rows, gate its columns, and weigh and scatter its
-result. Flattening a program's two loops into one is no faster.
+For a layer of experts, it can also gather its rows and gate its columns. Flattening a program's
+two loops into one is no faster.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from opsreg.kernels.launch import (
 )
 from opsreg.kernels.moe.gates import ACTIVATIONS, activate
 from opsreg.kernels.moe.scales import BLOCK, scales_of
-from opsreg.kernels.moe.tiling import schedule_tiles, tile_at, tile_counts
+from opsreg.kernels.moe.tiling import SHORT_TILE, schedule_tiles, tile_at, tile_counts
 from opsreg.kernels.products import multiply_deep
 from opsreg.kernels.scheduling import persistent_tiles, swizzled
 from opsreg.kernels.tables import Config, Tunable
@@ -41,7 +41,7 @@ class Factors(NamedTuple):
 
     a: Tensor
     b: Tensor
-    ends: Tensor
+    ends: Any
     a_scales: Any = None
     b_scales: Any = None
     dtype: torch.dtype | None = None
@@ -91,9 +91,8 @@ def _add(acc, x, tile, scales, place, first_column, END: tl.constexpr, TF32: tl.
 @grouped
 @triton.jit(do_not_specialize=["rows", "groups", "scales"])
 def _product_kernel(
-    a, a_stride, b, group_stride, b_stride, scales, schedule, sources, destinations, weights, out,
-    before, rows, groups, K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr,
-    UNIT: tl.constexpr,
+    a, a_stride, b, group_stride, b_stride, scales, schedule, sources, out, before, rows, groups,
+    K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr, UNIT: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):
@@ -148,10 +147,6 @@ def _product_kernel(
             _store(before + N, row, column, up, real, 2 * N, N)
         if ACTIVATION:
             acc = activate(acc, ACTIVATION)[0] * up
-        if destinations is not None:
-            row = tl.load(destinations + row, real, other=0).to(tl.int64)
-        if weights is not None:
-            acc *= tl.load(weights + row, real, other=0.0).to(tl.float32)[:, None]
         _store(out, row, column, acc, real, N, N)
 
     zeros = tl.zeros((BLOCK_M, 32), out.dtype.element_ty)
@@ -159,8 +154,6 @@ def _product_kernel(
         _, spare_start, _, spare_nth = tile_at(schedule, spare)
         unowned = block_range(spare_start + spare_nth * BLOCK_M, BLOCK_M)
         inside = unowned < rows
-        if destinations is not None:
-            unowned = tl.load(destinations + unowned, inside, other=0).to(tl.int64)
         for first in range(0, B_COLUMNS, 32):
             _store(out, unowned, first + tl.arange(0, 32), zeros, inside, N, N)
             if before is not None:
@@ -200,11 +193,11 @@ _TUNABLE = Tunable("grouped_mm.product", _product_kernel, _KEY, _SPACE, _default
 
 def grouped_product(
     f: Factors, *, sources: Tensor | None = None, activation: str | None = None, keep: bool = False,
-    destinations: Tensor | None = None, weights: Tensor | None = None,
+    schedule: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """a[sources] @ b[group] by groups, and if `keep` what came before the `activation`.
 
-    Row r of the result goes to `destinations[r]`, times that row's `weights`.
+    A `schedule` of short tiles replaces the groups' ends.
     """
     by_column = is_by_column(f.b)
     a, b = unit_stride(f.a), f.b if by_column else unit_stride(f.b)
@@ -230,16 +223,19 @@ def grouped_product(
             "num_stages": c["num_stages"],
         }
 
-    few = has_few_rows(rows, b)
+    few = schedule is not None or has_few_rows(rows, b)
     key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
     c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
-    schedule = schedule_tiles(f.ends, rows, c["BLOCK_M"])
+    if schedule is None:
+        schedule = schedule_tiles(f.ends, rows, c["BLOCK_M"])
+    else:
+        c = {**c, "BLOCK_M": SHORT_TILE}
     programs = multiprocessors(a.device) * c["programs_per_sm"]
     launch(
         _product_kernel, (programs,),
         a, strides[0], b, *strides[1:], scales_of(f.a_scales, f.b_scales), schedule, sources,
-        destinations, weights, out, before, rows, groups, K=k, N=n, BY_COLUMN=by_column,
-        UNIT=unit if aligned else 1, ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
+        out, before, rows, groups, K=k, N=n, BY_COLUMN=by_column, UNIT=unit if aligned else 1,
+        ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
         **constants(c), ahead=[constants(other)],
     )
     return out, before

@@ -14,6 +14,8 @@ from opsreg.kernels.arithmetic import block_range, clamp
 from opsreg.kernels.launch import packed
 from opsreg.launching import launch
 
+SHORT_TILE = 16
+
 
 @triton.jit
 def _extent(before, end, rows, log_size):
@@ -68,9 +70,35 @@ def tile_at(schedule, tile):
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
 
 
+@triton.jit
+def _lengthen(group, run, next_group, next_run):
+    return next_group, tl.where(group == next_group, run, 0) + next_run
+
+
+@triton.jit
+def list_tiles(schedule, group, groups, SIZE: tl.constexpr):
+    """In one program, from the `group` of each row. Rows past the last group get no tile."""
+    row, real = tl.arange(0, group.shape[0]), group < groups
+    run = tl.associative_scan((group, tl.full(group.shape, 1, tl.int32)), 0, _lengthen)[1]
+    begins = real & (run % SIZE == 1)
+    count = tl.cumsum(begins.to(tl.int32), 0)
+    tiles, at = tl.max(count), schedule + 4 * count
+    tl.store(schedule + tl.arange(0, 2), tiles)
+    tl.store(at, group, begins)
+    tl.store(at + 1, row, begins)
+    tl.store(at + 3, 0, begins)
+    tl.store(at - 2, row, begins & (row > 0))  # The stop of the tile before.
+    tl.store(schedule + 4 * tiles + 2, tl.sum(real.to(tl.int32)))
+
+
+def new_schedule(like: Tensor, groups: Any, rows: Any, size: int) -> tuple[Tensor, Any]:
+    """And for how many tiles it has room."""
+    room = rows // size + groups + 1
+    return like.new_empty(4 + 4 * room, dtype=torch.int32), room
+
+
 def schedule_tiles(ends: Tensor, rows: Any, size: int) -> Tensor:
-    room = rows // size + ends.shape[0] + 1
-    schedule = ends.new_empty(4 + 4 * room, dtype=torch.int32)
+    schedule, room = new_schedule(ends, ends.shape[0], rows, size)
     launch(
         _schedule_kernel, (ends.shape[0] + 1,),
         packed(ends), schedule, ends.shape[0], rows, room, size.bit_length() - 1, BLOCK=256,

@@ -3,13 +3,15 @@
 import pytest
 import torch
 
+import opsreg
 from opsreg import ops
 from opsreg.ops.fp8 import to_fp8
-from opsreg.ops.moe import fp8
+from opsreg.ops.moe import experts, fp8
 from opsreg.ops.paged import sequences
 from opsreg.ops.pair import multiplication
 from opsreg.testing import Maker
 from opsreg.testing.trial import Trial
+from opsreg.tuning.timing import kernel_ms
 
 pytestmark = pytest.mark.hopper
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -109,6 +111,25 @@ def test_experts(activation):
     given |= {"gate_up": make(6, 2 * inner, width, scale=0.04), "weights": make(1500, 3)}
     given |= {"down": make(6, width, inner, scale=0.04), "activation": activation}
     assert_accurate(ops.moe_experts, given, "product", "outer")
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "packaged"])
+def test_a_step_of_experts_at_fixed_sizes_takes_the_short_sort(way, tmp_path):
+    class Step(torch.nn.Module):
+        def forward(self, *args):
+            return ops.moe_experts(*args)
+
+    make = Maker(BF16, "cuda")
+    given = experts._sample(make, make.randint(-1, 21, (120, 4)), 20, 136, 72)
+    args, step = tuple(x.detach() for x in given.values()), Step()
+    if way == "compiled":
+        step = torch.compile(step, fullgraph=True)
+    elif way == "packaged":
+        path = opsreg.export.package(step, args, tmp_path / "step.pt2")
+        step = opsreg.export.load(path)
+    assert any("sort_few" in name for name in kernel_ms(lambda: step(*args)))
+    sorted_anyhow = ops.moe_experts(args[0].clone().requires_grad_(), *args[1:])
+    assert torch.equal(step(*args), sorted_anyhow)
 
 
 def test_experts_fp8():

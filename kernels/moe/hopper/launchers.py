@@ -33,14 +33,9 @@ _NARROW = 192
 
 @dataclass(frozen=True)
 class HopperProducts(Products):
-    always: bool
-    """Whether the Gluon kernels take every size that they can."""
-
-    def choose(self, by_copies: Any, in_place: Any, rows: Any, *matrices: Any) -> Any:
+    def choose(self, by_copies: Any, in_place: Any, few: bool, *args: Any) -> Any:
         """TMA cannot gather rows."""
-        if self.always:
-            return by_copies
-        return either(has_few_rows(rows, matrices[0][0]), in_place, by_copies, *matrices)
+        return by_copies if self.always else either(few, in_place, by_copies, *args)
 
     def product(self, f: Factors, **options: Any) -> tuple[Tensor, Any]:
         portable, gluon = partial(super().product, f, **options), partial(_product, f, **options)

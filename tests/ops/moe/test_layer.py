@@ -49,3 +49,20 @@ def test_experts_are_a_loop_over_choices_that_skips_those_out_of_range(route, ro
     with routed(route):
         got = with_gradients(ops.moe_experts(x, indices, weights, gate_up, down))
     torch.testing.assert_close(got, with_gradients(torch.stack(sums)))
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(1, 4), (128, 4), (129, 6)])
+def test_a_step_makes_fewer_launches_whatever_its_experts(route, routed, device, tokens, count):
+    shapes = (tokens, 6), (tokens, 4), (20, 10, 6), (20, 6, 5)
+    x, weights, gate_up, down = (torch.randn(s, device=device) / 2 for s in shapes)
+    indices = torch.randint(-1, 21, (tokens, 4), device=device)
+    indices[:, 0], indices[::3, 1], indices[::5, 2] = 7, 7, 2**32 + 7
+    is_real = (indices >= 0) & (indices < 20)
+    weights[~is_real] = torch.nan
+    own = indices.clamp(0, 19)
+    gate, up = torch.einsum("tcnd,td->tcn", gate_up[own], x).chunk(2, 2)
+    parts = torch.einsum("tcdn,tcn,tc->tcd", down[own], F.silu(gate) * up, weights)
+    with routed(route) as launches:
+        got = ops.moe_experts(x, indices, weights, gate_up, down)
+    torch.testing.assert_close(got, parts.where(is_real[..., None], 0).sum(1))
+    assert route == "reference" or len(launches) == count
