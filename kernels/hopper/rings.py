@@ -125,16 +125,22 @@ def store(descriptor, corner, slot, tile):
 
 
 @gluon.jit
-def multiply(pieces, ring, turn, TRANSPOSED: gl.constexpr = False):
-    """Pieces in registers, by a slot each. A slot is released while the next one's product runs."""
+def multiply(pieces, ring, turn, TRANSPOSED: gl.constexpr = False, RUN: gl.constexpr = 1):
+    """Pieces in registers, by a slot each. Each RUN of slots is released while the next runs."""
     SLOTS: gl.constexpr = len(pieces)
     acc = None
-    for n in gl.static_range(SLOTS):
-        slot = wait_until_full(ring, turn + n)
-        acc = products.start(pieces[n], slot.permute((1, 0)) if TRANSPOSED else slot, acc)
-        if n > 0:
-            acc = hopper.warpgroup_mma_wait(1, (acc,))
-            release(ring, turn + n - 1)
+    for first in gl.static_range(0, SLOTS, RUN):
+        slots = ()
+        for n in gl.static_range(first, min(first + RUN, SLOTS)):
+            slots += (wait_until_full(ring, turn + n),)
+        for n in gl.static_range(len(slots)):
+            slot = slots[n].permute((1, 0)) if TRANSPOSED else slots[n]
+            acc = products.start(pieces[first + n], slot, acc)
+        if first > 0:
+            acc = hopper.warpgroup_mma_wait(len(slots), (acc,))
+            for n in gl.static_range(first - RUN, first):
+                release(ring, turn + n)
     acc = hopper.warpgroup_mma_wait(0, (acc,) + pieces)[0]
-    release(ring, turn + SLOTS - 1)
+    for n in gl.static_range((SLOTS - 1) // RUN * RUN, SLOTS):
+        release(ring, turn + n)
     return acc

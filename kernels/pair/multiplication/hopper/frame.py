@@ -7,6 +7,7 @@ is done with it. So one's norm and gate overlap the other's products. Each has a
 Each consumer has its own copy of the code, and waits up to a fifth of its time for the cache of
 instructions. So a third consumer is no faster. Two warpgroups in step share their code, but overlap
 little, as a product in registers holds up its warp: at width 384 they take a fifth longer.
+At that width the card is at its power limit, and to prefetch pixels into L2 gains nothing.
 """
 
 from typing import Any, NamedTuple
@@ -176,7 +177,8 @@ def left_factor(
 def multiply(form, shared, pieces, nth, turn):
     """The two halves of a tile's `nth` product, and the next turn."""
     if form.RESIDENT == 0:
-        return products.halves(rings.multiply(pieces, shared.ring, turn, True)), turn + len(pieces)
+        acc = rings.multiply(pieces, shared.ring, turn, True, RUN=2)
+        return products.halves(acc), turn + len(pieces)
     else:
         acc = None
         for n in gl.static_range(len(pieces)):
