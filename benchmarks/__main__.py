@@ -20,7 +20,7 @@ from benchmarks import (
     single_ops,
     stack,
 )
-from benchmarks.measure import LARGEST_ERROR, OURS, Workload, measure
+from benchmarks.measure import LARGEST_ERROR, OURS, Workload, measure, medians
 from opsreg.tuning.timing import ceilings
 
 FORMAT = 1
@@ -83,7 +83,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--only", action="append", choices=CONTENDERS, help="may be repeated")
     parser.add_argument("--json", type=Path, default=Path("benchmarks.json"), metavar="FILE")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="turns for each; FILE gets the median"
+    )
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}, but must be at least 1")
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"{unknown[0]} is no workload; choose from {', '.join(WORKLOADS)}")
     if options.json.is_dir() or not options.json.parent.is_dir():
@@ -106,14 +111,14 @@ def main() -> None:
     for name in options.workloads or WORKLOADS:
         torch.manual_seed(0)
         workload = WORKLOADS[name]()
-        for who in options.only or CONTENDERS:
+        for who in (options.only or CONTENDERS) * options.rounds:
             try:
                 for row in contend(name, workload, who, card):
                     rows.append(row)
                     show(row)
             except torch.OutOfMemoryError:
                 print(f"{name:14} {who:18} does not fit in memory", flush=True)
-            results = {"format": FORMAT, **machine, "ceilings": card, "results": rows}
+            results = {"format": FORMAT, **machine, "ceilings": card, "results": medians(rows)}
             options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 

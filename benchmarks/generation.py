@@ -22,7 +22,7 @@ from benchmarks.measure import relative_error
 from opsreg import ops
 
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-PROMPTS, LONGEST, NEW, PAGE, ROUNDS = 8, 1024, 32, 16, 5
+PROMPTS, LONGEST, NEW, PAGE, ROUNDS = 8, 1024, 32, 16, 15
 COMMON = {"num_hidden_layers": 8, "num_attention_heads": 32, "head_dim": 128, "vocab_size": 32000}
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 MODELS: dict[str, tuple[str, dict[str, int]]] = {
@@ -164,7 +164,9 @@ def compare(name: str, work: str, ways: tuple[Way, Way]) -> str:
     """By turns, since the host's speed drifts."""
     rounds = [[way()[1] for way in ways] for _ in range(ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    return f"{name} {work}: {ours:.2f} ms, beside transformers' {theirs:.2f} ({theirs / ours:.2f}×)"
+    low, ratio, high = statistics.quantiles(b / a for a, b in rounds)
+    times = f"{ours:.2f} ms, beside transformers' {theirs:.2f}"
+    return f"{name} {work}: {times} ({ratio:.2f}×; half the turns gave {low:.2f} to {high:.2f})"
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """What a workload is, and how a contender is checked and timed on it."""
 
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,6 +61,17 @@ def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) ->
     floors = (workload.flops, card["tflops"]), (workload.bytes_moved, card["tb_per_s"])
     at_ceiling = max(amount[which] / rate for amount, rate in floors if amount)
     return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
+
+
+def medians(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row for each workload, contender and pass, however many rounds timed it."""
+    rounds: dict[Any, list[dict[str, Any]]] = {}
+    for row in rows:
+        rounds.setdefault((row["workload"], row["contender"], row["pass"]), []).append(row)
+    return [
+        {key: statistics.median_low(row[key] for row in own) for key in own[0]}
+        for own in rounds.values()
+    ]
 
 
 def relative_error(got: list[Tensor], exact: list[Tensor]) -> float:
