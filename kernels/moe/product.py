@@ -210,8 +210,8 @@ def grouped_product(
     if n == 0:  # The kernel would divide by its count of column tiles.
         return out, before
     aligned = all(is_multiple(stride, unit) for stride in strides)
-    describable = is_describable(a) and is_describable(b.mT if by_column else b)
-    describable = describable and (by_column or n % unit == 0)
+    describable = schedule is None and (by_column or n % unit == 0) and is_describable(a)
+    describable = describable and is_describable(b.mT if by_column else b)
 
     def constants(c: Config) -> dict[str, Any]:
         return {
@@ -225,9 +225,10 @@ def grouped_product(
 
     few = schedule is not None or has_few_rows(rows, b)
     key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
-    c, other = _TUNABLE.choose(target, **key), _TUNABLE.look_up(target, **key | {"few": not few})
+    c, ahead = _TUNABLE.choose(target, **key), []
     if schedule is None:
         schedule = schedule_tiles(f.ends, rows, c["BLOCK_M"])
+        ahead.append(constants(_TUNABLE.look_up(target, **key | {"few": not few})))
     else:
         c = {**c, "BLOCK_M": SHORT_TILE}
     programs = multiprocessors(a.device) * c["programs_per_sm"]
@@ -236,6 +237,6 @@ def grouped_product(
         a, strides[0], b, *strides[1:], scales_of(f.a_scales, f.b_scales), schedule, sources,
         out, before, rows, groups, K=k, N=n, BY_COLUMN=by_column, UNIT=unit if aligned else 1,
         ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
-        **constants(c), ahead=[constants(other)],
+        **constants(c), ahead=ahead,
     )
     return out, before

@@ -249,7 +249,14 @@ def decoding(draw):
     opsreg.ops.paged_attention(q, cache, cache, offsets, offsets[1:], table)
 
 
-@pytest.mark.parametrize("call", [attention, decoding])
+def experts(draw):
+    tokens = draw([0, 1, 2, 7, 64, 128, 129, 3000])
+    x, indices = torch.empty(tokens, 64, dtype=torch.bfloat16), torch.zeros(tokens, 4).long()
+    matrices = x.new_empty(20, 256, 64), x.new_empty(20, 64, 128)
+    opsreg.ops.moe_experts(x, indices, x.new_empty(tokens, 4), *matrices)
+
+
+@pytest.mark.parametrize("call", [attention, decoding, experts])
 def test_our_launchers_replay_their_own_launches_at_every_size(made, call):
     def launches():
         made.clear()
