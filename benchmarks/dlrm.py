@@ -5,9 +5,7 @@ tables. If FBGEMM is its build for CPUs, both contenders get our three jagged op
 """
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +22,7 @@ from generative_recommenders.ops.triton import triton_hstu_preprocess_and_attent
 
 import opsreg
 from benchmarks import batches
-from benchmarks.measure import relative_error
+from benchmarks.measure import alone_ms, relative_error
 from opsreg.ops.jagged import fbgemm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -96,16 +94,6 @@ def step_of(model: Any, given: tuple[Any, Any]) -> Callable[[], Any]:
     return step
 
 
-def wall_ms(work: Callable[[], Any], seconds: float = 1.5) -> float:
-    times: list[float] = []
-    while len(times) < 6 or sum(times[2:]) < seconds:
-        start = time.perf_counter()
-        work()
-        getattr(torch, DEVICE).synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[2:])
-
-
 def error_of(model: Any) -> float:
     """Of the users' vectors on a small batch without dropout, beside Meta's PyTorch code."""
     given, training, results = batch(8, 300, 16), model.training, []
@@ -133,14 +121,15 @@ def main() -> None:
     work, _library = parser.parse_args().work, lend_fbgemm()
     model, given = build(training=work == "train"), batch(*WORKS[work])
     step, backward = step_of(model, given), attention._hstu_attn_bwd
+    timed = partial(alone_ms, step, seconds=1.5, warm_ups=2)
     backward.configs = [c for c in backward.configs if not _BROKEN.items() <= c.kwargs.items()]
     # With TMA its stack misreads q, k and v on Hopper.
     with patch.object(stage, "_should_enable_tma", lambda: False):
-        print(f"Meta Triton: off by {error_of(model):.4f}, {(theirs := wall_ms(step)):.2f} ms")
+        print(f"Meta Triton: off by {error_of(model):.4f}, {(theirs := timed()):.2f} ms")
     opsreg.compat.meta.install()
     if not (error := error_of(model)) < LARGEST_ERROR:
         sys.exit(f"opsreg is off by {error:.3g}, so it is not timed")
-    ours = wall_ms(step)
+    ours = timed()
     print(f"opsreg: off by {error:.4f}, {ours:.2f} ms ({theirs / ours:.2f}×)")
 
 

@@ -1,6 +1,7 @@
 """What a workload is, and how a contender is checked and timed on it."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,18 @@ def measure(workload: Workload, run: Run, which: str, card: dict[str, float]) ->
     floors = (workload.flops, card["tflops"]), (workload.bytes_moved, card["tb_per_s"])
     at_ceiling = max(amount[which] / rate for amount, rate in floors if amount)
     return result | {"share_of_ceiling": at_ceiling / 1e9 / gpu}
+
+
+def alone_ms(work: Callable[[], Any], seconds: float = 1, warm_ups: int = 5) -> float:
+    """The median time from a call to its results, with the GPU idle before each."""
+    times: list[float] = []
+    while len(times) < warm_ups + 5 or sum(times[warm_ups:]) < seconds:
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[warm_ups:])
 
 
 def medians(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

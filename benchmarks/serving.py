@@ -3,10 +3,8 @@
 import argparse
 import itertools
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,7 +17,7 @@ from torch.export import Dim
 
 import opsreg
 from benchmarks import batches, stack, ways
-from benchmarks.measure import LARGEST_ERROR, relative_error
+from benchmarks.measure import LARGEST_ERROR, alone_ms, relative_error
 from opsreg.compat import meta
 from opsreg.export import load
 from opsreg.nn import HSTUConfig, HSTURanker, HSTUUserCache
@@ -33,18 +31,6 @@ THREADS, REQUESTS = 16, 10_000
 STEPS = [*(2**n for n in range(3, 9)), *range(512, 2**15 + 1, 512)]
 
 Row = tuple[str, str]
-
-
-def alone_ms(work: Callable[[], Any], seconds: float = 1) -> float:
-    """The median time from a request to its results, with the GPU idle before each."""
-    times: list[float] = []
-    while len(times) < 10 or sum(times[5:]) < seconds:
-        start = time.perf_counter()
-        work()
-        if ON_GPU:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[5:])
 
 
 def times(work: Callable[[], Any]) -> str:

@@ -9,10 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsreg import _torch, targets
+from opsreg import targets
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import block_range, silu_of_half
-from opsreg.kernels.launch import ceil_div, packed, power_of_two, unit_stride, uses_fast_tanh
+from opsreg.kernels.launch import (
+    ceil_div,
+    is_at_most,
+    packed,
+    power_of_two,
+    unit_stride,
+    uses_fast_tanh,
+)
 from opsreg.kernels.scheduling import swizzled
 from opsreg.kernels.tables import Config, Tunable
 from opsreg.launching import build_ahead, launch
@@ -83,7 +90,7 @@ def linear(
     """x @ weight + bias + residual. A row count that is symbolic is taken to be large."""
     rows, (k, n) = x.shape[0], map(int, weight.shape)
     if x.element_size() == 2 and k <= _DEEPEST:
-        if _torch.is_known(rows * (k * n) <= _MOST_MULTIPLICATIONS):
+        if is_at_most(rows * (k * n), _MOST_MULTIPLICATIONS):
             return _small(x, weight, bias, residual)
         build_ahead(_small, x, weight, bias, residual)
     if is_building():

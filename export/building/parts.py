@@ -9,7 +9,8 @@ from torch.export import ExportedProgram
 
 from opsreg import _torch
 from opsreg.errors import PackageError
-from opsreg.export.runtime.structures import has_parts, is_keyed, is_nested, plain
+from opsreg.export.runtime.structures import has_parts, is_nested, plain
+from opsreg.nn.embedding.collection import is_keyed
 
 _ENDS = "values", "lengths"
 

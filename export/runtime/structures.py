@@ -7,11 +7,7 @@ from torch import Tensor
 
 from opsreg import _torch
 from opsreg.errors import ArgumentError
-from opsreg.nn.embedding.collection import require_one_batch_size
-
-
-def is_keyed(x: Any) -> bool:
-    return hasattr(x, "weights_or_none") and hasattr(x, "variable_stride_per_key")
+from opsreg.nn.embedding.collection import is_keyed, require_one_batch_size
 
 
 def is_nested(x: Any) -> bool:
@@ -31,7 +27,8 @@ def _plain(x: Any) -> Any:
     if is_keyed(x):
         require_one_batch_size(x)
         parts = {"values": x.values(), "weights": x.weights_or_none(), "lengths": x.lengths()}
-        return type(x)(keys=list(x.keys()), **parts)
+        kind: Any = type(x)
+        return kind(keys=list(x.keys()), **parts)
     if not is_nested(x):
         return x
     if x.layout != torch.jagged or not x.is_contiguous():

@@ -28,6 +28,8 @@ class Screen:
         if self._applies:
             self._sources = [alone[symbol] for symbol in self._symbols]
             self._axes = numpy.array([self._row(size) for size in axes if size]).T
+            own = self._axes[:, self._sources]
+            self._factors, self._constants = own[:-1].diagonal(), own[-1]
             self._ranges = numpy.array([(a, b or 2**62) for a, b in manifest.ranges.values()]).T
         self._whole = [(rule, self._row(rule.limit)) for rule in manifest.rules if _is_whole(rule)]
         self._ruled = {name for rule, _ in self._whole for name in rule.inputs}
@@ -41,11 +43,7 @@ class Screen:
         if not self._applies or len(requests) < 2:
             return [None] * len(requests)
         axes = numpy.array([[n for name in self._names for n in x[name].shape] for x in requests])
-        factors, constants = (
-            self._axes[:-1, self._sources].diagonal(),
-            self._axes[-1, self._sources],
-        )
-        sizes = (axes[:, self._sources] - constants) // factors
+        sizes = (axes[:, self._sources] - self._constants) // self._factors
         extended = numpy.column_stack([sizes, numpy.ones(len(sizes), int)])
         is_valid = (extended @ self._axes == axes).all(1)
         is_valid &= ((sizes >= self._ranges[0]) & (sizes <= self._ranges[1])).all(1)

@@ -78,13 +78,10 @@ class HSTURanker(nn.Module):
         input_dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        sizes = {"the size of head": len(head), "each width in head": min(head, default=1)}
-        for name, size in (
-            ("max_len", max_len),
-            *sizes.items(),
-            ("embedding_width", embedding_width),
-        ):
-            at_least(name, size, 1)
+        at_least("max_len", max_len, 1)
+        at_least("the size of head", len(head), 1)
+        at_least("each width in head", min(head), 1)
+        at_least("embedding_width", embedding_width, 1)
         at_least("context_width", context_width, 0)
         context_width = embedding_width if context_width is None else context_width
         at_least("positions", positions, 0)

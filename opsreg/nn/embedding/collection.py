@@ -1,7 +1,7 @@
 """Several dynamic tables in one lookup."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -101,7 +101,7 @@ class DynamicEmbeddingCollection(Tables):
         key and then by user, and `weights` [N] multiply the rows. `keys` are by default the
         features. They may come in any order, and one that is no feature gives zeros.
         """
-        if weights is None and hasattr(values, "weights_or_none"):
+        if weights is None and is_keyed(values):
             weights = values.weights_or_none()
         bags, shapes = self._bags(values, lengths, keys), Shapes()
         shapes.expect("values", bags.values, "ids", INTEGERS)
@@ -147,7 +147,7 @@ class DynamicEmbeddingCollection(Tables):
         return [self, *self.others]
 
     def _bags(self, values: Any, lengths: Any, keys: Sequence[str] | None) -> _Bags:
-        if hasattr(values, "weights_or_none"):
+        if is_keyed(values):
             if lengths is not None or keys is not None:
                 raise ArgumentError(
                     "a KeyedJaggedTensor has its own lengths and keys; pass it alone"
@@ -225,6 +225,10 @@ class DynamicEmbeddingCollection(Tables):
         }
         one_of("the table", table, list(places))
         return places[table]
+
+
+def is_keyed(x: Any) -> TypeGuard[Keyed]:
+    return hasattr(x, "weights_or_none") and hasattr(x, "variable_stride_per_key")
 
 
 def require_one_batch_size(features: Keyed) -> None:
