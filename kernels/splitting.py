@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import clamp
+from opsreg.kernels.jagged.spoil import Limited, are_bad, limits_of, nans, spoil
 from opsreg.kernels.launch import ceil_div, multiprocessors, power_of_two
 from opsreg.launching import grouped, launch
 
@@ -61,13 +62,17 @@ def share_of(begin, end, split, programs, FEWEST: tl.constexpr):
 
 
 @grouped
-@triton.jit(do_not_specialize=["splits"])
-def _join_kernel(splits, out, WIDTH: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_V: tl.constexpr):
+@triton.jit(do_not_specialize=["splits", "limited"])
+def _join_kernel(
+    splits, out, limited, WIDTH: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_V: tl.constexpr
+):
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_V)
     count, sums = splits.programs, tl.zeros((BLOCK_S, BLOCK_V), tl.float32)
     if splits.log_sums is not None:
         log_sums, every = splits.log_sums + row * count, tl.arange(0, _BLOCK_SPLITS)
         logs = tl.load(log_sums + every, every < count, other=-float("inf"))
+    is_bad = are_bad(limited, _BLOCK_SPLITS) if len(limited) > 0 else False
+    if splits.log_sums is not None:
         row_max = tl.maximum(tl.max(logs), -3e38)
         row_sum = tl.sum(tl.exp2(logs - row_max))
     for first in range(0, count, BLOCK_S):
@@ -81,14 +86,16 @@ def _join_kernel(splits, out, WIDTH: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_
     acc = tl.sum(sums, 0)
     if splits.log_sums is not None:
         acc /= tl.where(row_sum == 0, 1.0, row_sum)
-    tl.store(out + row * WIDTH + column, acc, column < WIDTH)
+    tl.store(out + row * WIDTH + column, tl.where(is_bad, nans(BLOCK_V), acc), column < WIDTH)
 
 
-def join(splits: Splits, out: Tensor) -> Tensor:
+def join(splits: Splits, out: Tensor, limited: Limited = ()) -> Tensor:
+    """It also spoils `out` if any offsets are bad, in one launch whether there are parts or not."""
     width = int(out.shape[2])
     launch(
-        _join_kernel, (_rows(out, splits.programs),), splits, out,
+        _join_kernel, (_rows(out, splits.programs),), splits, out, limits_of(limited),
         WIDTH=width, BLOCK_S=16 if width <= 128 else 8, BLOCK_V=power_of_two(width, 16),
         num_warps=1 if width <= 256 else 2, ahead=[{}],
     )
+    spoil([out], limited, 2 - torch.sym_min(splits.programs, 2))
     return out

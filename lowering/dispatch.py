@@ -245,6 +245,7 @@ def _route(entry: Entry, call: Call, name: str) -> _Route:
     has_offsets = bool(entry.jagged or entry.ends)
     if (kernel := _kernel(entry, name)) is None:
         return _Route(partial(entry.call, entry.reference), has_offsets)
+    has_offsets = has_offsets and not kernel.checks_offsets
     wanted = tuple(key for key in call.tensors if key in call.needs_grad)
     traced = call.mode != "eager"
     if kernel.is_wrapped:

@@ -9,7 +9,12 @@ from opsreg.kernels.launch import is_at_most
 from opsreg.kernels.moe import gates
 from opsreg.kernels.moe.launchers import Products
 from opsreg.kernels.moe.permutation import FEW_CHOICES, gather_sum, sort_choices, sort_few
-from opsreg.kernels.moe.product import Factors, grouped_product, has_few_rows
+from opsreg.kernels.moe.product import (
+    Factors,
+    grouped_product,
+    has_few_rows,
+    product_in_short_tiles,
+)
 from opsreg.kernels.moe.scales import quantize
 from opsreg.launching.ahead import either
 
@@ -45,13 +50,13 @@ class _Layer:
         )
         return self.products.product(self.factors(inner, self.down, ends))[0], before
 
-    def in_place(self, sources: Tensor, ends: Any, schedule: Any = None) -> tuple[Tensor, Any]:
+    def in_place(self, sources: Tensor, ends: Tensor) -> tuple[Tensor, Any]:
         """The first product gathers its rows."""
         inner, before = grouped_product(
             self.factors(self.x, self.gate_up, ends), sources=sources, activation=self.activation,
-            keep=self.keep, schedule=schedule,
+            keep=self.keep,
         )
-        return grouped_product(self.factors(inner, self.down, ends), schedule=schedule)[0], before
+        return grouped_product(self.factors(inner, self.down, ends))[0], before
 
     def at_any_size(self) -> tuple[Any, ...]:
         by = sort_choices(self.indices, self.down[0].shape[0])
@@ -62,7 +67,9 @@ class _Layer:
     def as_step(self) -> tuple[Any, ...]:
         """Eager decoding waits on the host, which this spares a third of its launches."""
         sources, rows, schedule = sort_few(self.indices, self.down[0].shape[0])
-        parts, _ = self.in_place(sources, None, schedule)
+        factors = self.factors(self.x, self.gate_up, None)
+        inner = product_in_short_tiles(factors, schedule, sources, self.activation)
+        parts = product_in_short_tiles(self.factors(inner, self.down, None), schedule)
         return gather_sum(parts, rows, self.weights), *[None] * len(SAVES)
 
 

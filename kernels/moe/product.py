@@ -192,30 +192,46 @@ _TUNABLE = Tunable("grouped_mm.product", _product_kernel, _KEY, _SPACE, _default
 
 
 def grouped_product(
-    f: Factors, *, sources: Tensor | None = None, activation: str | None = None, keep: bool = False,
-    schedule: Tensor | None = None,
+    f: Factors, *, sources: Tensor | None = None, activation: str | None = None, keep: bool = False
 ) -> tuple[Tensor, Any]:
-    """a[sources] @ b[group] by groups, and if `keep` what came before the `activation`.
+    """a[sources] @ b[group] by groups, and if `keep` what came before the `activation`."""
+    rows, target = (f.a if sources is None else sources).shape[0], targets.of(f.a.device)
+    key = {"bytes": f.a.element_size(), "few": has_few_rows(rows, f.b), "gated": bool(activation)}
+    c = _TUNABLE.choose(target, **key)
+    other = _TUNABLE.look_up(target, **key | {"few": not key["few"]})
+    schedule = schedule_tiles(f.ends, rows, c["BLOCK_M"])
+    return _launch(f, schedule, sources, activation, keep, c, other)
 
-    A `schedule` of short tiles replaces the groups' ends.
-    """
+
+def product_in_short_tiles(
+    f: Factors, schedule: Tensor, sources: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    """The same, where a `schedule` of those replaces the groups' ends."""
+    target = targets.of(f.a.device)
+    c = _TUNABLE.choose(target, bytes=f.a.element_size(), few=True, gated=bool(activation))
+    return _launch(f, schedule, sources, activation, False, {**c, "BLOCK_M": SHORT_TILE})[0]
+
+
+def _launch(
+    f: Factors, schedule: Tensor, sources: Tensor | None, activation: str | None, keep: bool,
+    c: Config, *ahead: Config,
+) -> tuple[Tensor, Any]:
     by_column = is_by_column(f.b)
     a, b = unit_stride(f.a), f.b if by_column else unit_stride(f.b)
     unit = max(16 // a.itemsize, 8)
     strides = a.stride(0), b.stride(0), b.stride(2 if by_column else 1)
     groups, k, n = b.shape[0], int(b.shape[1]), int(b.shape[2]) // (2 if activation else 1)
-    rows, target = (a if sources is None else sources).shape[0], targets.of(a.device)
+    rows = (a if sources is None else sources).shape[0]
     out = a.new_empty(rows, n, dtype=f.dtype)
     before = out.new_empty(rows, 2 * n) if keep else None
     if n == 0:  # The kernel would divide by its count of column tiles.
         return out, before
     aligned = all(is_multiple(stride, unit) for stride in strides)
-    describable = schedule is None and (by_column or n % unit == 0) and is_describable(a)
-    describable = describable and is_describable(b.mT if by_column else b)
 
     def constants(c: Config) -> dict[str, Any]:
+        tma = c["TMA"] and (by_column or n % unit == 0) and is_describable(a)
         return {
-            "TMA": bool(c["TMA"]) and describable,
+            "TMA": bool(tma and is_describable(b.mT if by_column else b)),
             "BLOCK_M": c["BLOCK_M"],
             "BLOCK_N": min(c["BLOCK_N"], power_of_two(n, 16)),
             "BLOCK_K": min(c["BLOCK_K"], power_of_two(k, 32 if a.itemsize == 1 else 16)),
@@ -223,20 +239,11 @@ def grouped_product(
             "num_stages": c["num_stages"],
         }
 
-    few = schedule is not None or has_few_rows(rows, b)
-    key = {"bytes": a.element_size(), "few": few, "gated": bool(activation)}
-    c, ahead = _TUNABLE.choose(target, **key), []
-    if schedule is None:
-        schedule = schedule_tiles(f.ends, rows, c["BLOCK_M"])
-        ahead.append(constants(_TUNABLE.look_up(target, **key | {"few": not few})))
-    else:
-        c = {**c, "BLOCK_M": SHORT_TILE}
-    programs = multiprocessors(a.device) * c["programs_per_sm"]
     launch(
-        _product_kernel, (programs,),
+        _product_kernel, (multiprocessors(a.device) * c["programs_per_sm"],),
         a, strides[0], b, *strides[1:], scales_of(f.a_scales, f.b_scales), schedule, sources,
         out, before, rows, groups, K=k, N=n, BY_COLUMN=by_column, UNIT=unit if aligned else 1,
         ACTIVATION=ACTIVATIONS.index(activation), TF32=uses_tf32(a),
-        **constants(c), ahead=ahead,
+        **constants(c), ahead=[*map(constants, ahead)],
     )
     return out, before

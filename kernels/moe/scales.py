@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opsreg._triton import tl, triton
 from opsreg.kernels.arithmetic import program_range
-from opsreg.kernels.fp8 import LARGEST, to_fp8
+from opsreg.kernels.fp8 import LARGEST
 from opsreg.kernels.launch import ceil_div, packed, unit_stride
 from opsreg.launching import group, launch
 
@@ -33,6 +33,14 @@ def scales_of(left: Tensor | None, right: Any) -> Scales:
     return group(Scales, packed(left), right, *right.stride(), int(left.shape[1]))
 
 
+@triton.jit
+def _divided(x, scale):
+    """With the bits of a division, by one reciprocal for each scale and Markstein's correction."""
+    inverse = tl.div_rn(1.0, scale).broadcast_to(x.shape)
+    rough, finite = x * inverse, tl.minimum(scale, 2.0**127).broadcast_to(x.shape)
+    return tl.fma(tl.fma(rough, finite, -1.0 * x), -1.0 * inverse, rough)
+
+
 @triton.jit(do_not_specialize=["rows", "limit"])
 def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.constexpr):
     ACROSS: tl.constexpr = max((WIDTH + _BLOCK - 1) // _BLOCK, 1)
@@ -45,7 +53,8 @@ def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.con
     largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)
     scale = largest[:, None] * (1 / LARGEST)
     scale = tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
-    tl.store(out + row * WIDTH + column, to_fp8(values, scale), (row < rows) & (column < WIDTH))
+    rounded = _divided(values, scale).to(tl.float8e4nv)
+    tl.store(out + row * WIDTH + column, rounded, (row < rows) & (column < WIDTH))
     tl.store(scales + block, scale, row < rows)
 
 

@@ -164,6 +164,7 @@ class Op(Generic[P, R]):
         priority: int = 0,
         replay: bool = False,
         made_of_ops: bool = False,
+        checks_offsets: bool = False,
     ) -> Callable[[F], F]:
         """Adds a route. The function takes the op's arguments by name and returns its outputs.
 
@@ -185,6 +186,8 @@ class Op(Generic[P, R]):
             made_of_ops: says that the backward calls only ops and differentiable PyTorch, so that
                 higher derivatives take those routes. Its `needs_grad` then has the keys of a list's
                 members too, such as `"factors[1]"`, and only what this pass of autograd asks for.
+            checks_offsets: promises that the function itself fills its outputs with NaN if any
+                offsets fall or overrun, which spares the launch that does so.
         """
         entry, saved = self._entry, _names(saves)
         who, requirements = parts.checked_options(entry, name, requires, priority)
@@ -195,7 +198,7 @@ class Op(Generic[P, R]):
             keeps = parts.kept_for(entry, who, backward, takes, saved) if callable(backward) else ()
             is_op = isinstance(backward, Op) or (made_of_ops and callable(backward))
             own = name, forward, takes, requirements, priority, backward, keeps, saved, replay
-            self._add(who, Kernel(*own, backward_is_op=is_op))
+            self._add(who, Kernel(*own, backward_is_op=is_op, checks_offsets=checks_offsets))
             return forward
 
         return add

@@ -43,6 +43,7 @@ class Kernel:
     saves: tuple[str, ...] = ()
     replay: bool = False
     backward_is_op: bool = False
+    checks_offsets: bool = False
     is_wrapped: bool = False
     """Whether it is code that was not written for opsreg, so may break a kernel's rules."""
     is_opaque: bool = False

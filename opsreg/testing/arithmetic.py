@@ -27,6 +27,7 @@ def mended() -> Iterator[None]:
     with (
         patch.object(builder, "options", options),
         patch.object(builder, "create_dot", _rounding_once(builder.create_dot)),
+        patch.object(builder, "create_fma", _fused),
         patch.object(builder, "create_atomic_rmw", _packing(builder.create_atomic_rmw)),
         patch.object(interpreter, "_convert_float", _converting_fp8(interpreter._convert_float)),
         patch.object(interpreter, "_patch_lang_tensor", _indexing(interpreter._patch_lang_tensor)),
@@ -45,6 +46,12 @@ def _rounding_once(dot: Any) -> Any:
         return handle(wide.data.astype(numpy.float32), tl.float32)
 
     return rounded
+
+
+def _fused(a: Any, b: Any, c: Any) -> Any:
+    """It would round the product, and then the sum."""
+    wide = a.data.astype(numpy.float64) * b.data + c.data
+    return type(c)(wide.astype(c.data.dtype), c.dtype.scalar)
 
 
 def _converting_fp8(convert: Any) -> Any:

@@ -90,8 +90,9 @@ def _wait_for_other(shared, NUMBER: gl.constexpr, NTH: gl.constexpr):
 def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
     """The matrix unit keeps only 14 bits of a sum of FP8, so each step's is added apart.
 
-    It is slower with the left factor in registers, with quarters of which two are in flight, and
-    with scales that are loaded a step ahead, for which ptxas waits in the middle of a product.
+    It is slower with the left factor in registers, and with quarters of which two are in flight.
+    The next scales are loaded once a product has started. Anywhere else, ptxas waits for them just
+    when it is the consumer's turn at the unit.
     """
     first, count, column, steps, group = item
     row = NUMBER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, products.sums_layout(HALF, 8)))
@@ -100,9 +101,10 @@ def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
     own = scales.right + group.to(gl.int64) * scales.group_stride
     of_halves = [own + at // HALF * scales.column_stride for at in (column, other)]
     accs = products.zeros(HALF, 8), products.zeros(HALF, 8)
+    row_scales = gl.load(of_rows, steps > 0)
+    half_scales = [gl.load(x, steps > 0) for x in of_halves]
     for step in range(steps):
-        row_scales = gl.load(of_rows + step)
-        half_scales = [gl.load(x + step * scales.stride) for x in of_halves]
+        factors = [products.computed(row_scales * x) for x in half_scales]
         now = turn + step & 0x7FFFFFFF  # Its slot is found sooner if it has no sign.
         left, sums = rings.at(shared.lefts[NUMBER], now), ()
         right = rings.wait_until_full(shared.ring, now)
@@ -110,11 +112,14 @@ def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
             _wait_for_other(shared, NUMBER, n)
             part = products.start(left, right.slice(n * HALF, HALF).permute((1, 0)))
             hopper.mbarrier.arrive(shared.orders[1 - NUMBER])
+            if n == 0:
+                ahead = gl.minimum(step + 1, steps - 1)
+                row_scales = gl.load(of_rows + ahead)
+                half_scales = [gl.load(x + ahead * scales.stride) for x in of_halves]
             part = hopper.warpgroup_mma_wait(0, (part,))
             if n == 1:
                 rings.release(shared.ring, now)
-            factor = products.computed(row_scales) * half_scales[n]
-            sums += (products.computed(accs[n] + part * factor[:, None]),)
+            sums += (products.computed(accs[n] + part * factors[n][:, None]),)
         accs = sums
     return accs
 

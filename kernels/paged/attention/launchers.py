@@ -107,4 +107,4 @@ def attend(p: Problem) -> Tensor:
         SPLIT=may_split(target) and values is not None, BLOCK_V=power_of_two(out.shape[2], 16),
         **constants(c), ahead=[constants(other)], writes=["out", "splits.parts", "splits.log_sums"],
     )
-    return join(splits, out)
+    return join(splits, out, p.limited)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opsreg.kernels.jagged.spoil import Limited
 from opsreg.kernels.launch import hint, packed, unit_stride, varying
 from opsreg.kernels.paged.attention.arguments import Batch, Queries, Scoring
 from opsreg.launching import group
@@ -51,6 +52,10 @@ class Problem:
     @property
     def capacity(self) -> Any:
         return self.table.shape[1] * int(self.keys.shape[1])
+
+    @property
+    def limited(self) -> Limited:
+        return [(self.offsets, self.q.shape[0])]
 
     @property
     def has_few_rows(self) -> bool:

@@ -126,13 +126,13 @@ _HOPPER = sequences.fits_hopper(
 
 
 @paged_attention.kernel(
-    "triton", requires=[*sequences.readable("key_cache"), *_NARROW], replay=True
+    "triton", requires=[*sequences.readable("key_cache"), *_NARROW], **sequences.OPTIONS
 )
 def _(**arguments: Any) -> Tensor:
     return launchers.attend(_problem(**arguments))
 
 
-@paged_attention.kernel("hopper", requires=[_HOPPER], replay=True)
+@paged_attention.kernel("hopper", requires=[_HOPPER], **sequences.OPTIONS)
 def _(**arguments: Any) -> Tensor:
     return hopper.attend(_problem(**arguments), always=is_pinned(paged_attention.name))
 

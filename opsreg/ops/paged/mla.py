@@ -92,12 +92,14 @@ _ALIGNED = multiple_of("q", 2, 16), multiple_of("q_rope", 2, 16)
 _HOPPER = sequences.fits_hopper("kv_cache", *_NARROW, *_ALIGNED)
 
 
-@paged_mla.kernel("triton", requires=[*sequences.readable("kv_cache"), *_NARROW], replay=True)
+@paged_mla.kernel(
+    "triton", requires=[*sequences.readable("kv_cache"), *_NARROW], **sequences.OPTIONS
+)
 def _(**arguments: Any) -> Tensor:
     return launchers.attend(_problem(**arguments))
 
 
-@paged_mla.kernel("hopper", requires=[_HOPPER], replay=True)
+@paged_mla.kernel("hopper", requires=[_HOPPER], **sequences.OPTIONS)
 def _(**arguments: Any) -> Tensor:
     return hopper.attend(_problem(**arguments), always=is_pinned(paged_mla.name))
 

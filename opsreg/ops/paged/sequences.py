@@ -22,6 +22,9 @@ from opsreg.registry.requirements import (
     on_hopper,
 )
 
+OPTIONS: dict[str, Any] = {"replay": True, "checks_offsets": True}
+"""Of every kernel."""
+
 
 def sides(causal: bool, window_size: Sequence[int] | None = None) -> tuple[int, int]:
     """How far behind and ahead of its position a query sees."""

@@ -17,6 +17,20 @@ def test_each_block_is_scaled_to_448_and_rounded_to_even(route, routed, device):
     torch.testing.assert_close(scales, x.new_tensor([[2, 2**-6], [2**-100] * 2]), atol=0, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half])
+def test_the_kernel_rounds_to_the_bits_of_a_division(on_kernels, device, dtype):
+    """Odd multiples of a scale, from 17 to 31, are ties."""
+    x = torch.randint(-32, 32, (300, 128)).index_fill(1, torch.tensor(1), 448)
+    powers = torch.randint(*(-105, 108) if dtype == torch.float32 else (-20, 0), (300, 1))
+    x = x * torch.randint(1, 128, (300, 1)) * 2.0**powers
+    x[:3, 0] = torch.tensor([torch.inf, torch.nan, -0.0])
+    with on_kernels():
+        got = ops.quantize_fp8(x.to(device, dtype))[0].float().cpu()
+    expected = ops.quantize_fp8(x.to(dtype))[0].float()
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got.nan_to_num().signbit(), expected.nan_to_num().signbit())
+
+
 @routes
 def test_a_product_takes_each_blocks_own_scales(route, routed, device):
     a, b = (torch.randint(-2, 3, shape, device=device) for shape in ((9, 256), (2, 256, 256)))

@@ -107,6 +107,19 @@ def test_a_long_context_is_split_among_programs(on_kernels, decode):
         torch.testing.assert_close(got, ops.paged_attention(*decode))
 
 
+@pytest.mark.parametrize("columns", [40, 4])
+@pytest.mark.parametrize("last", [1, 0, 2])
+def test_bad_offsets_give_nan_whether_or_not_parts_are_joined(
+    on_kernels, decode, device, columns, last
+):
+    q, *caches, _, _, table = decode
+    offsets, lengths = counts([1, last - 1], [16 * columns, 0], device)
+    with opsreg.checked(False), on_kernels() as launches:
+        got = ops.paged_attention(q, *caches, offsets, lengths, table[:, :columns].repeat(2, 1))
+    assert (launches[0].arguments["splits"].programs > 1) == (columns == 40)
+    assert got.isfinite().all() if last == 1 else got.isnan().all()
+
+
 @pytest.mark.parametrize("page", [-1, -7, 40, 2**31 - 1, 2**32 + 3, 2**60, -(2**60)])
 def test_a_page_out_of_range_is_named_and_otherwise_read_as_zeros(on_kernels, decode, page):
     decode[-1][0, 5] = page

@@ -8,6 +8,7 @@ from torch import Tensor
 from opsreg.kernels.hopper.attention import TILE
 from opsreg.kernels.hopper.products import ROWS
 from opsreg.kernels.jagged.rows import Rows
+from opsreg.kernels.jagged.spoil import spoil
 from opsreg.kernels.launch import ceil_div, describable, hint, multiprocessors, power_of_two
 from opsreg.kernels.paged.attention import launchers as portable
 from opsreg.kernels.paged.attention.hopper import decode, prefill
@@ -50,6 +51,7 @@ def _prefill(p: Problem) -> Tensor:
         Rows(q, *q.stride()[:2]), rows_of(p.keys), rows_of(p.values),
         Rows(out, heads * width, width), writes=["work.counter", "out.start"],
     )
+    spoil([out], p.limited)
     return out
 
 
@@ -76,4 +78,4 @@ def _decode(p: Problem) -> Tensor:
         rows_of(second), out, writes=["out", "splits.parts", "splits.log_sums"],
         maxnreg=min(256 // per_sm, 144),
     )
-    return join(splits, out)
+    return join(splits, out, p.limited)

@@ -88,13 +88,13 @@ def _gate(given, shared, turn, exit_turn, halves, NUMBER: gl.constexpr):
         gates, turn = frame.take(shared.ring, turn, HALVES, False, NUMBER)
         results = ()
         for n in gl.static_range(HALVES):
-            results += (halves[n] * sigmoid(gates[n].to(gl.float32), True),)
+            results += (halves[n] * sigmoid(frame.widened(gates[n]), True),)
         exit_turn = frame.leave(shared.exits, exit_turn, results, False)
     else:
         for n in gl.static_range(HALVES):
             both, turn = frame.take(shared.ring, turn, 2, False, NUMBER)
-            gate = sigmoid(both[0].to(gl.float32), True)
-            grad_p = gate * both[1].to(gl.float32)
+            gate = sigmoid(frame.widened(both[0]), True)
+            grad_p = gate * frame.widened(both[1])
             grads = grad_p, grad_p * halves[n] * (1.0 - gate)
             exit_turn = frame.leave(shared.exits, exit_turn, grads, False)
     return turn, exit_turn

@@ -128,7 +128,7 @@ def _gate(given, shared, turn, exit_turn, channel, halves, kept, NUMBER: gl.cons
         side = masked(gate * p, kept, given.HIDES)
         exit_turn = frame.leave(shared.exits, exit_turn, (side,), True)
     if given.grad is not None:
-        grad_p = gate * grad[0].to(gl.float32)
+        grad_p = gate * frame.widened(grad[0])
         grads = [masked(x, kept, given.HIDES) for x in (grad_p, grad_p * p * (1.0 - gate))]
         exit_turn = frame.leave(shared.exits, exit_turn, grads, True)
     return turn, exit_turn

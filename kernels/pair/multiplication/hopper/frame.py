@@ -7,7 +7,8 @@ is done with it. So one's norm and gate overlap the other's products. Each has a
 Each consumer has its own copy of the code, and waits up to a fifth of its time for the cache of
 instructions. So a third consumer is no faster. Two warpgroups in step share their code, but overlap
 little, as a product in registers holds up its warp: at width 384 they take a fifth longer.
-At that width the card is at its power limit, and to prefetch pixels into L2 gains nothing.
+The consumers' own instructions bound both stages: with every load from L2 they gain 3%. Nothing is
+gained by making the output's sigmoids while its product runs, or in the stage before.
 """
 
 from typing import Any, NamedTuple
@@ -122,10 +123,28 @@ def leave(exits, turn, results, PLANES: gl.constexpr):
 
 
 @gluon.jit
+def widened(x):
+    """In float32. Triton takes three instructions for a pair of bfloat16, and this takes two."""
+    if x.dtype == gl.bfloat16:
+        return gl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=r,=r,r", [x], dtype=gl.float32,
+            is_pure=True, pack=2,
+        )
+    else:
+        return x.to(gl.float32)
+
+
+@gluon.jit
+def _of_columns(pointer):
+    column = gl.arange(0, SIDE, gl.SliceLayout(0, products.sums_layout(SIDE)))
+    return widened(gl.load(pointer + column))[None, :]
+
+
+@gluon.jit
 def biased(x, bias, first, COUNT: gl.constexpr):
     """A tile past the last of COUNT columns is never stored."""
     if bias is not None:
-        x += products.load_columns(bias + gl.minimum(first, COUNT - SIDE), SIDE)
+        x += _of_columns(bias + gl.minimum(first, COUNT - SIDE))
     return x
 
 
@@ -144,7 +163,8 @@ def _mean(pieces):
 
 @gluon.jit
 def _normalized(form, pieces, affine):
-    wide = [x.to(gl.float32) for x in pieces]
+    """At width 384 the floats fill the registers, and ptxas spills those that `widened` makes."""
+    wide = [widened(x) if form.DEPTH < 384 else x.to(gl.float32) for x in pieces]
     mean = _mean(wide)
     wide = [x - mean for x in wide]
     variance = _mean([x * x for x in wide]) + gl.cast(form.eps, gl.float32)
@@ -152,7 +172,7 @@ def _normalized(form, pieces, affine):
     for n in gl.static_range(len(wide)):
         y = wide[n] * factor
         if affine[0] is not None:
-            y *= products.load_columns(affine[0] + n * SIDE, SIDE)
+            y *= _of_columns(affine[0] + n * SIDE)
         normed += (biased(y, affine[1], n * SIDE, form.DEPTH).to(pieces[0].dtype),)
     return normed
 
