@@ -80,10 +80,10 @@ def _add(acc, x, tile, scales, place, first_column, END: tl.constexpr, TF32: tl.
     if scales.left is None:
         return multiply_deep(x, tile, acc, TF32)
     else:
-        group, source, block = place[0].to(tl.int64), place[1], place[2] // _BLOCK
+        group, block = place[0].to(tl.int64), tl.cast(place[2] // _BLOCK, tl.int64)
         column = tl.minimum(first_column + tl.arange(0, acc.shape[1]), END - 1) // _BLOCK
         own = scales.right + group * scales.group_stride + block * scales.stride
-        left = tl.load(scales.left + source * scales.BLOCKS + block)
+        left = tl.load(scales.left + place[1] * scales.row_stride + block * scales.block_stride)
         right = tl.load(own + column * scales.column_stride)
         return acc + tl.dot(x, tile) * (left[:, None] * right[None, :])
 
@@ -94,9 +94,12 @@ def _product_kernel(
     a, a_stride, b, group_stride, b_stride, scales, schedule, sources, out, before, rows, groups,
     K: tl.constexpr, N: tl.constexpr, BY_COLUMN: tl.constexpr, UNIT: tl.constexpr,
     ACTIVATION: tl.constexpr, TF32: tl.constexpr, TMA: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """With an ACTIVATION, b has N columns of gates and then N more."""
+    """With an ACTIVATION, b has N columns of gates and then N more.
+
+    Triton loads the scales ahead, as it does the factors, only if the loop names its STAGES.
+    """
     COLUMN_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     WHOLE: tl.constexpr = K % BLOCK_K == 0 and N % BLOCK_N == 0
     B_COLUMNS: tl.constexpr = 2 * N if ACTIVATION else N
@@ -123,7 +126,7 @@ def _product_kernel(
         if sources is not None:
             source = tl.load(sources + source).to(tl.int64)
         acc, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for depth in range(0, K, BLOCK_K):
+        for depth in tl.range(0, K, BLOCK_K, num_stages=STAGES):
             if TMA and sources is None:
                 x = a.load([first_row, depth])
             else:
@@ -161,7 +164,8 @@ def _product_kernel(
 
 
 def _default(target: Target, bytes: int, few: bool, gated: bool) -> Config:
-    rest = {"num_warps": 4, "num_stages": 3, "programs_per_sm": 2, "TMA": 0}
+    stages = 4 if few and bytes == 1 else 3
+    rest = {"num_warps": 4, "num_stages": stages, "programs_per_sm": 2, "TMA": 0}
     if bytes != 2:
         return {"BLOCK_M": 16 if few else 64, "BLOCK_N": 64, "BLOCK_K": 128 // bytes, **rest}
     return {"BLOCK_M": 16 if few else 128, "BLOCK_N": 64 if gated else 128, "BLOCK_K": 64, **rest}
@@ -237,6 +241,7 @@ def _launch(
             "BLOCK_K": min(c["BLOCK_K"], power_of_two(k, 32 if a.itemsize == 1 else 16)),
             "num_warps": c["num_warps"],
             "num_stages": c["num_stages"],
+            "STAGES": None if f.a_scales is None else c["num_stages"],
         }
 
     launch(

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import program_range
+from opsreg.kernels.arithmetic import block_range
 from opsreg.kernels.fp8 import LARGEST
-from opsreg.kernels.launch import ceil_div, packed, unit_stride
-from opsreg.launching import group, launch
+from opsreg.kernels.launch import ceil_div, unit_stride
+from opsreg.launching import launch
 
 BLOCK = 128
 LEAST_SCALE = 2.0**-100
@@ -18,19 +18,19 @@ _BLOCK, _LEAST_SCALE, _AT_ONCE = map(tl.constexpr, (BLOCK, LEAST_SCALE, 32))
 
 class Scales(NamedTuple):
     left: Any
-    """[rows, BLOCKS]"""
+    row_stride: Any
+    block_stride: Any
     right: Any
     group_stride: Any
     stride: Any
     column_stride: Any
-    BLOCKS: tl.constexpr
 
 
 def scales_of(left: Tensor | None, right: Any) -> Scales:
-    """`right` is [groups, blocks of the depth, blocks of the columns]."""
+    """`left` is [rows, blocks of the depth], and `right` [groups, those, blocks of the columns]."""
     if left is None:
-        return group(Scales, None, None, 0, 0, 0, 0)
-    return group(Scales, packed(left), right, *right.stride(), int(left.shape[1]))
+        return Scales(None, 0, 0, None, 0, 0, 0)
+    return Scales(left, left.stride(0), left.stride(1), right, *right.stride())
 
 
 @triton.jit
@@ -44,8 +44,9 @@ def _divided(x, scale):
 @triton.jit(do_not_specialize=["rows", "limit"])
 def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.constexpr):
     ACROSS: tl.constexpr = max((WIDTH + _BLOCK - 1) // _BLOCK, 1)
-    block = program_range(0, _AT_ONCE)[:, None]
-    row, column = block // ACROSS, block % ACROSS * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    tile, block = tl.program_id(0).to(tl.int64) // ACROSS, tl.program_id(0) % ACROSS
+    row = block_range(tile * _AT_ONCE, _AT_ONCE)[:, None]
+    column = block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     source = row if sources is None else tl.load(sources + row, row < rows, other=-1).to(tl.int64)
     found = (source >= 0) & (source < limit) & (column < WIDTH)
     values = tl.load(x + source * stride + column, found, other=0.0).to(tl.float32)
@@ -55,16 +56,16 @@ def _quantize_kernel(x, stride, sources, out, scales, rows, limit, WIDTH: tl.con
     scale = tl.where(scale < _LEAST_SCALE, _LEAST_SCALE, scale)
     rounded = _divided(values, scale).to(tl.float8e4nv)
     tl.store(out + row * WIDTH + column, rounded, (row < rows) & (column < WIDTH))
-    tl.store(scales + block, scale, row < rows)
+    tl.store(scales + block.to(tl.int64) * rows + row, scale, row < rows)
 
 
 def quantize(x: Tensor, sources: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """x[sources] in FP8, and its scales. A source of -1 is zeros."""
+    """x[sources] in FP8, and its scales by columns, as products read them. A source of -1 is 0."""
     x, rows, width = unit_stride(x), (x if sources is None else sources).shape[0], int(x.shape[1])
     out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(rows, ceil_div(width, BLOCK), dtype=torch.float32)
+    scales = x.new_empty(ceil_div(width, BLOCK), rows, dtype=torch.float32)
     launch(
-        _quantize_kernel, (ceil_div(scales.numel(), _AT_ONCE.value),),
+        _quantize_kernel, (ceil_div(rows, _AT_ONCE.value) * scales.shape[0],),
         x, x.stride(0), sources, out, scales, rows, x.shape[0], WIDTH=width,
     )
-    return out, scales
+    return out, scales.mT

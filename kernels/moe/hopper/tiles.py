@@ -96,7 +96,7 @@ def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
     """
     first, count, column, steps, group = item
     row = NUMBER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, products.sums_layout(HALF, 8)))
-    of_rows = scales.left + (first + gl.minimum(row, count - 1)).to(gl.int64) * scales.BLOCKS
+    of_rows = scales.left + (first + gl.minimum(row, count - 1)).to(gl.int64) * scales.row_stride
     other = gl.minimum(column + HALF, form.N - 1) if form.ACTIVATION == 0 else column + form.N
     own = scales.right + group.to(gl.int64) * scales.group_stride
     of_halves = [own + at // HALF * scales.column_stride for at in (column, other)]
@@ -113,8 +113,8 @@ def _multiply_scaled(form, scales, shared, NUMBER: gl.constexpr, item, turn):
             part = products.start(left, right.slice(n * HALF, HALF).permute((1, 0)))
             hopper.mbarrier.arrive(shared.orders[1 - NUMBER])
             if n == 0:
-                ahead = gl.minimum(step + 1, steps - 1)
-                row_scales = gl.load(of_rows + ahead)
+                ahead = gl.minimum(step + 1, steps - 1).to(gl.int64)
+                row_scales = gl.load(of_rows + ahead * scales.block_stride)
                 half_scales = [gl.load(x + ahead * scales.stride) for x in of_halves]
             part = hopper.warpgroup_mma_wait(0, (part,))
             if n == 1:

@@ -31,15 +31,22 @@ def quantize_fp8(x: Tensor, *, block_rows: int = 1) -> tuple[Tensor, Tensor]:
 
     A block is `block_rows` by 128: 1 for activations, and 128 for weights. Its scale is its largest
     magnitude times 1 / 448, but at least 2^-100. Each element is divided by that in float32, and
-    rounded to the nearest. The scales are [..., ⌈M / block_rows⌉, ⌈K / 128⌉].
+    rounded to the nearest. The scales are [..., ⌈M / block_rows⌉, ⌈K / 128⌉]. Those of activations
+    are stored by columns, which the product reads fastest.
     """
     padded = F.pad(
         x.detach().float().abs(), (0, -x.shape[-1] % BLOCK, 0, -x.shape[-2] % block_rows)
     )
     blocks = padded.unflatten(-1, (ceil_div(x.shape[-1], BLOCK), BLOCK)).amax(-1)
     largest = blocks.unflatten(-2, (ceil_div(x.shape[-2], block_rows), block_rows)).amax(-2)
-    scales = (largest * (1 / LARGEST)).clamp(min=LEAST_SCALE).contiguous()
+    scales = _stored((largest * (1 / LARGEST)).clamp(min=LEAST_SCALE), block_rows)
     return to_fp8(x.detach().float() / _spread(scales, x, block_rows)).contiguous(), scales
+
+
+def _stored(scales: Tensor, block_rows: int) -> Tensor:
+    if block_rows > 1:
+        return scales.contiguous()
+    return scales.mT.clone(memory_format=torch.contiguous_format).mT
 
 
 def _spread(scales: Tensor, x: Tensor, block_rows: int) -> Tensor:
@@ -53,7 +60,7 @@ def _(x: Tensor, block_rows: int) -> tuple[Tensor, Tensor]:
     one_of("block_rows", block_rows, (1, BLOCK))
     Shapes().expect("x", x, "rows columns ...", FLOATS)
     blocks = *x.shape[:-2], ceil_div(x.shape[-2], block_rows), ceil_div(x.shape[-1], BLOCK)
-    return x.new_empty(x.shape, dtype=FP8), x.new_empty(blocks, dtype=torch.float32)
+    return x.new_empty(x.shape, dtype=FP8), _stored(x.new_empty(blocks).float(), block_rows)
 
 
 _BY_ROWS = Requirement(
@@ -154,7 +161,8 @@ def _product_sample(make: Any, rows: int, offs: Tensor, k: int, n: int) -> dict[
 @grouped_mm_fp8.samples
 def _(make: Any) -> Iterator[Any]:
     yield _product_sample(make, 17, make.offsets(5, 0, 9, 0)[1:].int(), 144, 136)
-    yield _product_sample(make, 210, make.offsets(140, 1, 66)[1:], 272, 392)
+    large = _product_sample(make, 210, make.offsets(140, 1, 66)[1:], 272, 392)
+    yield large | {"a_scales": _stored(large["a_scales"], 1)}
     yield _product_sample(make, 9, make.offsets(2, 7)[1:], 25, 50)
     yield _product_sample(make, 0, make.integers(0, 0), 16, 8)
 
