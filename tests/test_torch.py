@@ -279,6 +279,16 @@ def test_an_array_is_declared_once_in_each_place():
     assert places == (["{1}"], ["{1}"])
 
 
+def test_a_package_for_the_cpu_may_hold_float8(tmp_path):
+    class Rounding(torch.nn.Module):
+        def forward(self, x):
+            return x.to(torch.float8_e4m3fn), x.to(torch.float8_e5m2)
+
+    packages.compile_package(exported(None, Rounding()), path := tmp_path / "model.pt2")
+    got = packages.loader(path, -1).run([torch.full((5,), 9.0)])
+    assert [x.float().tolist() for x in got] == [[9] * 5, [8] * 5]
+
+
 def test_a_kernel_can_be_saved_without_a_launch():
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 

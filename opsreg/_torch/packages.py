@@ -58,6 +58,7 @@ def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
         patches.keeping_equal_layouts(),
         patches.allowing_empty_grids(),
         patches.declaring_arrays(),
+        patches.including_float8(),
         patches.launching_nothing() if reads_sizes else nullcontext(),
     ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch's, about itself.

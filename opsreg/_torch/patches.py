@@ -197,6 +197,20 @@ def declaring_arrays() -> Iterator[None]:
 
 
 @contextmanager
+def including_float8() -> Iterator[None]:
+    """Torch 2.11 names these types in a package for the CPU, but includes no header with them."""
+    from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+    def included(include: Any, own: Any, device: str) -> None:
+        include(own, device)
+        for kind in ("e4m3fn", "e5m2") if own.device == "cpu" else ():
+            own.header.splice(f"#include <c10/util/Float8_{kind}.h>")
+
+    with replacing(CppWrapperCpu, "add_device_include", included):
+        yield
+
+
+@contextmanager
 def launching_nothing() -> Iterator[None]:
     """Packaging keeps each kernel's first configuration, and does not try it on made-up tensors.
 

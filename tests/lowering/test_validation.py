@@ -113,6 +113,18 @@ def test_compiled_code_gives_nan_for_bad_offsets_and_names_them_if_checked(
             compiled(**changes)
 
 
+@pytest.mark.parametrize("checks", [False, True])
+def test_a_kernel_that_checks_offsets_itself_is_left_to_do_so(name, checks):
+    @opsreg.op(name, jagged={"offsets": "x"})
+    def doubled(x: Tensor, offsets: Tensor) -> Tensor:
+        return 2 * x
+
+    doubled.kernel("own", checks_offsets=checks)(lambda x, offsets: x + x)
+    with opsreg.checked(False):
+        got = doubled(torch.ones(3), torch.tensor([0, 4]))
+    assert got.isnan().tolist() == [not checks] * 3
+
+
 @pytest.mark.parametrize("lengths", [[5, 4], [3, 3], [9, -1], [2**63 - 1, 9]])
 @pytest.mark.parametrize("route", ["reference", "triton"])
 def test_models_give_nan_for_lengths_that_do_not_divide_their_ids(device, routed, route, lengths):
