@@ -21,6 +21,11 @@ def clamp(x, low, high):
 
 
 @triton.jit
+def nans(SHAPE: tl.constexpr):
+    return tl.full(SHAPE, 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def multiple(stride, UNIT: tl.constexpr):
     """A stride that UNIT divides, in 64 bits. Triton itself would notice only multiples of 16."""
     return tl.cast(stride, tl.int64) // UNIT * UNIT

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import clamp
-from opsreg.kernels.jagged.spoil import Limited, are_bad, limits_of, nans, spoil
+from opsreg.kernels.arithmetic import clamp, nans
+from opsreg.kernels.jagged.spoil import Limited, are_bad, limits_of, spoil
 from opsreg.kernels.launch import ceil_div, multiprocessors, power_of_two
 from opsreg.launching import grouped, launch
 
@@ -86,7 +86,7 @@ def _join_kernel(
     acc = tl.sum(sums, 0)
     if splits.log_sums is not None:
         acc /= tl.where(row_sum == 0, 1.0, row_sum)
-    tl.store(out + row * WIDTH + column, tl.where(is_bad, nans(BLOCK_V), acc), column < WIDTH)
+    tl.store(out + row * WIDTH + column, tl.where(is_bad, nans((BLOCK_V,)), acc), column < WIDTH)
 
 
 def join(splits: Splits, out: Tensor, limited: Limited = ()) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, clamp, program_range
+from opsreg.kernels.arithmetic import block_range, clamp, nans, program_range
 from opsreg.kernels.embedding.find import find_among
 from opsreg.kernels.embedding.hashing import first_row
 from opsreg.kernels.embedding.update import row_constants, row_start, update
@@ -43,8 +43,7 @@ def _read(
         if tl.max(missing.to(tl.int32)) > 0:
             first = first_row(tl.load(seeds + at, missing, other=0), column, bound)
             tile = tl.where(missing, first.to(tile.dtype), tile)
-    nan = tl.full((1, 1), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
-    return tl.where(wanted & ~(found | missing), nan.to(tile.dtype), tile)
+    return tl.where(wanted & ~(found | missing), nans((1, 1)).to(tile.dtype), tile)
 
 
 @triton.jit(do_not_specialize=["rows", "line_count", "count"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range, clamp, program_range
+from opsreg.kernels.arithmetic import block_range, clamp, nans, program_range
 from opsreg.kernels.jagged import offsets
 from opsreg.kernels.launch import ceil_div, power_of_two
 from opsreg.launching import grouped, launch
@@ -95,7 +95,7 @@ def _clear_kernel(out, starts, groups, size, WIDTH: tl.constexpr, BLOCK: tl.cons
 @triton.jit(do_not_specialize=["outputs"])
 def _spoil_kernel(outputs, faults, FLAGS: tl.constexpr, ROOM: tl.constexpr, BLOCK: tl.constexpr):
     if tl.max(tl.load(faults + tl.arange(0, ROOM), tl.arange(0, ROOM) < FLAGS, other=0)) > 0:
-        nan = tl.full((BLOCK,), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
+        nan = nans((BLOCK,))
         own = tl.program_id(0).to(tl.int64) * BLOCK
         for n in tl.static_range(len(outputs)):
             for first in range(own, outputs[n][1], tl.num_programs(0) * BLOCK):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range
+from opsreg.kernels.arithmetic import block_range, nans
 from opsreg.launching import grouped, launch
 
 _BLOCK = 1024
@@ -35,11 +35,6 @@ def are_bad(limited, BLOCK: tl.constexpr):
     return tl.max(is_bad.to(tl.int32)) > 0
 
 
-@triton.jit
-def nans(SIZE: tl.constexpr):
-    return tl.full((SIZE,), 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
-
-
 @grouped
 @triton.jit(do_not_specialize=["outputs", "limited"])
 def spoil_kernel(outputs, limited, BLOCK: tl.constexpr):
@@ -47,7 +42,7 @@ def spoil_kernel(outputs, limited, BLOCK: tl.constexpr):
         for n in tl.static_range(len(outputs)):
             for start in range(0, outputs[n][1], BLOCK):
                 element = block_range(start, BLOCK)
-                tl.store(outputs[n][0] + element, nans(BLOCK), element < outputs[n][1])
+                tl.store(outputs[n][0] + element, nans((BLOCK,)), element < outputs[n][1])
 
 
 def limits_of(limited: Limited) -> tuple[Any, ...]:

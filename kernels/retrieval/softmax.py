@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opsreg._triton import tl, triton
-from opsreg.kernels.arithmetic import block_range
+from opsreg.kernels.arithmetic import block_range, nans
 from opsreg.kernels.launch import packed, power_of_two, unit_stride, varying
 from opsreg.launching import grouped, launch
 
@@ -33,8 +33,7 @@ def _logits(query, catalogue, log_q, ids, wanted, WIDTH: tl.constexpr):
     logits = tl.sum(rows * query, 1) / tl.cast(temperature, tl.float32)
     if log_q is not None:
         logits -= tl.load(log_q + ids, found, other=0.0).to(tl.float32)
-    nan = tl.full(ids.shape, 0x7FC00000, tl.int32).to(tl.float32, bitcast=True)
-    return tl.where(found, logits, tl.where(wanted, nan, -float("inf"))), rows
+    return tl.where(found, logits, tl.where(wanted, nans(ids.shape), -float("inf"))), rows
 
 
 @triton.jit(do_not_specialize=["count", "drawn"])

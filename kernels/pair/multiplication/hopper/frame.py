@@ -7,7 +7,7 @@ is done with it. So one's norm and gate overlap the other's products. Each has a
 Each consumer has its own copy of the code, and waits up to a fifth of its time for the cache of
 instructions. So a third consumer is no faster. Two warpgroups in step share their code, but overlap
 little, as a product in registers holds up its warp: at width 384 they take a fifth longer.
-The consumers' own instructions bound both stages: with every load from L2 they gain 3%. Nothing is
+There the norms take a tenth of the time, and with every pixel from L2 a stage gains 3%. Nothing is
 gained by making the output's sigmoids while its product runs, or in the stage before.
 """
 
